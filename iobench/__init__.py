@@ -1,0 +1,59 @@
+"""Find out why training data loads slowly, fix it, and read it fast."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from iobench.errors import Error, TruncatedWarning
+from iobench.version import __version__
+
+if TYPE_CHECKING:
+    from iobench.collation import collate, pad_collate
+    from iobench.conversion import convert, verify
+    from iobench.dataset import Dataset
+    from iobench.items import Info
+    from iobench.reader import Reader, array, open
+    from iobench.stalls import watch
+    from iobench.study import run
+
+__all__ = [
+    "Dataset",
+    "Error",
+    "Info",
+    "Reader",
+    "TruncatedWarning",
+    "__version__",
+    "array",
+    "collate",
+    "convert",
+    "open",
+    "pad_collate",
+    "run",
+    "verify",
+    "watch",
+]
+
+# Loaded on first use, so that `import iobench` costs neither numpy nor torch.
+_HOMES = {
+    "Dataset": "dataset",
+    "Info": "items",
+    "Reader": "reader",
+    "array": "reader",
+    "collate": "collation",
+    "convert": "conversion",
+    "open": "reader",
+    "pad_collate": "collation",
+    "run": "study",
+    "verify": "conversion",
+    "watch": "stalls",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'iobench' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"iobench.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__
