@@ -1,0 +1,583 @@
+"""`watch`: how much of a real training loop is spent waiting for data.
+
+This file stands alone. It needs Python 3.8 and the standard library, so it can be copied into a trainer.
+It uses torch only if the trainer has imported it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import weakref
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from glob import glob
+from math import inf
+from time import perf_counter, sleep
+from typing import Any, Callable, Generic, Iterable, Iterator, Tuple, TypeVar
+
+__all__ = ["Result", "Row", "watch"]
+
+Batch = TypeVar("Batch")
+# A moment: the host's clock and, with CUDA in use, an event queued behind the device's work.
+_Mark = Tuple[float, Any]
+
+_STARVED_SHARE = 0.1  # MLPerf Storage calls an accelerator fed when it is 90% busy
+_SLOW_FORWARD_RATIO = 1.2
+_FIRST_CHORES_S, _CHORES_S = 0.1, 5.0
+_STORE_TIMEOUT_S, _STRAGGLER_S = 2.0, 1.0
+
+
+@dataclass(frozen=True)
+class Row:
+    """One rank's loop so far. The times are means."""
+
+    rank: int
+    epochs: int
+    batches: int
+    wait_s: float  # for a batch that is not its epoch's first
+    step_s: float  # from getting a batch to asking for the next; 0 until a step has been timed
+    first_batch_s: float  # for an epoch's first batch, starting the workers included
+    restart_s: float  # what changing epochs costs, spread over all steps
+    forward_s: float | None  # per step; None without `model=`
+    disk_bytes: int | None  # in all, by the process and its workers; None where the system does not say
+    clock: str  # "host" or "cuda"
+
+    @property
+    def wait_share(self) -> float:
+        """The share of a step spent waiting, each epoch's first batch apart."""
+        return self.wait_s / (self.wait_s + self.step_s) if self.step_s else 0.0
+
+    @property
+    def max_speedup(self) -> float:
+        """How many times as fast the loop would run if every batch came at once, first ones too."""
+        if not self.step_s:
+            return 1.0
+        later_share = (self.batches - self.epochs) / max(1, self.batches - 1)
+        return 1 + (self.wait_s * later_share + self.restart_s) / self.step_s
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a loop has shown so far. Its `str` is the conclusion, on one line."""
+
+    ranks: tuple[Row, ...]
+    world_size: int = 1
+
+    @property
+    def wait_share(self) -> float:
+        """That of the rank that waits most."""
+        return max(row.wait_share for row in self.ranks)
+
+    @property
+    def max_speedup(self) -> float:
+        """The most that any loader could gain, going by the rank that would gain most."""
+        return max(row.max_speedup for row in self.ranks)
+
+    @property
+    def slow_rank(self) -> int | None:
+        """The rank whose forward pass is clearly the slowest, if there is one."""
+        times = sorted((row.forward_s, row.rank) for row in self.ranks if row.forward_s)
+        return times[-1][1] if times and times[-1][0] >= _SLOW_FORWARD_RATIO * times[0][0] else None
+
+    def __str__(self) -> str:
+        timed = [row for row in self.ranks if row.step_s]
+        if not timed:
+            return "Too few steps have finished to judge the loader."
+        worst = max(timed, key=lambda row: row.wait_share)
+        parts = [self._on_waiting(worst), f"no loader could gain more than {self.max_speedup:.2f}x"]
+        first_batch = f"an epoch's first batch takes {_duration(worst.first_batch_s)}"
+        parts.append(first_batch + (" (try persistent workers)" if self._restarts_dominate() else ""))
+        if worst.disk_bytes is not None:
+            parts.append(f"{sum(row.disk_bytes or 0 for row in self.ranks) / 1e6:,.0f} MB read from disk")
+        if self.world_size > 1:
+            parts.extend(self._on_ranks(timed))
+        return "; ".join(parts) + "."
+
+    def _restarts_dominate(self) -> bool:
+        return any(
+            row.step_s and row.restart_s >= max(row.wait_s, _STARVED_SHARE * (row.step_s + row.restart_s))
+            for row in self.ranks
+        )
+
+    def _on_waiting(self, worst: Row) -> str:
+        starved = [row.rank for row in self.ranks if row.wait_share >= _STARVED_SHARE]
+        if starved and self.world_size > 1:
+            headline = f"Data holds up {_name_ranks(starved)}"
+        elif starved:
+            headline = "Data holds up the loop"
+        elif self._restarts_dominate():
+            headline = "Starting epochs holds up the loop"
+        else:
+            headline = "The loader keeps up"
+        where = f" on rank {worst.rank}" if self.world_size > 1 else ""
+        return (
+            f"{headline}: {worst.wait_share:.0%} of a step is waiting{where} "
+            f"({_duration(worst.wait_s)} against {_duration(worst.step_s)} of work)"
+        )
+
+    def _on_ranks(self, timed: list[Row]) -> Iterator[str]:
+        forward_s = {row.rank: row.forward_s for row in timed if row.forward_s}
+        if self.slow_rank in forward_s:
+            slow_s, fast_s = max(forward_s.values()), min(forward_s.values())
+            yield (
+                f"rank {self.slow_rank} computes slowest "
+                f"(forward pass {_duration(slow_s)} against {_duration(fast_s)})"
+            )
+        elif len(forward_s) > 1:
+            yield "the ranks compute about equally fast"
+        elif not forward_s:
+            yield "no forward pass was timed (model=), so a slower device would not show"
+        if missing := sorted(set(range(self.world_size)) - {row.rank for row in timed}):
+            yield f"no figures from {_name_ranks(missing)}"
+
+
+def _name_ranks(ranks: list[int]) -> str:
+    if len(ranks) > 8:
+        return f"{len(ranks)} ranks"
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def _duration(seconds: float) -> str:
+    value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms")
+    return f"{value:.0f} {unit}" if value >= 10 else f"{value:.{1 if value >= 1 else 2}f} {unit}"
+
+
+def _to_stderr(line: str) -> None:
+    print(f"iobench: {line}", file=sys.stderr, flush=True)
+
+
+def watch(
+    loader: Iterable[Batch],
+    *,
+    model: Any = None,
+    every_s: float | None = 60.0,
+    log: Callable[[str], object] = _to_stderr,
+) -> Watched[Batch]:
+    """Wrap any iterable of batches, and time the waiting for them against the work between them.
+
+    The conclusion is kept in `.result`. Rank 0 also passes it to `log` after the first epoch and then every
+    `every_s` seconds, unless that is None. With a torch `model` the forward pass is timed too, which shows a
+    rank that computes more slowly. A line that watches the same loader again continues its earlier figures.
+    """
+    if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"watch needs something to iterate over, not {type(loader).__name__}")
+    if model is not None and not hasattr(model, "register_forward_hook"):
+        raise TypeError(f"model= takes a torch module, not {type(model).__name__}")
+    caller = sys._getframe(1)
+    meter = _meter_for(loader, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
+    return Watched(loader, _Loop(meter, _without_ddp(model), inf if every_s is None else every_s, log))
+
+
+def _without_ddp(model: Any) -> Any:
+    """DDP's own forward broadcasts buffers, so it would include the wait for other ranks."""
+    ddp = getattr(sys.modules.get("torch.nn.parallel"), "DistributedDataParallel", None)
+    return model.module if ddp and isinstance(model, ddp) else model
+
+
+_meters: dict[tuple[int, str], _Meter] = {}
+_meters_by_line: Counter[str] = Counter()
+
+
+def _meter_for(loader: object, line: str) -> _Meter:
+    """Let `for batch in watch(loader)` inside the epoch loop accumulate too."""
+    key = (id(loader), line)
+    if key in _meters:
+        return _meters[key]
+    # Naming by line pairs the ranks' loaders even if one rank watches more of them than the others.
+    _meters_by_line[line] += 1
+    meter = _Meter(f"iobench/watch/{line}/{_meters_by_line[line]}")
+    with suppress(TypeError):  # without a weak reference, a later object could inherit the id
+        weakref.finalize(loader, _meters.pop, key, None)
+        _meters[key] = meter
+    return meter
+
+
+class Watched(Generic[Batch]):
+    """A loader with a `result`. Everything else is the loader's own."""
+
+    _loader: Any
+    _loop: _Loop
+    _own_pass: _Pass[Batch] | None
+
+    def __init__(self, loader: Iterable[Batch], loop: _Loop) -> None:
+        vars(self).update(_loader=loader, _loop=loop, _own_pass=None)
+
+    @property
+    def result(self) -> Result:
+        return self._loop.meter.result()
+
+    def __iter__(self) -> Iterator[Batch]:
+        meter = self._loop.meter
+        meter.begin()
+        start = meter.mark()
+        iterator = iter(self._loader)
+        if iterator is not self._loader:
+            return _Pass(iterator, self._loop, (start, meter.mark()))
+        # An iterator goes on where it stopped, and the time since then was not a step.
+        own_pass = self._resume()
+        own_pass._handed = None
+        return own_pass
+
+    def __next__(self) -> Batch:
+        return next(self._resume() if self._own_pass is None else self._own_pass)
+
+    def _resume(self) -> _Pass[Batch]:
+        if self._own_pass is not None:
+            return self._own_pass
+        if not hasattr(self._loader, "__next__"):
+            raise TypeError(f"{type(self._loader).__name__!r} object is not an iterator")
+        self._loop.meter.begin()
+        own_pass: _Pass[Batch] = _Pass(self._loader, self._loop, None)
+        vars(self)["_own_pass"] = own_pass
+        return own_pass
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return bool(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_loader" or name.startswith("__"):  # copy and pickle probe an empty instance
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._loader, name, value)
+
+
+@dataclass(frozen=True)
+class _Loop:
+    """The arguments of one `watch`. They are kept off the meter, which must not keep a loader alive."""
+
+    meter: _Meter
+    model: Any
+    every_s: float
+    log: Callable[[str], object]
+
+    def chores(self, epoch_ended: bool = False) -> None:
+        """Do all that is too slow for every step. The caller keeps it out of both clocks."""
+        meter = self.meter
+        meter.device = _cuda_device(self.model)
+        due = perf_counter() - meter.reported_at >= self.every_s
+        due |= epoch_ended and not meter.has_reported and self.every_s < inf
+        result = meter.result(gather=meter.peers.locate() == 0 and (due or epoch_ended), patient=due)
+        if due and meter.peers.rank == 0 and any(row.step_s for row in result.ranks):
+            meter.reported_at, meter.has_reported = perf_counter(), True
+            self.log(str(result))
+        # Often at first, so that the ranks of a short run know of each other.
+        now = perf_counter()
+        pause_s = min(max(_FIRST_CHORES_S, (now - meter.began_at) / 2), _CHORES_S, self.every_s)
+        meter.chores_done_at, meter.chores_due_at = now, now + pause_s
+
+
+class _Pass(Generic[Batch]):
+    """One iterator over the loader."""
+
+    def __init__(self, iterator: Iterator[Batch], loop: _Loop, opening: tuple[_Mark, _Mark] | None) -> None:
+        self._iterator = iterator
+        self._loop = loop
+        self._opening = opening
+        self._at_start = True
+        self._handed: _Mark | None = None
+        self._forward = _ForwardTimer(loop.meter)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        meter = self._loop.meter
+        asked = meter.mark()
+        if self._handed is not None:
+            meter.add_step(self._handed, asked, self._forward.spans)
+            self._handed = None
+        if asked[0] >= meter.chores_due_at:
+            self._loop.chores()
+            asked = meter.mark()
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            self._end_epoch(asked)
+            raise
+        handed = meter.mark()
+        if self._at_start:
+            meter.add_first_batch([*filter(None, [self._opening]), (asked, handed)])
+            self._at_start, self._opening = False, None
+            self._forward.attach(self._loop.model)
+            handed = meter.mark()
+        else:
+            meter.add(meter.wait, asked, handed)
+        meter.batches += 1
+        self._forward.spans.clear()
+        self._handed = handed
+        return batch
+
+    def _end_epoch(self, asked: _Mark) -> None:
+        if self._at_start:
+            return
+        meter = self._loop.meter
+        meter.closing = (asked, meter.mark())
+        self._at_start = True
+        self._forward.detach()
+        # Very short epochs cannot each afford the chores.
+        if (
+            meter.epochs == 1
+            or meter.peers.world_size > 1
+            or asked[0] - meter.chores_done_at > _FIRST_CHORES_S
+        ):
+            self._loop.chores(epoch_ended=True)
+
+    def __len__(self) -> int:
+        return len(self._iterator)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("_iterator", "_forward") or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._iterator, name)
+
+    def __del__(self) -> None:
+        # After a `break`, validation must not find the hooks still on the model.
+        with suppress(AttributeError):
+            self._forward.detach()
+
+
+class _ForwardTimer:
+    """A module's pre-hook and hook in one: only the latter is given an output."""
+
+    def __init__(self, meter: _Meter | None = None) -> None:
+        self.meter = meter
+        self.spans: list[tuple[_Mark, _Mark]] = []
+        self.start: _Mark | None = None
+        self.handles: list[Any] = []
+
+    def attach(self, model: Any) -> None:
+        if model is not None:
+            self.handles = [model.register_forward_pre_hook(self), model.register_forward_hook(self)]
+
+    def detach(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
+
+    def __call__(self, module: object, inputs: object, *output: object) -> None:
+        if _is_compiling() or self.meter is None or self.meter.is_capturing():
+            return
+        if not output:
+            self.start = self.meter.mark()
+        elif self.start is not None:
+            self.spans.append((self.start, self.meter.mark()))
+            self.start = None
+
+    def __reduce__(self) -> tuple[type[_ForwardTimer], tuple[()]]:
+        return _ForwardTimer, ()  # a copy of the model, such as a moving average, gets a hook that is idle
+
+
+def _is_compiling() -> bool:
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
+
+
+def _cuda_device(model: Any) -> int | None:
+    """Find the device that the loop computes on, without creating a context on any other."""
+    cuda = sys.modules.get("torch.cuda")
+    if cuda is None or not cuda.is_initialized():
+        return None
+    parameter = None if model is None else next(iter(model.parameters()), None)
+    if parameter is not None and parameter.device.type == "cuda":
+        return int(parameter.device.index)
+    devices = (cuda.current_device(), *range(cuda.device_count()))
+    return next((device for device in devices if cuda.memory_reserved(device)), None)
+
+
+class _Total:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.count = 0
+
+    def mean_s(self) -> float:
+        return self.seconds / max(1, self.count)
+
+
+class _Meter:
+    """The running totals of one loader.
+
+    With CUDA the host runs ahead, and its wait for a batch costs nothing while the device still has work. So
+    spans are timed between events on the device's stream, and are added once the device has passed them.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.peers = _Peers(name)
+        self.device: int | None = None
+        self.wait, self.step, self.forward, self.first_batch, self.restart = (_Total() for _ in range(5))
+        self.queued: deque[tuple[_Total, Any, Any, int]] = deque()
+        self.epochs = self.batches = 0
+        self.warmed_up = self.has_reported = False
+        self.closing: tuple[_Mark, _Mark] | None = None
+        self.began_at = self.reported_at = self.chores_done_at = self.chores_due_at = inf
+        self.disk_start_bytes: int | None = None
+        self.disk_bytes: int | None = None
+        self.disk_sampled_for: tuple[int, bool] | None = None
+
+    def begin(self) -> None:
+        if self.began_at == inf:
+            self.disk_start_bytes = _disk_bytes(os.getpid())
+            self.began_at = self.reported_at = perf_counter()
+
+    def mark(self) -> _Mark:
+        if self.device is None:
+            return perf_counter(), None
+        cuda = sys.modules["torch.cuda"]
+        event = cuda.Event(enable_timing=True)
+        event.record(cuda.current_stream(self.device))
+        return perf_counter(), event
+
+    def is_capturing(self) -> bool:
+        """An event recorded into a CUDA graph cannot be timed."""
+        if self.device is None:
+            return False
+        return bool(getattr(sys.modules["torch.cuda"], "is_current_stream_capturing", bool)())
+
+    def add(self, total: _Total, start: _Mark, end: _Mark, count: int = 1) -> None:
+        if start[1] is None or end[1] is None:
+            total.seconds += end[0] - start[0]
+            total.count += count
+        elif start[1].device == end[1].device:
+            self.queued.append((total, start[1], end[1], count))
+
+    def add_step(self, start: _Mark, end: _Mark, forward_spans: list[tuple[_Mark, _Mark]]) -> None:
+        if not self.warmed_up:
+            # The very first step compiles and allocates, and often is what starts CUDA.
+            self.warmed_up, self.chores_due_at = True, -inf
+            return
+        for span in forward_spans:
+            self.add(self.forward, *span, count=0)
+        self.add(self.step, start, end)
+        if self.queued:
+            self.collect()
+
+    def add_first_batch(self, spans: list[tuple[_Mark, _Mark]]) -> None:
+        for index, span in enumerate(spans):
+            self.add(self.first_batch, *span, count=int(index == 0))
+        # The run's own start and end happen once, so only what lies between two epochs is a loss.
+        if self.epochs:
+            for span in spans if self.closing is None else [self.closing, *spans]:
+                self.add(self.restart, *span)
+        self.closing = None
+        self.epochs += 1
+
+    def collect(self) -> None:
+        """Add the spans that the device has finished. Synchronising would slow the loop, or hang."""
+        while self.queued and self.queued[0][2].query() and self.queued[0][1].query():
+            total, start, end, count = self.queued.popleft()
+            total.seconds += max(0.0, start.elapsed_time(end)) / 1e3
+            total.count += count
+
+    def result(self, gather: bool = True, patient: bool = True) -> Result:
+        self.collect()
+        self.sample_disk()
+        row = Row(
+            rank=self.peers.locate(),
+            epochs=self.epochs,
+            batches=self.batches,
+            wait_s=self.wait.mean_s(),
+            step_s=self.step.mean_s(),
+            first_batch_s=self.first_batch.mean_s(),
+            restart_s=self.restart.seconds / max(1, self.batches - 1),
+            forward_s=self.forward.seconds / max(1, self.step.count) or None,
+            disk_bytes=self.disk_bytes,
+            clock="host" if self.device is None else "cuda",
+        )
+        rows = self.peers.exchange(row, self.closing is not None, gather, patient)
+        return Result(rows, self.peers.world_size)
+
+    def sample_disk(self) -> None:
+        # Once the loop stands still, what the process goes on to read is not the loader's.
+        progress = (self.batches, self.closing is None)
+        if self.disk_start_bytes is not None and progress != self.disk_sampled_for:
+            self.disk_sampled_for = progress
+            # A worker is uncounted between its exit and its reaping, so keep the highest reading.
+            read_bytes = (_disk_bytes(os.getpid()) or 0) - self.disk_start_bytes
+            self.disk_bytes = max(self.disk_bytes or 0, read_bytes)
+
+
+def _disk_bytes(pid: int) -> int | None:
+    """What a process and its descendants read from disk. Linux adds reaped ones to their parent."""
+    try:
+        with open(f"/proc/{pid}/io") as file:
+            total = int(dict(line.split(":") for line in file)["read_bytes"])
+    except (OSError, KeyError, ValueError):
+        return None
+    for path in glob(f"/proc/{pid}/task/*/children"):
+        with suppress(OSError), open(path) as file:
+            total += sum(_disk_bytes(int(child)) or 0 for child in file.read().split())
+    return total
+
+
+class _Peers:
+    """Swaps rows through the process group's store. A collective would hang once a rank had left."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.rank, self.world_size = 0, 1
+        self.others: dict[int, Row] = {}
+        self.awaited_epoch = 0
+        self.store_failed = False
+        self.thread: threading.Thread | None = None
+
+    def locate(self) -> int:
+        """Return this process's rank, which outlasts the group."""
+        distributed = _distributed()
+        if distributed is not None:
+            self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
+        return self.rank
+
+    def exchange(self, row: Row, epoch_ended: bool, gather: bool, patient: bool) -> tuple[Row, ...]:
+        distributed = _distributed()
+        stuck = self.thread is not None and self.thread.is_alive()
+        if distributed is not None and self.world_size > 1 and not self.store_failed and not stuck:
+            # Ranks end an epoch moments apart. Wait for them once, in case one has gone for good.
+            linger = gather and patient and epoch_ended and row.epochs > self.awaited_epoch
+            if linger:
+                self.awaited_epoch = row.epochs
+            # In a thread, because even a plain `set` can block while the store's host is frozen.
+            arguments = (distributed, row, epoch_ended, gather, _STRAGGLER_S * linger)
+            self.thread = threading.Thread(target=self._talk, args=arguments, daemon=True)
+            self.thread.start()
+            self.thread.join(_STORE_TIMEOUT_S)
+        rows = [row, *self.others.copy().values()]
+        return tuple(sorted(rows, key=lambda each: each.rank))
+
+    def _talk(self, distributed: Any, row: Row, epoch_ended: bool, gather: bool, linger_s: float) -> None:
+        deadline = perf_counter() + linger_s
+        try:
+            store = distributed.distributed_c10d._get_default_store()
+            store.set(f"{self.name}/{row.rank}", json.dumps([asdict(row), epoch_ended]))
+            behind = [rank for rank in range(self.world_size) if rank != row.rank] if gather else []
+            while True:
+                behind = [rank for rank in behind if self._fetch(store, rank) < (row.epochs, True)]
+                if not behind or perf_counter() >= deadline:
+                    return
+                sleep(0.01)
+        except Exception:  # the store's host has left, which is no reason to stop the training
+            self.store_failed = True
+
+    def _fetch(self, store: Any, rank: int) -> tuple[int, bool]:
+        """Refresh a rank's row, and return how far it has come."""
+        # `get` would wait for a missing key, and older stores have no `check`. This returns at once.
+        text = store.compare_set(f"{self.name}/{rank}", "", "")
+        if not text:
+            return 0, False
+        fields, epoch_ended = json.loads(text)
+        self.others[rank] = Row(**fields)
+        return fields["epochs"], epoch_ended
+
+
+def _distributed() -> Any:
+    module = sys.modules.get("torch.distributed")
+    return module if module is not None and module.is_available() and module.is_initialized() else None
