@@ -1,0 +1,40 @@
+"""Audio files. The content decides the decoder, because suffixes lie: TIMIT's `.WAV` files are SPHERE."""
+
+from dataclasses import dataclass
+
+from iobench.formats.audio.baselines import LIBRARIES
+from iobench.formats.audio.ffmpeg import FfmpegAudio
+from iobench.formats.audio.sndfile import describe_with_soundfile
+from iobench.formats.audio.wav import describe_wav
+from iobench.formats.base import HeaderFormat, Library, StoredArray
+from iobench.ranges.files import File
+
+
+@dataclass
+class AudioFormat(HeaderFormat):
+    name: str
+    suffixes: tuple[str, ...]
+    magic: tuple[bytes, ...] = ()
+
+    def describe(self, file: File) -> StoredArray:
+        if not file.size_bytes:
+            raise EOFError("is empty")
+        return describe_wav(file) or describe_with_soundfile(file) or FfmpegAudio(file)
+
+    def libraries(self) -> tuple[Library, ...]:
+        return LIBRARIES
+
+
+AUDIO_FORMATS = (
+    AudioFormat("wav", (".wav", ".wave", ".rf64", ".bwf", ".w64"), (b"RIFF", b"RIFX", b"RF64")),
+    AudioFormat("flac", (".flac",), (b"fLaC",)),
+    AudioFormat("ogg", (".ogg", ".oga"), (b"OggS",)),
+    AudioFormat("opus", (".opus",)),
+    AudioFormat("mp3", (".mp3",), (b"ID3",)),
+    AudioFormat("m4a", (".m4a", ".m4b", ".aac", ".mp4")),
+    AudioFormat("webm", (".webm", ".weba", ".mka")),
+    AudioFormat("aiff", (".aif", ".aiff", ".aifc"), (b"FORM",)),
+    AudioFormat("sphere", (".sph", ".nist"), (b"NIST_1A",)),
+    AudioFormat("au", (".au", ".snd")),
+    AudioFormat("caf", (".caf",)),
+)

@@ -1,0 +1,59 @@
+"""Opt-in resampling and mixing down, applied as audio is read."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from iobench.formats.base import Finish, PlannedArray, StoredArray
+from iobench.items import FLOAT32, Array, Box, Info
+
+# Frames at the lower rate on each side of a crop, after which the resampling filter has died away.
+_MARGIN_FRAMES = 512
+
+
+def adapt(array: StoredArray, sample_rate: int | None, mono: bool) -> StoredArray:
+    """Return audio at this rate and in one channel, where asked. Other arrays stay as they are."""
+    if array.info.sample_rate is None:
+        return array
+    if (mono and array.info.shape[0] > 1) or sample_rate not in (None, array.info.sample_rate):
+        return AdaptedAudio(array, array.info.sample_rate, sample_rate or array.info.sample_rate, mono)
+    return array
+
+
+class AdaptedAudio(PlannedArray):
+    def __init__(self, base: StoredArray, from_rate: int, to_rate: int, mono: bool) -> None:
+        channels, frames = base.info.shape
+        self._base, self._mono = base, mono
+        self._from_rate, self._to_rate = from_rate, to_rate
+        self.info = Info((1 if mono else channels, -(-frames * to_rate // from_rate)), FLOAT32, to_rate)
+        self.seekable, self.lossy = base.seekable, base.lossy
+
+    def announce(self, box: Box) -> Finish:
+        wanted_channels, wanted = box
+        channels, frames = self._base.info.shape
+        # Reading starts where the two grids coincide, so that a crop is a slice of the resampled whole.
+        common = math.gcd(self._from_rate, self._to_rate)
+        from_period, to_period = self._from_rate // common, self._to_rate // common
+        margin = 0 if from_period == to_period else _MARGIN_FRAMES * -(-to_period // from_period)
+        first_period = max(0, wanted.start - margin) // to_period
+        start = first_period * from_period
+        stop = -(-(wanted.stop + margin) // to_period) * from_period
+        finish = self._base.announce((slice(0, channels), slice(start, min(stop, frames))))
+
+        def finish_adapted(out: Array) -> None:
+            import soxr
+
+            samples = np.zeros((channels, stop - start), FLOAT32)
+            finish(samples[:, : frames - start])
+            if self._mono:
+                samples = samples.mean(axis=0, keepdims=True)
+            if margin:
+                samples = soxr.resample(samples.T, self._from_rate, self._to_rate).T
+            skipped = wanted.start - first_period * to_period
+            out[...] = samples[wanted_channels, skipped : skipped + out.shape[1]]
+
+        return finish_adapted
+
+    def attrs(self) -> dict[str, Any]:
+        return self._base.attrs()

@@ -1,0 +1,89 @@
+"""How people read audio without iobench."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iobench.formats.audio.ffmpeg import decode_blocks, open_stream
+from iobench.formats.audio.samples import copy_samples
+from iobench.formats.audio.sndfile import open_sound
+from iobench.formats.base import Library
+from iobench.items import Array, Box
+
+
+@dataclass
+class _Decoded:
+    samples: Array
+    sample_rate: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.samples.shape
+
+    def __getitem__(self, box: Box) -> Array:
+        return self.samples[box]
+
+
+class _Seeking:
+    def __init__(self, sound: Any) -> None:
+        self._sound = sound
+        self.shape, self.sample_rate = (sound.channels, sound.frames), sound.samplerate
+
+    def __getitem__(self, box: Box) -> Any:
+        channels, frames = box
+        with self._sound as sound:
+            sound.seek(frames.start)
+            return sound.read(frames.stop - frames.start, "float32", always_2d=True).T[channels]
+
+
+def _with_pyav(path: str) -> _Decoded:
+    with open_stream(path) as stream:
+        stored = np.concatenate(list(decode_blocks(stream)), axis=1)
+        samples = stored
+        if stored.dtype != np.float32:
+            copy_samples(samples := np.empty(stored.shape, np.float32), stored)
+        return _Decoded(samples, stream.codec_context.sample_rate)
+
+
+def _whole(path: str, name: str) -> _Decoded:
+    import soundfile
+
+    try:
+        with open_sound(path) as sound:
+            return _Decoded(sound.read(sound.frames, "float32", always_2d=True).T, sound.samplerate)
+    except (soundfile.SoundFileError, ValueError):
+        return _with_pyav(path)
+
+
+def _seek(path: str, name: str) -> Any:
+    import soundfile
+
+    try:
+        sound = open_sound(path)
+    except soundfile.SoundFileError:
+        return _with_pyav(path)
+    if sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and sound.frames < 2**40:
+        return _Seeking(sound)
+    sound.close()  # a plain seek in a lossy file gives other samples
+    return _whole(path, name)
+
+
+def _with_librosa(path: str, name: str) -> _Decoded:
+    import librosa
+
+    samples, rate = librosa.load(path, sr=None, mono=False)
+    return _Decoded(np.atleast_2d(samples), int(rate))
+
+
+LIBRARIES = (
+    Library("soundfile", _whole, usage='samples, rate = soundfile.read(path, dtype="float32")'),
+    Library(
+        "soundfile-seek",
+        _seek,
+        usage="with soundfile.SoundFile(path) as sound:  # exact in wav and FLAC only\n"
+        "    sound.seek(start)\n"
+        '    samples = sound.read(frames, dtype="float32")',
+    ),
+    Library("librosa", _with_librosa),
+)

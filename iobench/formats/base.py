@@ -1,0 +1,138 @@
+"""What a format provides. Any exception that it raises reaches the user as an `Error` with the file's name."""
+
+import functools
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from iobench.items import Array, Box, DType, Info, Shape
+from iobench.ranges.files import File
+
+Finish = Callable[[Array], None]
+
+
+class StoredArray(ABC):
+    """One array on disk. It stays in the process that opened it, but may be inherited by a fork."""
+
+    info: Info
+    chunks: Shape | None = None
+    codec: str | None = None
+    seekable = True
+    """False where a region costs about as much as the whole."""
+    fortran_order = False
+    lossy = False
+    pcm_bits = 0
+    """For integer audio, the width of a sample."""
+
+    @abstractmethod
+    def read(self, box: Box, out: Array) -> None:
+        """Fill `out` with a box that is not empty."""
+
+    def announce(self, box: Box) -> Finish:
+        """Start fetching a box, and return the function that fills `out`. A batch is announced before it is read."""
+        return functools.partial(self.read, box)
+
+    def gather(self, starts: Array, length: int) -> Array | None:
+        """Return many runs along axis 0, stacked, or `None` if that is no faster than reading each."""
+        return None
+
+    def attrs(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def exact_dtype(self) -> DType:
+        """The dtype that holds the stored values without loss. `read` also accepts an `out` of this dtype."""
+        return self.info.dtype
+
+
+class PlannedArray(StoredArray):
+    """An array whose reads always start with an announcement."""
+
+    @abstractmethod
+    def announce(self, box: Box) -> Finish: ...
+
+    def read(self, box: Box, out: Array) -> None:
+        self.announce(box)(out)
+
+
+@dataclass
+class Listing:
+    names: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The arrays that cannot be items, each with the reason."""
+
+
+class Container(ABC):
+    """A file or folder that holds named arrays."""
+
+    @abstractmethod
+    def listing(self) -> Listing: ...
+
+    @abstractmethod
+    def open(self, name: str) -> StoredArray: ...
+
+    def attrs(self) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Library:
+    """A way in which people read a format without iobench."""
+
+    name: str
+    open: Callable[[str, str], Any]
+    """From a path and an inner name to something with a `shape` that slices like an array."""
+    keep_open: bool = False
+    """Whether a competent loader keeps that object between samples."""
+    usage: str = ""
+    """The lines to show a user who should switch to this. Without them it is measured only on request."""
+
+
+class Format(ABC):
+    """Recognises and opens one kind of file. Instances are pickled, so they hold no handles."""
+
+    name: str
+    suffixes: tuple[str, ...] = ()
+    """In lower case, with the dot."""
+    magic: tuple[bytes, ...] = ()
+    """How its files start, for those with an unknown suffix."""
+    holds_many = False
+    """Whether `open` may return a `Container`. Such files are opened when a folder is listed."""
+
+    @abstractmethod
+    def open(self, path: str) -> StoredArray | Container: ...
+
+    def claims(self, path: str) -> bool:
+        """Confirm a file whose suffix other programs use too."""
+        return True
+
+    def claims_folder(self, names: Collection[str]) -> bool:
+        """Say whether a folder with these entries is one store of this format."""
+        return False
+
+    def libraries(self) -> tuple[Library, ...]:
+        """Return the baselines for `iobench run`, the usual one first."""
+        return ()
+
+
+class HeaderFormat(Format):
+    """A format that starts with a header, so that a batch's headers can be fetched together."""
+
+    @abstractmethod
+    def describe(self, file: File) -> StoredArray: ...
+
+    def open(self, path: str) -> StoredArray:
+        return self.describe(File(path))
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(
+            f"this needs {module}; install the '{extra}' extra: pip install 'iobench-ml[{extra}]' "
+            f"(in a clone, pip install '.[{extra}]')"
+        ) from None

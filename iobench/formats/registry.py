@@ -1,0 +1,89 @@
+"""The formats that are installed, and which of them a path belongs to."""
+
+import functools
+import logging
+import os
+import re
+from collections.abc import Collection
+from importlib import metadata
+
+from iobench.formats.audio import AUDIO_FORMATS
+from iobench.formats.base import Container, Format, StoredArray
+from iobench.formats.hdf5 import Hdf5Format
+from iobench.formats.medical import Blosc2Format, NiftiFormat
+from iobench.formats.npy import NpyFormat, NpzFormat, RawFormat
+from iobench.formats.zarr import ZarrFormat
+
+_BUILT_IN = (
+    *AUDIO_FORMATS,
+    NpyFormat(),
+    NpzFormat(),
+    ZarrFormat(),
+    Hdf5Format(),
+    Blosc2Format(),
+    NiftiFormat(),
+)
+
+
+@functools.cache
+def formats() -> tuple[Format, ...]:
+    plugins = []
+    for entry_point in metadata.entry_points(group="iobench.formats"):
+        try:
+            plugins.append(entry_point.load()())
+        except Exception as error:  # a broken plugin must not stop the other formats
+            logging.getLogger("iobench").warning("the format plugin %s failed: %s", entry_point.value, error)
+    return (*_BUILT_IN, *plugins)
+
+
+@functools.cache
+def _by_suffix() -> dict[str, Format]:
+    return {suffix: format for format in formats() for suffix in format.suffixes}
+
+
+def by_name(name: str) -> Format:
+    return next(format for format in formats() if format.name == name)
+
+
+def by_suffix(path: str) -> Format | None:
+    known = _by_suffix()
+    stem, _, last = path.rpartition(".")
+    last = f".{last.lower()}"
+    return known.get(last) or known.get(f".{stem.rpartition('.')[2].lower()}{last}")
+
+
+def by_entries(names: Collection[str]) -> Format | None:
+    """Return the format of a folder that is a store."""
+    return next((format for format in formats() if format.claims_folder(names)), None)
+
+
+def by_content(path: str) -> Format | None:
+    if os.path.isdir(path):
+        return by_entries(os.listdir(path))
+    with open(path, "rb") as stream:
+        head = stream.read(64)
+    return next((format for format in formats() if head.startswith(format.magic)), None)
+
+
+def unknown_format_advice() -> str:
+    names = ", ".join(format.name for format in formats())
+    return f"iobench reads {names}, and headerless memmaps when given their dtype"
+
+
+@functools.cache
+def suffix_pattern() -> re.Pattern[str]:
+    """Match the data suffixes at the end of each part of a key."""
+    suffixes = sorted({*_by_suffix(), *RawFormat.suffixes}, key=len, reverse=True)
+    return re.compile(f"(?<=[^/])(?:{'|'.join(map(re.escape, suffixes))})+(?=/|$)", re.IGNORECASE)
+
+
+class UnknownFormat(Format):
+    """A listed file whose suffix says nothing: its content decides when it is read."""
+
+    name = "unknown"
+
+    def open(self, path: str) -> StoredArray | Container:
+        format = by_content(path)
+        if format is None:
+            raise ValueError(f"is in an unknown format; {unknown_format_advice()}")
+        return format.open(path)

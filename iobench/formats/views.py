@@ -1,0 +1,111 @@
+"""Items that are a part of a stored array: a row, a stretch of audio, or a member of a pack."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from iobench.formats.audio.samples import copy_samples
+from iobench.formats.base import Finish, PlannedArray, StoredArray
+from iobench.items import FLOAT32, Array, Box, DType, Info, Shape, box_shape
+
+
+class View(PlannedArray):
+    def __init__(self, base: StoredArray, info: Info) -> None:
+        self.base, self.info = base, info
+        self.codec, self.seekable, self.lossy = base.codec, base.seekable, base.lossy
+        self.pcm_bits = base.pcm_bits
+
+    @abstractmethod
+    def base_box(self, box: Box) -> Box:
+        """Return the box of the base that holds a box of this item."""
+
+    def arrange(self, block: Array, box: Box) -> Array:
+        """Return the part of a base box's contents that is `box`, without copying."""
+        return block
+
+    @property
+    def exact_dtype(self) -> DType:
+        return self.base.exact_dtype
+
+    def attrs(self) -> dict[str, Any]:
+        return self.base.attrs()
+
+
+class Row(View):
+    def __init__(self, base: StoredArray, row: int) -> None:
+        super().__init__(base, Info(base.info.shape[1:], base.info.dtype))
+        self._row = slice(row, row + 1)
+        self.chunks = base.chunks and base.chunks[1:]
+
+    def base_box(self, box: Box) -> Box:
+        return (self._row, *box)
+
+    def arrange(self, block: Array, box: Box) -> Array:
+        return block[0, ...]
+
+    def announce(self, box: Box) -> Finish:
+        finish = self.base.announce((self._row, *box))
+        return lambda out: finish(out[np.newaxis])
+
+
+class Stretch(View):
+    """A range of one axis."""
+
+    def __init__(self, base: StoredArray, axis: int, start: int, length: int) -> None:
+        shape = (*base.info.shape[:axis], length, *base.info.shape[axis + 1 :])
+        super().__init__(base, base.info._replace(shape=shape))
+        self._axis, self._start = axis, start
+        self.chunks, self.fortran_order = base.chunks, base.fortran_order
+
+    def base_box(self, box: Box) -> Box:
+        axis, start = self._axis, self._start
+        return (*box[:axis], slice(box[axis].start + start, box[axis].stop + start), *box[axis + 1 :])
+
+    def announce(self, box: Box) -> Finish:
+        return self.base.announce(self.base_box(box))
+
+
+class Stored(View):
+    """An item as a conversion stored it: a whole array, or flat from `start` in a pack.
+
+    Audio lies there in its exact dtype; in a pack its channels are interleaved.
+    """
+
+    def __init__(self, base: StoredArray, start: int | None, shape: Shape, rate: int, pcm_bits: int) -> None:
+        super().__init__(base, Info(shape, FLOAT32, rate) if rate else Info(shape, base.info.dtype))
+        self.pcm_bits = pcm_bits
+        self._start = start
+        self._step = -1 if rate else 1
+        self._flat_shape = shape[:: self._step]
+        if start is None:
+            self.chunks = base.chunks
+        elif base.chunks and shape:
+            inner = self._flat_shape[1:]
+            self.chunks = (-(-base.chunks[0] // max(1, math.prod(inner))), *inner)[:: self._step]
+
+    def base_box(self, box: Box) -> Box:
+        if self._start is None:
+            return box
+        outer = box[:: self._step][0] if box else slice(0, 1)
+        stride = math.prod(self._flat_shape[1:])
+        return (slice(self._start + outer.start * stride, self._start + outer.stop * stride),)
+
+    def arrange(self, block: Array, box: Box) -> Array:
+        if self._start is None:
+            return block
+        if not box:
+            return block.reshape(())
+        rows = block.reshape(-1, *self._flat_shape[1:])[(slice(None), *box[:: self._step][1:])]
+        return rows.T if self._step < 0 else rows
+
+    def announce(self, box: Box) -> Finish:
+        base_box = self.base_box(box)
+        finish = self.base.announce(base_box)
+
+        def finish_item(out: Array) -> None:
+            finish(block := np.empty(box_shape(base_box), self.base.exact_dtype))
+            copy_samples(out, self.arrange(block, box))
+
+        return finish_item

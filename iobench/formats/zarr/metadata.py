@@ -1,0 +1,122 @@
+"""The zarr arrays that the planned path recognises with certainty. Every other one goes to zarr-python."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iobench.formats.codecs import DECODABLE
+from iobench.items import DType, Shape
+
+_V3_FIELDS = {
+    "attributes",
+    "chunk_grid",
+    "chunk_key_encoding",
+    "codecs",
+    "data_type",
+    "dimension_names",
+    "fill_value",
+    "node_type",
+    "shape",
+    "storage_transformers",
+    "zarr_format",
+}
+_V3_DTYPES = {
+    "bool",
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+}
+_BYTE_ORDERS = {"little": "<", "big": ">"}
+
+
+@dataclass(frozen=True)
+class Sharding:
+    chunks_per_shard: Shape
+    index_at_end: bool
+    index_has_checksum: bool
+
+
+@dataclass(frozen=True)
+class PlainLayout:
+    shape: Shape
+    dtype: DType
+    chunks: Shape
+    pipeline: tuple[str, ...]
+    fill_value: Any
+    key_prefix: str
+    separator: str
+    sharding: Sharding | None = None
+
+
+def recognise(metadata: dict[str, Any]) -> PlainLayout | None:
+    try:
+        layout = _v3(metadata) if metadata["zarr_format"] == 3 else _v2(metadata)
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, ZeroDivisionError):
+        return None
+    plain = DECODABLE.issuperset(layout.pipeline) and layout.separator in ("/", ".")
+    return layout if plain and len(layout.shape) == len(layout.chunks) > 0 else None
+
+
+def _expect(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _fill_value(value: Any, dtype: DType) -> Any:
+    if isinstance(value, list):
+        return dtype.type(complex(*map(float, value)))
+    _expect(not isinstance(value, str) or value in ("NaN", "Infinity", "-Infinity"))
+    return dtype.type(float(value) if isinstance(value, str) else value or 0)
+
+
+def _v2(metadata: dict[str, Any]) -> PlainLayout:
+    dtype = np.dtype(metadata["dtype"])
+    _expect(dtype.kind in "biufc" and not metadata.get("filters"))
+    _expect(metadata["order"] == "C" or len(metadata["shape"]) == 1)
+    compressor = metadata["compressor"]
+    _expect(compressor is None or compressor["id"] != "crc32c")
+    return PlainLayout(
+        tuple(metadata["shape"]),
+        dtype,
+        tuple(metadata["chunks"]),
+        () if compressor is None else (compressor["id"],),
+        _fill_value(metadata["fill_value"], dtype),
+        "",
+        metadata.get("dimension_separator") or ".",
+    )
+
+
+def _v3(metadata: dict[str, Any]) -> PlainLayout:
+    _expect(_V3_FIELDS.issuperset(metadata) and not metadata.get("storage_transformers"))
+    _expect(metadata["data_type"] in _V3_DTYPES and metadata["chunk_grid"]["name"] == "regular")
+    chunks = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    codecs, sharding = metadata["codecs"], None
+    if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
+        inner = codecs[0]["configuration"]
+        shards, chunks, codecs = chunks, tuple(inner["chunk_shape"]), inner["codecs"]
+        _expect(len(shards) == len(chunks) and not any(s % c or s < 1 for s, c in zip(shards, chunks)))
+        index_bytes, *index_rest = inner["index_codecs"]
+        _expect(index_bytes == {"name": "bytes", "configuration": {"endian": "little"}})
+        _expect([codec["name"] for codec in index_rest] in ([], ["crc32c"]))
+        sharding = Sharding(
+            tuple(shard // chunk for shard, chunk in zip(shards, chunks)),
+            {"end": True, "start": False}[inner.get("index_location", "end")],
+            bool(index_rest),
+        )
+    serializer, *compressors = codecs
+    _expect(serializer["name"] == "bytes")
+    byte_order = _BYTE_ORDERS[serializer.get("configuration", {}).get("endian", "little")]
+    dtype = np.dtype(metadata["data_type"]).newbyteorder(byte_order)  # type: ignore[call-overload]
+    encoding = metadata["chunk_key_encoding"]
+    prefixed = {"default": True, "v2": False}[encoding["name"]]
+    separator = encoding.get("configuration", {}).get("separator", "/" if prefixed else ".")
+    return PlainLayout(
+        tuple(metadata["shape"]),
+        dtype,
+        chunks,
+        tuple(codec["name"] for codec in compressors),
+        _fill_value(metadata["fill_value"], dtype),
+        f"c{separator}" if prefixed else "",
+        separator,
+        sharding,
+    )

@@ -1,0 +1,1 @@
+"""Folders, file lists and converted stores become a compact index of items."""

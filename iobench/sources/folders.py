@@ -1,0 +1,94 @@
+"""Walking a folder as people have it."""
+
+import fnmatch
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from iobench.formats import registry
+from iobench.formats.base import Format
+from iobench.formats.npy import RawFormat
+from iobench.sources.catalog import Skipped
+from iobench.sources.files import FileCatalog, FileCollector, SidecarFormat
+from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
+from iobench.sources.options import SourceOptions
+
+NOT_DATA = "not in a format that iobench reads"
+_CONVERTED = SidecarFormat()
+
+
+def matcher(pattern: str) -> Callable[[str], bool]:
+    """Match a glob against a key, or against any run of its parts. Case is ignored."""
+    globs = {pattern, pattern.replace("**/", "")}
+    bodies = (fnmatch.translate(glob.replace("\\", "/").removeprefix("./").rstrip("/")) for glob in globs)
+    # `translate` ends in an anchor; a match may also end at the end of a part.
+    expression = re.compile(f"(?:.*/)?(?:{'|'.join(body[:-2] for body in bodies)})(?:/|$)", re.I | re.S)
+    return lambda key: bool(expression.match(key))
+
+
+def format_of(name: str, raw: RawFormat | None, options: SourceOptions) -> Format | None:
+    format = registry.by_suffix(name)
+    if raw is None:
+        return format
+    if format is None:
+        return raw if options.pattern or name.lower().endswith(raw.suffixes) else None
+    return raw if format.name == "npy" else format  # np.memmap files are often given this suffix
+
+
+def walk(root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
+    """Yield each file below `root`, and each store folder with its format, by its relative path."""
+    visited = set()
+    folders = deque([""])
+    while folders:
+        folder = folders.popleft()
+        path = os.path.join(root, folder)
+        status = os.stat(path)
+        if (status.st_dev, status.st_ino) in visited and status.st_ino:
+            skipped.add(folder, "a link to a folder that is already counted")
+            continue
+        visited.add((status.st_dev, status.st_ino))
+        with os.scandir(path) as listing:
+            entries = {entry.name: entry for entry in listing}
+        if folder and (store := _CONVERTED if SIDECAR in entries else registry.by_entries(entries)):
+            yield folder.rstrip("/"), store
+            continue
+        links = []
+        for name, entry in entries.items():
+            if name[0] == "." or name in ("__MACOSX", "lost+found"):
+                skipped.add(folder + name, "hidden")
+            elif name.endswith(PARTIAL_SUFFIX):
+                skipped.add(folder + name, "an unfinished conversion")
+            elif f"{name}.{SIDECAR}" in entries:
+                yield folder + name, _CONVERTED
+            elif not _is_folder(entry):
+                if not name.endswith(SIDECAR):
+                    yield folder + name, None
+            elif entry.is_symlink():
+                links.append(f"{folder}{name}/")
+            else:
+                folders.appendleft(f"{folder}{name}/")
+        folders.extend(sorted(links))  # last, so that a folder keeps its real name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def list_folder(root: str, options: SourceOptions, skipped: Skipped) -> FileCatalog:
+    collector = FileCollector(root, skipped)
+    raw = options.raw_format()
+    for file, store in walk(root, skipped):
+        format = store or format_of(file, raw, options)
+        if format is None and file.lower().endswith(RawFormat.suffixes):
+            skipped.add(file, "perhaps a headerless memmap, which needs its dtype")
+        elif format is None or not (store or format.claims(f"{root}/{file}")):
+            skipped.add(file, NOT_DATA)
+        elif format.holds_many:
+            collector.add_members(file, format)
+        else:
+            collector.add(file, format)
+    return collector.catalog(sort=True)

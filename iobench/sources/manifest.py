@@ -1,0 +1,88 @@
+"""The index that a conversion stores with its result. docs/formats.md describes it."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from iobench.items import Array
+from iobench.sources.catalog import Labels
+from iobench.sources.keys import Strings
+
+VERSION = 1
+GROUP = "iobench"
+"""In a zarr group or an HDF5 file: the group of columns, and the root's attribute that announces it."""
+SIDECAR = "iobench-index"
+"""Elsewhere: an npz file of columns, inside the result under this name or beside it with this suffix."""
+PARTIAL_SUFFIX = ".iobench-partial"
+OWN_ARRAY = -1
+
+
+def checksum(values: Array) -> int:
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+
+
+def text_column(strings: Iterable[str]) -> Array:
+    return np.frombuffer(Strings.of(strings).blob, np.uint8)
+
+
+def seal(header: dict[str, Any], columns: dict[str, Array], labels: Labels) -> dict[str, Array]:
+    """Return every column to store, with the labels, and a header that holds the others' checksums."""
+    columns = dict(columns)
+    for place, values in enumerate(labels.values()):
+        columns[f"label_{place}"] = text_column(values.tolist()) if values.dtype.kind == "T" else values
+    header = {
+        "version": VERSION,
+        **header,
+        "labels": [{"name": name, "text": values.dtype.kind == "T"} for name, values in labels.items()],
+        "checksums": {name: checksum(column) for name, column in columns.items()},
+    }
+    columns["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    columns["header_checksum"] = np.array([checksum(columns["header"])], np.uint64)
+    return columns
+
+
+@dataclass
+class Manifest:
+    """Loads each column when it is asked for, and checks it."""
+
+    load: Callable[[str], Array]
+
+    def __post_init__(self) -> None:
+        header = self.load("header")
+        if checksum(header) != self.load("header_checksum")[0]:
+            raise ValueError("is damaged: the header of its iobench index does not match its checksum")
+        self.header: dict[str, Any] = json.loads(header.tobytes())
+        check_version(self.header["version"])
+
+    def column(self, name: str) -> Array:
+        column = self.load(name)
+        if checksum(column) != self.header["checksums"][name]:
+            raise ValueError(
+                f"is damaged: the column {name!r} of its iobench index does not match its checksum"
+            )
+        return column
+
+    def strings(self, name: str) -> Strings:
+        return Strings(self.column(name).tobytes())
+
+    def labels(self) -> Labels:
+        labels = Labels()
+        for place, label in enumerate(self.header["labels"]):
+            if label["text"]:
+                labels[label["name"]] = np.array(
+                    list(self.strings(f"label_{place}")), np.dtypes.StringDType()
+                )
+            else:
+                labels[label["name"]] = self.column(f"label_{place}")
+        return labels
+
+
+def check_version(version: int) -> None:
+    if version > VERSION:
+        raise ValueError(
+            f"has layout version {version}, and this iobench reads up to {VERSION}; upgrade iobench"
+        )

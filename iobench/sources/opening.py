@@ -1,0 +1,109 @@
+"""From a path to its catalog."""
+
+import logging
+import os
+from pathlib import PurePath
+
+import numpy as np
+
+from iobench.errors import Error, blame
+from iobench.formats import registry
+from iobench.formats.base import Container
+from iobench.formats.npy import RawFormat
+from iobench.sources import lists
+from iobench.sources.catalog import Catalog, Skipped
+from iobench.sources.converted import ConvertedCatalog, find_sidecar, open_sidecar, open_store
+from iobench.sources.files import FileCatalog, FileCollector
+from iobench.sources.folders import format_of, list_folder, matcher, walk
+from iobench.sources.ids import unpacked_twins
+from iobench.sources.manifest import PARTIAL_SUFFIX
+from iobench.sources.options import SourceOptions
+
+
+def open_catalog(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
+    """Return the whole arrays at an absolute path, before they are split into rows."""
+    if any(part.endswith(PARTIAL_SUFFIX) for part in PurePath(path).parts):
+        raise Error(f"{path}: is an unfinished conversion; run the same convert command again to finish it")
+    if not os.path.exists(path):
+        unfinished = os.path.exists(path + PARTIAL_SUFFIX)
+        raise Error(f"{path}: no such file or folder" + "; its conversion is unfinished" * unfinished)
+    try:
+        catalog = _open(path, options, skipped)
+    except Exception as error:
+        raise blame(getattr(error, "filename", None) or path, error) from error
+    if not catalog.keys:
+        details = "; ".join(skipped.lines()[:4])
+        raise Error(
+            f"{path}: holds no data that iobench reads ({details})" if details else f"{path}: is empty"
+        )
+    converted_with = catalog.manifest.header["pattern"] if isinstance(catalog, ConvertedCatalog) else None
+    if options.pattern and options.pattern != converted_with:
+        example, count = catalog.keys[0], len(catalog.keys)
+        catalog = catalog.take(np.flatnonzero(np.fromiter(map(matcher(options.pattern), catalog.keys), bool)))
+        if not catalog.keys:
+            raise Error(f"{path}: none of its {count:,} keys, such as {example}, matches {options.pattern!r}")
+    if isinstance(catalog, FileCatalog) and (twins := unpacked_twins(catalog.keys)):
+        for position in twins:
+            skipped.add(catalog.keys[position], "also there unpacked")
+        catalog = catalog.take(np.delete(np.arange(len(catalog.keys)), twins))
+    return catalog
+
+
+def _open(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
+    if sidecar := find_sidecar(path):
+        converted = open_sidecar(path, sidecar)
+        _warn_of_additions(converted, skipped)
+        return converted
+    raw = options.raw_format()
+    if os.path.isdir(path):
+        format = registry.by_content(path)
+        if format is None:
+            return list_folder(path, options, skipped)
+    elif not os.path.isfile(path):
+        raise ValueError("is not a regular file or a folder")
+    elif path.lower().endswith(lists.SUFFIXES):
+        return lists.list_files(path, options, skipped)
+    else:
+        format = format_of(path, raw, options) or raw or registry.by_content(path)
+    if format is None:
+        if path.lower().endswith(RawFormat.suffixes):
+            raise ValueError(
+                "has no header; if it is a memmap, give its dtype (--dtype) and perhaps its shape"
+            )
+        with open(path, "rb") as stream:
+            if b"\0" in stream.read(4096):
+                raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
+        return lists.list_files(path, options, skipped)
+    if not os.path.isdir(path) and not format.claims(path):
+        raise ValueError(
+            f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"
+        )
+    opened = open_store(format, path)
+    if isinstance(opened, ConvertedCatalog):
+        return opened
+    folder, file = os.path.split(path)
+    collector = FileCollector(folder, skipped)
+    if isinstance(opened, Container):
+        collector.add_members(file, format, bare_keys=True)
+    else:
+        collector.add(file, format)
+    return collector.catalog(sort=True)
+
+
+def _warn_of_additions(converted: ConvertedCatalog, skipped: Skipped) -> None:
+    """A converted folder is read through its index, which would hide files that were added later."""
+    store = converted.store
+    if list(converted.array_names) == [""]:
+        return
+    known = set(converted.array_names)
+    added = [
+        file for file, _ in walk(store.path, Skipped()) if file not in known and registry.by_suffix(file)
+    ]
+    for file in added:
+        skipped.add(file, "added after the conversion")
+    if added:
+        logging.getLogger("iobench").warning(
+            "%s: %d files such as %s were added after the conversion and are not read; delete %s to read the "
+            "folder as it stands",
+            *(store.path, len(added), added[0], store.sidecar),
+        )

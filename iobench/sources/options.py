@@ -1,0 +1,121 @@
+"""How a source is described: the same options for every function and command."""
+
+import dataclasses
+import operator
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+
+from iobench.errors import UsageError
+from iobench.formats.npy import RawFormat
+from iobench.items import Shape
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class SourceArguments(TypedDict, total=False):
+    pattern: str | None
+    root: PathLike | None
+    column: str | None
+    rows: bool
+    dtype: Any
+    shape: str | int | Sequence[int] | None
+    offset: int
+    order: str
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    pattern: str | None = None
+    root: str | None = None
+    column: str | None = None
+    rows: bool = False
+    dtype: str | None = None
+    shape: Shape | None = None
+    offset: int = 0
+    order: Literal["C", "F"] = "C"
+
+    @classmethod
+    def parse(cls, arguments: SourceArguments) -> "SourceOptions":
+        given: dict[str, Any] = {name: value for name, value in arguments.items() if value is not None}
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := given.keys() - names:
+            raise UsageError(f"unknown option {min(unknown)!r}; the source options are {', '.join(names)}")
+        for name, parse in _PARSERS.items():
+            try:
+                if name in given:
+                    given[name] = parse(given[name])
+            except (TypeError, ValueError):
+                raise UsageError(f"{name} {given[name]!r} is not valid; {_EXAMPLES[name]}") from None
+        options = cls(**given)
+        if options.dtype is None and (options.shape or options.offset or options.order != "C"):
+            raise UsageError(
+                "shape, offset and order describe a headerless memmap, which needs its dtype too"
+            )
+        return options
+
+    def given(self) -> dict[str, Any]:
+        return {
+            f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default
+        }
+
+    def flags(self) -> list[str]:
+        words = []
+        for name, value in self.given().items():
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+            if value is True:
+                words.append(f"--{name}")
+            else:
+                words += [f"--{name}={text}"] if text.startswith("-") else [f"--{name}", text]
+        return words
+
+    def raw_format(self) -> RawFormat | None:
+        if self.dtype is None:
+            return None
+        return RawFormat(np.dtype(self.dtype), self.shape or (-1,), self.offset, self.order)
+
+
+def _dtype(value: Any) -> str:
+    dtype = np.dtype(value)
+    if dtype.kind not in "biufc":
+        raise ValueError
+    return dtype.name if dtype.isnative else dtype.str
+
+
+def _shape(value: Any) -> Shape:
+    if isinstance(value, str):
+        value = [int(word) for word in re.split(r"[,x\s]+", value.strip("()[], "))]
+    shape = tuple(map(operator.index, value if np.ndim(value) else [value]))
+    if shape.count(-1) > 1 or any(size < 1 and size != -1 for size in shape):
+        raise ValueError
+    return shape
+
+
+def _offset(value: Any) -> int:
+    if operator.index(value) < 0:
+        raise ValueError
+    return int(value)
+
+
+def _order(value: Any) -> str:
+    return "CF"[("C", "F").index(str(value).upper())]
+
+
+_PARSERS: dict[str, Any] = {
+    "root": os.fspath,
+    "dtype": _dtype,
+    "shape": _shape,
+    "offset": _offset,
+    "order": _order,
+}
+_EXAMPLES = {
+    "root": "give a folder",
+    "dtype": "give a numpy number type such as uint16, float32 or '>i2'",
+    "shape": "give sizes such as 1000,80, with at most one -1",
+    "offset": "give a count of bytes",
+    "order": "give C or F",
+}

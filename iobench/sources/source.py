@@ -1,0 +1,230 @@
+"""The engine behind readers, datasets and conversions: a catalog, its described items, and batched reads."""
+
+import dataclasses
+import math
+import operator
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from iobench.errors import Error, IndexingError, MissingKeyError, UsageError, blame
+from iobench.formats.audio.adapted import adapt
+from iobench.formats.base import StoredArray
+from iobench.items import Array, Box, allocate, box_shape, whole
+from iobench.ranges.files import FileChangedError
+from iobench.ranges.pools import DESCRIPTORS
+from iobench.sources.catalog import Catalog, RowCatalog, Skipped
+from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.ids import file_stem, item_id
+from iobench.sources.keys import HashIndex
+from iobench.sources.opening import open_catalog
+from iobench.sources.options import PathLike, SourceOptions
+
+MAX_DESCRIBED = 32768
+"""Sources up to this size keep every header. Larger ones revisit too rarely for that to pay."""
+_RECENTLY_DESCRIBED = 2048
+# A window's announced bytes must still be in the cache when they are read.
+_WINDOW_BYTES = 128 * 2**20
+
+
+@dataclass
+class Source:
+    path: str
+    options: SourceOptions
+    catalog: Catalog
+    skipped: Skipped = field(default_factory=Skipped)
+    sample_rate: int | None = None
+    mono: bool = False
+
+    def __post_init__(self) -> None:
+        self.count = len(self.catalog.keys)
+        self._described: dict[int, StoredArray] = {}
+        self._ids: HashIndex | None = None
+
+    @classmethod
+    def open(cls, path: PathLike, options: SourceOptions) -> "Source":
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"a source is a path or a reader, not {path!r}")
+        absolute, skipped = os.path.abspath(os.path.expanduser(path)), Skipped()
+        source = cls(absolute, options, open_catalog(absolute, options, skipped), skipped)
+        source._check_description()
+        return source.as_rows() if options.rows else source
+
+    def _check_description(self) -> None:
+        """Options describe: a header that says otherwise is an error, never a cast."""
+        options = self.options
+        if options.dtype is None or isinstance(self.catalog, ConvertedCatalog):
+            return
+        info = self.array(0).info
+        fits = options.shape is None or (
+            len(options.shape) == len(info.shape)
+            and all(a in (-1, b) for a, b in zip(options.shape, info.shape))
+        )
+        if np.dtype(options.dtype).name != info.dtype.name or not fits:
+            raise Error(
+                f"{self.catalog.where(0)}: its header says {info.dtype} {info.shape}; "
+                "dtype and shape only describe headerless memmaps"
+            )
+
+    def as_rows(self) -> "Source":
+        options = dataclasses.replace(self.options, rows=True)
+        return dataclasses.replace(self, options=options, catalog=RowCatalog.of(self.catalog, self.array))
+
+    def whole_arrays(self) -> "Source":
+        if not isinstance(self.catalog, RowCatalog):
+            return self
+        options = dataclasses.replace(self.options, rows=False)
+        return dataclasses.replace(self, options=options, catalog=self.catalog.arrays)
+
+    def take(self, positions: Sequence[int] | Array) -> "Source":
+        return dataclasses.replace(self, catalog=self.catalog.take(np.asarray(positions, np.int64)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, tuple(getattr(self, spec.name) for spec in dataclasses.fields(self))
+
+    def close(self) -> None:
+        self._described.clear()
+        self.catalog.close()
+
+    def position(self, item: Any) -> int:
+        if isinstance(item, str | os.PathLike):
+            return self._find(os.fspath(item))
+        try:
+            position = operator.index(item)
+        except TypeError:
+            raise UsageError(f"{self.path}: an item is a position or a key, not {item!r}") from None
+        if not -self.count <= position < self.count:
+            raise IndexingError(f"{self.path}: has no item {position}; it has {self.count:,}")
+        return position % self.count
+
+    def _find(self, key: str) -> int:
+        """Find a key, an id, a list's id, or a key from before a conversion changed the suffix."""
+        catalog = self.catalog
+        position = catalog.keys.find(key)
+        if position is not None:
+            return position
+        if key in self.skipped.arrays:
+            raise MissingKeyError(f"{self.path}: {key} {self.skipped.arrays[key]}")
+        if self._ids is None:
+            self._ids = HashIndex(map(item_id, catalog.keys), self.count)
+        wanted = file_stem(key) if catalog.renamed else key
+        found = [place for place in self._ids.candidates(wanted) if item_id(catalog.keys.at(place)) == wanted]
+        if not found and "id" in catalog.labels:
+            found = np.flatnonzero(
+                catalog.labels["id"].astype(np.dtypes.StringDType(), copy=False) == key
+            ).tolist()
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise MissingKeyError(
+                f"{self.path}: {key!r} could be {' or '.join(catalog.keys[p] for p in found[:3])}"
+            )
+        raise MissingKeyError(f"{self.path}: has no item {key!r}; its keys look like {catalog.keys[0]!r}")
+
+    def array(self, position: int) -> StoredArray:
+        return self._described.get(position) or self.describe([position])[0]
+
+    def describe(self, positions: Sequence[int]) -> list[StoredArray]:
+        """Open items, fetching the headers of those not seen before together."""
+        described = self._described
+        arrays: list[Any] = list(map(described.get, positions))
+        if all(arrays):
+            return arrays
+        missing = list(dict.fromkeys([position for position, array in zip(positions, arrays) if not array]))
+        opened: dict[int, StoredArray] = {}
+        start_opening, window = self.catalog.start_opening, DESCRIPTORS.capacity // 2
+        position = 0
+        try:
+            for first in range(0, len(missing), window):
+                started = []
+                for position in missing[first : first + window]:
+                    started.append((position, start_opening(position, len(missing) > 1)))
+                for position, finish_opening in started:
+                    opened[position] = finish_opening()
+        except Exception as error:
+            raise self.failure(position, error) from error
+        if self.sample_rate or self.mono:
+            opened = {
+                position: adapt(array, self.sample_rate, self.mono) for position, array in opened.items()
+            }
+        if self.count > MAX_DESCRIBED and len(described) > _RECENTLY_DESCRIBED:
+            described.clear()
+        described.update(opened)
+        return [array or opened[position] for position, array in zip(positions, arrays)]
+
+    def failure(self, position: int, cause: Exception) -> Error:
+        if isinstance(cause, FileChangedError):
+            self.close()
+        return blame(self.catalog.where(position), cause)
+
+    def fill(
+        self,
+        positions: Sequence[int],
+        arrays: Sequence[StoredArray],
+        boxes: Sequence[Box],
+        outs: Sequence[Array],
+    ) -> None:
+        """The planned read: announce a window of requests, then read each into its result."""
+        window = DESCRIPTORS.capacity // 2
+        pending: list[tuple[int, Any, Array]] = []
+        pending_bytes = position = 0
+        last = len(positions) - 1
+        try:
+            for number, (position, array, box, out) in enumerate(zip(positions, arrays, boxes, outs)):
+                if out.size:
+                    pending.append((position, array.announce(box), out))
+                    pending_bytes += out.nbytes
+                if number == last or len(pending) >= window or pending_bytes >= _WINDOW_BYTES:
+                    for position, finish, result in pending:  # noqa: B007 (names the item in an error)
+                        finish(result)
+                    pending.clear()
+                    pending_bytes = 0
+        except Exception as error:
+            raise self.failure(position, error) from error
+
+    def read(
+        self, positions: Sequence[int], arrays: Sequence[StoredArray], boxes: Sequence[Box]
+    ) -> list[Array]:
+        kinds = [(box_shape(box), array.info.dtype) for array, box in zip(arrays, boxes)]
+        if len(kinds) > 1 and kinds[0][0] and kinds.count(kinds[0]) == len(kinds):
+            # One block is recycled by the allocator, where many would be given back and faulted in again.
+            shape, dtype = kinds[0]
+            outs = list(allocate((len(kinds), *shape), dtype, self.path))
+        else:
+            outs = [allocate(shape, dtype, self.path) for shape, dtype in kinds]
+        self.fill(positions, arrays, boxes, outs)
+        return outs
+
+    def read_exact(self, position: int, box: Box | None = None) -> Array:
+        """Read stored values: audio keeps its PCM integers."""
+        array = self.array(position)
+        box = whole(array.info.shape) if box is None else box
+        out = allocate(box_shape(box), array.exact_dtype, self.catalog.where(position))
+        self.fill([position], [array], [box], [out])
+        return out
+
+    def gather_rows(self, positions: Array) -> Array | None:
+        """Return whole small rows of one array in a single copy, or `None` where that does not apply."""
+        rows = self.catalog
+        if not isinstance(rows, RowCatalog) or len(rows.ends) > 1:
+            return None
+        try:
+            runs = rows.base(0).gather(positions if rows.chosen is None else rows.chosen[positions], 1)
+        except Exception as error:
+            raise self.failure(int(positions[0]), error) from error
+        return None if runs is None else runs[:, 0]
+
+    def gather_windows(self, position: int, starts: Array, length: int) -> Array | None:
+        """Return equal runs along axis 0 of one item in a single copy, or `None` where that does not apply."""
+        array = self.array(position)
+        if not math.prod(array.info.shape[1:]) or not array.info.shape or length < 1:
+            return None
+        if starts.min() < 0 or starts.max() > array.info.shape[0] - length:
+            return None
+        try:
+            return array.gather(starts, length)
+        except Exception as error:
+            raise self.failure(position, error) from error

@@ -1,0 +1,56 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("IOBENCH_EXAMPLES", 40)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    if not os.environ.get("IOBENCH_CORPUS"):
+        pytest.skip("IOBENCH_CORPUS names no folder of real files")
+    return Path(os.environ["IOBENCH_CORPUS"]).resolve()
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def clips(tmp_path, rng):
+    """Twelve PCM16 clips of 0.5 to 1.6 s at 8 kHz, four for each of three speakers."""
+    folder = tmp_path / "clips"
+    for number in range(12):
+        path = folder / f"id{number // 4}" / f"{number:02}.wav"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(path, rng.integers(-9000, 9000, 4000 + 800 * number, dtype=np.int16), 8000)
+    return folder
+
+
+@pytest.fixture
+def cases(tmp_path, rng):
+    """An nnDetection folder. Each mask is the sign of its image."""
+    folder = tmp_path / "cases"
+    folder.mkdir()
+    for number in range(4):
+        data = rng.normal(size=(2, 12 + number, 20, 24)).astype(np.float32)
+        seg = (data[:1] > 0).astype(np.int8)
+        np.savez_compressed(folder / f"case_{number}.npz", data=data, seg=seg)
+        (folder / f"case_{number}.pkl").write_bytes(b"properties")
+        if number < 3:
+            np.save(folder / f"case_{number}.npy", data)
+            np.save(folder / f"case_{number}_seg.npy", seg)
+    return folder
