@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import IndexingError
+from iobench.errors import Error, IndexingError
 from iobench.items import Array, Box, DType, Shape, resolve, spell_out
+from iobench.ranges.files import FileChangedError
 from iobench.sources.source import Source
 
 
@@ -49,6 +50,21 @@ class LazyArray:
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
         try:
+            return self._index(parts)
+        except FileChangedError:
+            self._reopen()
+        return self._index(parts)
+
+    def _reopen(self) -> None:
+        array = self._source.array(0)
+        self._source.catalog.close()
+        if array.info != self._array.info:
+            self._source.close()
+            raise Error(f"{self._source.catalog.where(0)}: has changed its shape or dtype; open it again")
+        self._array = array
+
+    def _index(self, parts: tuple[Any, ...]) -> Any:
+        try:
             if not all(
                 part is None or part is ... or type(part) is slice or _is_integer(part) for part in parts
             ):
@@ -61,10 +77,11 @@ class LazyArray:
         return result if result.ndim or any(part is ... for part in parts) else result[()]
 
     def _advanced(self, parts: tuple[Any, ...]) -> Any:
-        """Read the box around what index arrays select, or just the wanted rows, and let numpy do the rest."""
+        """Read the box around what index arrays select, or just the wanted rows; numpy does the rest."""
+        given = parts
         parts = tuple(p if p is None or p is ... or isinstance(p, slice) else np.asarray(p) for p in parts)
         if any(isinstance(part, np.ndarray) and part.dtype == bool and part.ndim != 1 for part in parts):
-            return self[...][parts]
+            return self[...][given]
         box: list[slice] = []
         local: list[Any] = []
         for part in spell_out(parts, self.ndim):
@@ -91,7 +108,7 @@ class LazyArray:
         if block is None:
             block = np.concatenate(self._read([(slice(row, row + 1), *box[1:]) for row in rows.tolist()]))
         else:
-            block = block[(slice(None), 0, *box[1:])]
+            block = block[:, 0][(slice(None), *box[1:])]
         return block[(inverse.reshape(local[0].shape), *local[1:])]
 
 

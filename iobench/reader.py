@@ -135,7 +135,7 @@ class Reader:
 
 
 def open(path: PathLike, **options: Unpack[SourceArguments]) -> Reader:
-    """Open a file, a container, a folder or a file list. docs/api.md explains the options."""
+    """Open a file, a container, a folder or a file list. docs/sources.md explains the options."""
     return Reader(Source.open(path, SourceOptions.parse(options)))
 
 
@@ -158,7 +158,8 @@ def array(path: PathLike, item: Item | None = None, **options: Unpack[SourceArgu
     inner = os.path.abspath(os.path.expanduser(path))[len(outer) + 1 :]
     if inner and not (os.path.isfile(outer) or registry.by_content(outer) or find_sidecar(outer)):
         outer, inner = os.path.join(outer, inner), ""
-    return _view(outer, _stamp(outer), SourceOptions.parse(options) if options else None, inner or item)
+    wanted: Any = inner or item
+    return _view(outer, _stamp(outer), SourceOptions.parse(options) if options else None, wanted)
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""What a format provides. Any exception that it raises reaches the user as an `Error` with the file's name."""
+"""What a format provides. Any exception that it raises reaches the user as an `Error` naming the file."""
 
 import functools
 import importlib
@@ -32,7 +32,7 @@ class StoredArray(ABC):
         """Fill `out` with a box that is not empty."""
 
     def announce(self, box: Box) -> Finish:
-        """Start fetching a box, and return the function that fills `out`. A batch is announced before it is read."""
+        """Start fetching a box, and return the function that fills `out`. Batches are announced first."""
         return functools.partial(self.read, box)
 
     def gather(self, starts: Array, length: int) -> Array | None:

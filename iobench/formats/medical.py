@@ -36,7 +36,7 @@ class _Blosc2Array(StoredArray):
             self.chunks = tuple(array.blocks)
 
     def read(self, box: Box, out: Array) -> None:
-        self._file.handle()  # a mapping of a truncated file would crash the process
+        self._file.check()  # a mapping of a truncated file would crash the process
         out[...] = self._array.get()[box]
 
     def attrs(self) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class _DecodedNifti(StoredArray):
         self.info = array_info(image.shape, corner.dtype)
 
     def read(self, box: Box, out: Array) -> None:
-        self._file.handle()
+        self._file.check()
         out[...] = self._image.dataobj[box]
 
     def attrs(self) -> dict[str, Any]:

@@ -115,7 +115,7 @@ class _DeflatedArray(StoredArray):
             raise EOFError(f"is truncated: it is too short for its shape {shape}")
 
     def read(self, box: Box, out: Array) -> None:
-        self._file.handle()
+        self._file.check()
         with self._archive.get().open(self._member) as stream:
             out[...] = np.lib.format.read_array(stream, allow_pickle=False)[box]
 

@@ -81,21 +81,34 @@ class Handle:
 class File(Slot[Handle]):
     """A path, with the size and time that it had when its header was read."""
 
-    __slots__ = ("_modified_ns", "path", "size_bytes")
+    __slots__ = ("_links", "_modified_ns", "path", "size_bytes")
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.value = None
         status = os.fstat(self._open().descriptor)
-        self.size_bytes, self._modified_ns = status.st_size, status.st_mtime_ns
+        self.size_bytes, self._modified_ns, self._links = status.st_size, status.st_mtime_ns, status.st_nlink
 
     def handle(self) -> Handle:
-        """Return the open file, having checked that it has not been rewritten or cut short."""
+        """Return the open file, having checked that it has not been rewritten, replaced or cut short."""
         handle = self.value or self._open()
         status = os.fstat(handle.descriptor)
-        if status.st_mtime_ns != self._modified_ns or status.st_size != self.size_bytes:
-            raise FileChangedError(f"{self.path}: was changed or truncated while it was being read")
+        if (
+            status.st_mtime_ns != self._modified_ns
+            or status.st_size != self.size_bytes
+            or (not status.st_nlink and self._links)  # some file systems never count links
+        ):
+            raise self._changed()
         return handle
+
+    def check(self) -> None:
+        """Check that the path still leads to this file, for a library that opens it by name."""
+        status = os.stat(self.path)
+        if status.st_mtime_ns != self._modified_ns or status.st_size != self.size_bytes:
+            raise self._changed()
+
+    def _changed(self) -> FileChangedError:
+        return FileChangedError(f"{self.path}: was changed or truncated while it was being read")
 
     def head(self, size: int, offset: int = 0) -> bytes:
         """Read part of the header; fewer bytes come back where the file ends."""

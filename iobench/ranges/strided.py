@@ -77,4 +77,4 @@ class Extent:
             self.offset,
             (row_bytes, *self.strides),
         )
-        return runs[starts]  # type: ignore[no-any-return]
+        return runs[starts]

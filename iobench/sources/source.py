@@ -15,7 +15,7 @@ from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import StoredArray
 from iobench.items import Array, Box, allocate, box_shape, whole
 from iobench.ranges.files import FileChangedError
-from iobench.ranges.pools import DESCRIPTORS
+from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.sources.catalog import Catalog, RowCatalog, Skipped
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.ids import file_stem, item_id
@@ -158,6 +158,7 @@ class Source:
     def failure(self, position: int, cause: Exception) -> Error:
         if isinstance(cause, FileChangedError):
             self.close()
+            LIBRARY_HANDLES.empty()  # HDF5 would share an old handle's metadata with the new one
         return blame(self.catalog.where(position), cause)
 
     def fill(
@@ -218,7 +219,7 @@ class Source:
         return None if runs is None else runs[:, 0]
 
     def gather_windows(self, position: int, starts: Array, length: int) -> Array | None:
-        """Return equal runs along axis 0 of one item in a single copy, or `None` where that does not apply."""
+        """Return equal runs along axis 0 of one item in one copy, or `None` where that does not apply."""
         array = self.array(position)
         if not math.prod(array.info.shape[1:]) or not array.info.shape or length < 1:
             return None

@@ -43,7 +43,7 @@ class DecodedAudio(Audio):
 
     def read(self, box: Box, out: Array) -> None:
         channels, frames = box
-        self._file.handle()
+        self._file.check()
         kept, self._kept.value = self._kept.value, None
         if kept is None:
             samples = self._decode(frames.start, frames.stop, exact=out.dtype != self.info.dtype)

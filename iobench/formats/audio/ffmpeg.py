@@ -32,7 +32,7 @@ def open_stream(path: str) -> Iterator[Any]:
             stream = container.streams.audio[0]
             if stream.codec_context is None:
                 raise ValueError("has a sample format that neither soundfile nor PyAV decodes")
-            stream.thread_count = 1
+            stream.codec_context.thread_count = 1
             yield stream
     except av.FFmpegError as error:
         raise ValueError(f"is corrupt, truncated or in an unsupported encoding: {error.strerror}") from error

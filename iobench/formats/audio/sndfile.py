@@ -19,6 +19,8 @@ from iobench.system.descriptors import muted_stderr
 _PCM_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32, "ULAW": 16, "ALAW": 16}
 _LOSSLESS = {*_PCM_BITS, "FLOAT", "DOUBLE"}
 _MP3 = "MPEG_LAYER_III"
+_ID3V1_BYTES = 355
+_OGG_PAGE_BYTES = 65307
 _UNKNOWN_FRAMES_FROM = 2**40
 _SHORT_DATA = re.compile(r"(?:SSND|Data Size|riff) *: (\d+) \(should be (\d+)\)")
 _SPHERE_FRAMES = re.compile(rb"sample_count -i (\d+)")
@@ -31,15 +33,15 @@ def open_sound(path: str) -> Any:
 
 
 def mp3_preroll(channels: int, rate: int) -> int:
-    """Return the frames to decode before a crop: enough to refill the bit reservoir at the lowest bit rate."""
+    """Return the frames to decode before a crop, which refill the bit reservoir at any bit rate."""
     if rate >= 32000:
         return 11 * 1152
     payload_bytes = 72 * 8000 // rate - 6 - (9 if channels == 1 else 17)
     return (255 // payload_bytes + 4) * 576
 
 
-def _mp3_states_its_length(file: File) -> bool:
-    """Say whether a Xing header gives the frame count. Without one the decoder only estimates it."""
+def _mp3_spare_bytes(file: File) -> int | None:
+    """Return the bytes past the end that a Xing header states. Without one the length is an estimate."""
     head = file.head(10)
     start = 0
     if head.startswith(b"ID3"):
@@ -47,12 +49,11 @@ def _mp3_states_its_length(file: File) -> bool:
     frame = file.head(64, start)
     tag = max(frame.find(b"Xing"), frame.find(b"Info"))
     if tag < 0 or len(frame) < tag + 16 or frame[tag + 7] & 3 != 3:
-        return False
-    # A stream that is shorter or much longer than stated has been cut or joined since.
+        return None
     spare_bytes = file.size_bytes - start - int.from_bytes(frame[tag + 12 : tag + 16], "big")
     if spare_bytes < -max(start, 2048):
         raise EOFError(f"is truncated: its header states {-spare_bytes:,} bytes more than it has")
-    return 0 <= spare_bytes <= 355  # room for ID3v1 tags
+    return spare_bytes
 
 
 class SoundfileAudio(DecodedAudio):
@@ -65,8 +66,12 @@ class SoundfileAudio(DecodedAudio):
         self.seekable = self._is_mp3 or not self.lossy
         if sound.subtype == "DOUBLE":
             self.float_dtype = np.dtype(np.float64)
-        self.length_is_stated = not self._is_mp3 or _mp3_states_its_length(file)
+        # An MP3 that is shorter or much longer than stated has been cut, joined or retagged since.
+        spare_bytes = _mp3_spare_bytes(file) if self._is_mp3 else 0
+        self.length_is_stated = spare_bytes is not None and 0 <= spare_bytes <= _ID3V1_BYTES
         frames = sound.frames if self.length_is_stated else self._count_frames(self._blocks(sound))
+        if spare_bytes is not None and spare_bytes < 0 and frames < sound.frames:
+            raise EOFError(f"is truncated: it holds {frames:,} of its {sound.frames:,} frames")
         self.info = Info((sound.channels, frames), FLOAT32, sound.samplerate)
 
     @staticmethod
@@ -97,9 +102,26 @@ class SoundfileAudio(DecodedAudio):
             samples: Array = sound.read(
                 stop - first, "int16" if dtype == np.int8 else dtype.name, always_2d=True
             )
+            if sound.format == "OGG" and "reports a hole" in sound.extra_info:  # all after it would shift
+                raise ValueError("is corrupt: a page of its audio is damaged")
         if dtype == np.int8:
             samples = (samples >> 8).astype(np.int8)
         return samples[start - first :].T
+
+
+def _is_chained_ogg(file: File) -> bool:
+    """Say whether the last page belongs to a stream that the first pages do not start."""
+    tail = file.head(_OGG_PAGE_BYTES, max(0, file.size_bytes - _OGG_PAGE_BYTES))
+    page = tail.rfind(b"OggS\0")
+    return page >= 0 and tail[page + 14 : page + 18] not in file.head(1024)
+
+
+def _caf_end(file: File) -> int:
+    """Return where a CAF file's audio ends by its chunk sizes. A size of -1 means unknown."""
+    position, chunk = 8, b""
+    while not chunk.startswith(b"data") and len(chunk := file.head(12, position)) == 12:
+        position += 12 + max(0, int.from_bytes(chunk[4:], "big", signed=True))
+    return position
 
 
 def _check_complete(file: File, sound: Any) -> None:
@@ -123,8 +145,10 @@ def describe_with_soundfile(file: File) -> SoundfileAudio | None:
     import soundfile
 
     head = file.head(8)
-    if head[4:] == b"ftyp":
+    if head[4:] == b"ftyp" or (head[:4] == b"OggS" and _is_chained_ogg(file)):
         return None
+    if head[:4] == b"caff" and _caf_end(file) > file.size_bytes:
+        raise EOFError("is truncated: it is shorter than its header states")
     with contextlib.nullcontext() if head[:4] in (b"fLaC", b"OggS") else muted_stderr():
         try:
             sound = open_sound(file.path)

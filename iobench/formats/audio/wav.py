@@ -66,7 +66,8 @@ class WavAudio(Audio, PlannedArray):
         if self._width == 3:
             # Each int32 overlaps a neighbour's byte at its low end, which the mask clears.
             padded = data + b"\0" if self._dtype.str[0] == ">" else b"\0" + data
-            return np.ndarray(len(data) // 3, self._dtype, padded, 0, (3,)) & np.int32(-256)
+            widened: Array = np.ndarray(len(data) // 3, self._dtype, padded, 0, (3,))
+            return widened & np.int32(-256)
         return np.frombuffer(data, self._dtype)
 
 

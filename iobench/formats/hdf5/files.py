@@ -74,7 +74,7 @@ class _LibraryArray(StoredArray):
                 raise FileNotFoundError(f"is a virtual dataset whose source {name} is missing")
 
     def read(self, box: Box, out: Array) -> None:
-        self._file.handle()
+        self._file.check()
         out[...] = self._dataset.get()[box]
 
     def attrs(self) -> dict[str, Any]:
@@ -133,10 +133,14 @@ class _PlannedChunks(ChunkedArray):
         return _attrs(self._lookup)
 
 
-def _has_plain_chunks(settings: Any, shape: Shape, item_bytes: int) -> bool:
+def _has_plain_chunks(dataset: Any, settings: Any, shape: Shape, item_bytes: int) -> bool:
     import h5py
 
     if settings.get_layout() != h5py.h5d.CHUNKED or not hasattr(h5py.h5d.DatasetID, "chunk_iter"):
+        return False
+    # HDF5 lists such chunks under other coordinates than it reads them from.
+    unlimited = [size == h5py.h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)]
+    if sum(unlimited) == 1 and not unlimited[0]:
         return False
     for place in range(settings.get_nfilters()):
         code, _, values, _ = settings.get_filter(place)
@@ -145,17 +149,26 @@ def _has_plain_chunks(settings: Any, shape: Shape, item_bytes: int) -> bool:
     return 0 < math.prod(grid_shape(shape, settings.get_chunk())) <= _MAX_INDEXED_CHUNKS
 
 
-def _look_up(owner: "weakref.ref[Hdf5File]", path: str, name: str) -> Any:
+def _look_up(owner: "weakref.ref[Hdf5File]", file: File, name: str) -> Any:
     """Arrays do not keep their file open in h5py, where it would block a later writer."""
+    file.check()  # offsets from a newer file must never meet the bytes of the old one
     container = owner()
-    return (container.h5.get() if container else open_with_h5py(path))[name]
+    return (container.h5.get() if container else open_with_h5py(file.path))[name]
+
+
+def _open_unchanged(file: File) -> Any:
+    file.check()
+    h5 = open_with_h5py(file.path)
+    # HDF5 checks this only if the process does not have the file open yet, and reads zeros past the end.
+    if h5.id.get_filesize() > file.size_bytes + h5.userblock_size and h5.mode == "r":
+        raise EOFError("is truncated: it is shorter than its header states")
+    return h5
 
 
 class Hdf5File(Container):
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._file = File(path)
-        self.h5 = Held(LIBRARY_HANDLES, lambda: open_with_h5py(path))
+        self._file = file = File(path)
+        self.h5 = Held(LIBRARY_HANDLES, lambda: _open_unchanged(file))
         self._has_user_block = bool(self.h5.get().userblock_size)
 
     def attrs(self) -> dict[str, Any]:
@@ -199,7 +212,7 @@ class Hdf5File(Container):
 
         root = self.h5.get().id
         dataset = h5py.h5d.open(root, os.fsencode(name))
-        lookup = functools.partial(_look_up, weakref.ref(self), self._path, name)
+        lookup = functools.partial(_look_up, weakref.ref(self), self._file, name)
         dtype, is_plain = _decode_type(dataset.get_type().encode())
         # An external link leads into another file, and the offsets of a user block vary by version.
         if is_plain and not self._has_user_block and dataset.fileno == root.fileno:
@@ -210,6 +223,6 @@ class Hdf5File(Container):
                     self._file, offset, shape, dtype, attrs=functools.partial(_attrs, lookup)
                 )
             settings = dataset.get_create_plist()
-            if _has_plain_chunks(settings, shape, dtype.itemsize):
+            if _has_plain_chunks(dataset, settings, shape, dtype.itemsize):
                 return _PlannedChunks(lookup, self._file, shape, dtype, settings)
         return _LibraryArray(lookup, self._file)

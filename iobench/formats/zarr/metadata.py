@@ -66,7 +66,7 @@ def _fill_value(value: Any, dtype: DType) -> Any:
     if isinstance(value, list):
         return dtype.type(complex(*map(float, value)))
     _expect(not isinstance(value, str) or value in ("NaN", "Infinity", "-Infinity"))
-    return dtype.type(float(value) if isinstance(value, str) else value or 0)
+    return dtype.type(float(value) if isinstance(value, str) else 0 if value is None else value)
 
 
 def _v2(metadata: dict[str, Any]) -> PlainLayout:
@@ -106,7 +106,7 @@ def _v3(metadata: dict[str, Any]) -> PlainLayout:
     serializer, *compressors = codecs
     _expect(serializer["name"] == "bytes")
     byte_order = _BYTE_ORDERS[serializer.get("configuration", {}).get("endian", "little")]
-    dtype = np.dtype(metadata["data_type"]).newbyteorder(byte_order)  # type: ignore[call-overload]
+    dtype = np.dtype(metadata["data_type"]).newbyteorder(byte_order)
     encoding = metadata["chunk_key_encoding"]
     prefixed = {"default": True, "v2": False}[encoding["name"]]
     separator = encoding.get("configuration", {}).get("separator", "/" if prefixed else ".")
