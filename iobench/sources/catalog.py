@@ -28,6 +28,12 @@ class Labels(dict[str, Array]):
                 return column
         raise KeyError(name)
 
+    def __contains__(self, name: object) -> bool:
+        return any(known.casefold() == str(name).casefold() for known in self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
+
     def take(self, positions: Array) -> "Labels":
         return Labels({name: column[positions] for name, column in self.items()})
 

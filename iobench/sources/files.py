@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,7 +96,7 @@ class FileCatalog(Catalog):
         file = File(self._path(position))
         if announce and file.value:
             file.value.announce(0, file.size_bytes if file.size_bytes <= _SMALL_FILE_BYTES else _HEADER_BYTES)
-        return functools.partial(self.formats[number].describe, file)  # type: ignore[attr-defined]
+        return functools.partial(self.formats[number].describe, file)
 
     def _listed_origin(self, position: int) -> Origin:
         return Origin(self.formats[self.format_numbers[position]], self._path(position), self._name(position))
@@ -202,8 +202,12 @@ class FileCollector:
 
     def catalog(self, *, sort: bool) -> FileCatalog:
         count = len(self.keys)
-        order = sorted(range(count), key=self.keys.__getitem__) if sort else range(count)
         formats = {id(format): format for format in self._formats}
+        order: Sequence[int] = range(count)
+        if sort and len(formats) == 1 and not self._inner:
+            self.keys.sort()  # spares a million index objects
+        elif sort:
+            order = sorted(order, key=self.keys.__getitem__)
         numbers = {identity: number for number, identity in enumerate(formats)}
         files = keys = Strings.of(map(self.keys.__getitem__, order))
         names = None

@@ -1,5 +1,6 @@
 """Ids: what a key says about its sample once the format is taken away. Fields are paired by them."""
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -15,8 +16,7 @@ from iobench.sources.keys import Keys, Strings
 # nnU-Net and nnDetection unpack these members beside their npz, as CASE.npy and CASE_seg.npy.
 _CASE_MEMBER = re.compile(r"\.npz/(?:data|(seg))$", re.IGNORECASE)
 _MASK_ENDINGS = ("_seg", "/seg")
-_TAG_AT_END = re.compile(r"[-_./].*", re.DOTALL)
-_TAG_AT_START = re.compile(r".*[-_./]", re.DOTALL)
+_TAG_MARK = re.compile(r"[-_./]")
 
 
 def item_id(key: str) -> str:
@@ -35,7 +35,7 @@ def file_stem(key: str) -> str:
 
 def unpacked_twins(keys: Strings) -> list[int]:
     """Return the positions of npz members that also lie unpacked beside their archive."""
-    if b".npz/" not in keys.blob.lower():
+    if not re.search(rb"\.(?i:npz)/", keys.blob):
         return []
     unpacked = {item_id(key) for key in keys if key.lower().endswith((".npy", ".b2nd"))}
     return [place for place, key in enumerate(keys) if _CASE_MEMBER.search(key) and item_id(key) in unpacked]
@@ -75,13 +75,41 @@ def _some(ids: Iterable[str]) -> str:
     return f"{first!r} (and {len(others):,} more)" if others else repr(first)
 
 
-def _without_tags(ids: list[str], *, start: bool, end: bool) -> list[str]:
-    """Drop what all of a field's ids share, as in `ID-norm-feats` or `mask_ID`."""
-    if end and (tag := _TAG_AT_END.search(os.path.commonprefix([id[::-1] for id in ids])[::-1])):
-        ids = [id[: -len(tag[0])] for id in ids]
-    if start and (tag := _TAG_AT_START.match(os.path.commonprefix(ids))):
-        ids = [id[len(tag[0]) :] for id in ids]
-    return ids
+def _tags(ids: list[str]) -> list[slice]:
+    """Return the ways to drop what all of a field's ids share, as in `ID-norm-feats` or `mask_ID`."""
+    start, end = (os.path.commonprefix(texts) for texts in (ids, [id[::-1] for id in ids]))  # noqa: RUF071
+    heads = [0, *(mark.end() for mark in _TAG_MARK.finditer(start))]
+    tails = [0, *(mark.end() for mark in _TAG_MARK.finditer(end))]
+    shortest = min(map(len, ids))
+    cuts = sorted(itertools.product(heads, tails), key=sum)
+    return [slice(head, -tail or None) for head, tail in cuts if head + tail < shortest] or [slice(None)]
+
+
+def _best_tag(ids: list[str], tags: list[slice], wanted: set[str]) -> tuple[int, slice]:
+    """Return how many wanted ids a field has at most, and the first cut that gives as many."""
+    counts = []
+    for tag in tags:
+        counts.append(len(wanted.intersection([id[tag] for id in ids])))
+        if counts[-1] == min(len(wanted), len(ids)):
+            break
+    return max(counts), tags[counts.index(max(counts))]
+
+
+def _without_tags(fields: list[list[str]]) -> list[list[str]]:
+    """Cut each field's ids as little as lets the most of them meet the first field's."""
+    first, *others = fields
+    tags = [_tags(ids) for ids in others]
+    most = sum(min(len(set(first)), len(ids)) for ids in others)
+    best, best_count = [slice(None)] * len(fields), 0
+    for tag in _tags(first):
+        wanted = {id[tag] for id in first}
+        matches = [_best_tag(ids, choices, wanted) for ids, choices in zip(others, tags)]
+        count = sum(count for count, _ in matches)
+        if count > best_count:
+            best, best_count = [tag, *(cut for _, cut in matches)], count
+        if count == most:
+            break
+    return [[id[tag] for id in ids] for ids, tag in zip(fields, best)]
 
 
 def pair(fields: Mapping[str, Sequence[str]]) -> tuple[list[str], dict[str, Array]]:
@@ -89,16 +117,9 @@ def pair(fields: Mapping[str, Sequence[str]]) -> tuple[list[str], dict[str, Arra
     first, *_ = keys = list(fields.values())
     if all(len(other) == len(first) and (len(first) == 1 or other == first) for other in keys):
         return [item_id(key) for key in first], dict.fromkeys(fields, np.arange(len(first)))
-    plain = {name: [item_id(key) for key in field] for name, field in fields.items()}
-    attempts = [
-        {name: _without_tags(ids, start=start, end=end) for name, ids in plain.items()}
-        for start in (False, True)
-        for end in (False, True)
-    ]
-    best = max(attempts, key=lambda ids: len(set.intersection(*map(set, ids.values()))))
+    leading, *_ = ids_by_field = _without_tags([[item_id(key) for key in field] for field in keys])
     positions = {}
-    leading = next(iter(best.values()))
-    for name, ids in best.items():
+    for name, ids in zip(fields, ids_by_field):
         places = {id: place for place, id in enumerate(ids)}
         if len(places) < len(ids) and ids is not leading:
             raise Error(

@@ -62,7 +62,7 @@ def _open(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
     elif not os.path.isfile(path):
         raise ValueError("is not a regular file or a folder")
     elif path.lower().endswith(lists.SUFFIXES):
-        return lists.list_files(path, options, skipped)
+        return lists.list_files(path, options)
     else:
         format = format_of(path, raw, options) or raw or registry.by_content(path)
     if format is None:
@@ -73,7 +73,7 @@ def _open(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
         with open(path, "rb") as stream:
             if b"\0" in stream.read(4096):
                 raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
-        return lists.list_files(path, options, skipped)
+        return lists.list_files(path, options)
     if not os.path.isdir(path) and not format.claims(path):
         raise ValueError(
             f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"

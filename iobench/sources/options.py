@@ -20,7 +20,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 class SourceArguments(TypedDict, total=False):
     pattern: str | None
     root: PathLike | None
-    column: str | None
+    column: str | int | None
     rows: bool
     dtype: Any
     shape: str | int | Sequence[int] | None
@@ -83,7 +83,7 @@ def _dtype(value: Any) -> str:
     dtype = np.dtype(value)
     if dtype.kind not in "biufc":
         raise ValueError
-    return dtype.name if dtype.isnative else dtype.str
+    return str(dtype.name if dtype.isnative else dtype.str)
 
 
 def _shape(value: Any) -> Shape:
@@ -106,13 +106,16 @@ def _order(value: Any) -> str:
 
 
 _PARSERS: dict[str, Any] = {
-    "root": os.fspath,
+    "pattern": os.fspath,
+    "root": lambda value: os.path.expanduser(os.fspath(value)),
+    "column": str,
     "dtype": _dtype,
     "shape": _shape,
     "offset": _offset,
     "order": _order,
 }
 _EXAMPLES = {
+    "pattern": "give a glob such as '*.wav'",
     "root": "give a folder",
     "dtype": "give a numpy number type such as uint16, float32 or '>i2'",
     "shape": "give sizes such as 1000,80, with at most one -1",

@@ -1,0 +1,253 @@
+"""How a list's lines split into cells, where its table starts, and which column names the files."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from iobench.formats import registry
+from iobench.formats.npy import RawFormat
+
+Exists = Callable[[str], bool]
+"""Says whether a cell names a file. It is asked about a few cells only."""
+
+PADDING = " \t\xa0"
+ID_SUFFIX = ".wav"
+_SAMPLE_ROWS = 64
+_PROBED_ROWS = 4
+_EMPTY_ROW = f'{PADDING},;|"'
+_COMMENTS = ("# ", "##")
+_PATH_HEADER = re.compile(r"(?:(?:audio|wav)[ _.-]?)?(?:file|path|file[ _.-]?(?:path|name))", re.I)
+_KNOWN_HEADER = re.compile(rf"{_PATH_HEADER.pattern}|audio|wav|name|(?:utt[ _-]?)?id", re.I)
+_ANY_FILE = re.compile(r"\S*(?:[/\\]\S+|\S\.[A-Za-z]\w{0,7})")
+_NUMBER = re.compile(r"[\d.,:/ -]+")
+_DIGIT = re.compile(r"\d")
+
+
+class Row(NamedTuple):
+    line: int
+    """Counted from 1."""
+    cells: list[str]
+
+
+def is_content(line: str) -> bool:
+    return line.strip(_EMPTY_ROW) not in ("", "#") and not line.startswith(_COMMENTS)
+
+
+def is_data_path(cell: str) -> bool:
+    return registry.by_suffix(cell) is not None or cell.lower().endswith(RawFormat.suffixes)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str | None
+    """`None` is any white space. A line never holds "\\n", so that one leaves it whole."""
+    quoted: bool = False
+    max_splits: int = -1
+    from_right: bool = False
+
+    def rows(self, lines: list[str], first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row's line number and its cells, which may be padded."""
+        separator, quoted, max_splits = self.separator, self.quoted, self.max_splits
+        split = str.rsplit if self.from_right else str.split
+        numbered = enumerate(itertools.islice(lines, first_line - 1, None), first_line)
+        for number, line in numbered:
+            if not is_content(line):
+                continue
+            if quoted and '"' in line:
+                yield number, self._quoted_row(number, line, numbered)
+            else:
+                yield number, split(line, separator, max_splits)
+
+    def _quoted_row(self, number: int, line: str, following: Iterator[tuple[int, str]]) -> list[str]:
+        assert self.separator
+
+        def lines_of_row(separator: str) -> Iterator[str]:
+            yield f"{line}\n"
+            # Asked for only while a quote is open. One that was never closed must not swallow rows.
+            for _, more in following:
+                before, quote, _ = more.partition('"')
+                if any(is_data_path(cell.strip(PADDING)) for cell in (before + quote).split(separator)):
+                    break
+                yield f"{more}\n"
+            raise ValueError(f"line {number} opens a quote that is not closed")
+
+        return next(csv.reader(lines_of_row(self.separator), delimiter=self.separator, skipinitialspace=True))
+
+    def sample(self, lines: list[str]) -> list[Row]:
+        """Return the first rows, without padding."""
+        rows: list[Row] = []
+        try:
+            for number, cells in itertools.islice(self.rows(lines), _SAMPLE_ROWS):
+                rows.append(Row(number, [cell.strip(PADDING) for cell in cells]))
+        except (csv.Error, ValueError):  # reading the table reports it
+            rows += [
+                row for row in Dialect(self.separator).sample(lines) if not rows or row.line > rows[-1].line
+            ]
+        width = 0
+        for _, cells in rows if self.separator == "\t" else ():  # editors trim the tabs at a line's end
+            cells += [""] * (width - len(cells))
+            width = width or len(cells) * any(map(_PATH_HEADER.fullmatch, cells))
+        return rows
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    first_line: int
+    width: int
+    column: int
+    """Where the path is."""
+    header: list[str] | None
+    probed: bool = False
+    """Whether the column was found by its files, as its cells have no known suffix."""
+    holds_ids: bool = False
+
+
+class AmbiguousError(ValueError):
+    """The table is clear, but not its column of paths."""
+
+
+def choose_column(header: list[str] | None, candidates: list[int], column: str | None) -> int:
+    names = [name.casefold() for name in header or ()]
+    if column is not None:
+        if column.casefold() in names:
+            return names.index(column.casefold())
+        if column.isdecimal() and int(column) - 1 in candidates:
+            return int(column) - 1
+        raise AmbiguousError(
+            f"has no path column {column!r}; its columns are {header or 'unnamed: count from 1'}"
+        )
+    preferred = [place for place in candidates if names and _PATH_HEADER.fullmatch(names[place])]
+    if len(candidates) == 1 or len(preferred) == 1:
+        return (preferred or candidates)[0]
+    if not candidates:
+        raise ValueError(
+            f"is in an unknown format, and has no column of paths; {registry.unknown_format_advice()}"
+        )
+    shown = ", ".join(header[place] if header else str(place + 1) for place in candidates)
+    raise AmbiguousError(f"has several columns of paths ({shown}); choose one with column=")
+
+
+def _dialects(lines: list[str]) -> Iterator[Dialect]:
+    last_lines = list(itertools.islice(filter(is_content, lines), _SAMPLE_ROWS))[-3:]
+    # Tabs and bars come with stray quotes (Common Voice, LJSpeech), unless a spreadsheet quoted the rows.
+    for separator in "\t|":
+        yield Dialect(separator, all(f'"{separator}' in line and line[0] == '"' for line in last_lines))
+    yield from (Dialect(separator, quoted=True) for separator in ";,")
+    yield Dialect(None, max_splits=1)
+    if len(words := last_lines[-1].split()) > 2:
+        last_path = max((place for place, word in enumerate(words) if is_data_path(word)), default=0)
+        yield Dialect(None, max_splits=min(len(words) - 1, last_path + 1))
+    yield Dialect(None, max_splits=1, from_right=True)
+    yield Dialect("\n")
+
+
+def _header(above: list[Row], dialect: Dialect, width: int, place: int) -> list[str] | None:
+    """Tell the header from the titles and notes above a table."""
+    rows = [cells for _, cells in reversed(above) if len(cells) == width and cells[place]]
+    for cells in rows:
+        if _KNOWN_HEADER.fullmatch(cells[place]):
+            return cells
+    for cells in rows if dialect.separator else ():
+        if sum(map(bool, cells)) > 1 and not any(map(_NUMBER.fullmatch, cells)):
+            return cells
+    return None
+
+
+def _layout_of_paths(rows: list[Row], dialect: Dialect, column: str | None, exists: Exists) -> Layout | None:
+    with_paths = [cells for _, cells in rows if any(is_data_path(cell.strip('"')) for cell in cells)]
+    if not with_paths:
+        return None
+    ((width, count),) = Counter(map(len, with_paths)).most_common(1)
+    body = [cells for cells in with_paths if len(cells) == width]
+    candidates = [p for p in range(width) if 2 * sum(is_data_path(c[p].strip('"')) for c in body) > count]
+    if not candidates or (width == 1 and dialect.separator != "\n"):
+        return None
+    place = candidates[0]
+
+    def is_data(cells: list[str]) -> bool:
+        """In doubt a line is data: a wrong item fails aloud, where a dropped one would not."""
+        if cells in with_paths:
+            return True
+        if len(cells) != width or not cells[place] or _KNOWN_HEADER.fullmatch(cells[place]):
+            return False
+        return bool(_ANY_FILE.fullmatch(cells[place])) or (" " in cells[place] and exists(cells[place]))
+
+    first = next(number for number, row in enumerate(rows) if is_data(row.cells))
+    header = _header(rows[:first], dialect, width, place)
+    # Whatever lies between the header and the first path is a row too, unless it has no cell there.
+    for number in range(first - 1, -1, -1) if header else ():
+        cells = rows[number].cells
+        if cells is header:
+            break
+        if len(cells) == width and (cells[place] or any(map(_NUMBER.fullmatch, cells))):
+            first = number
+    return Layout(dialect, rows[first].line, width, choose_column(header, candidates, column), header)
+
+
+def _layout_of_ids(rows: list[Row], dialect: Dialect, exists: Exists) -> Layout | None:
+    """LJSpeech lists ids in place of paths. Files with an unknown suffix are found in the same way."""
+    for first, (_, cells) in enumerate(rows[: 4 * _PROBED_ROWS]):
+        if len(cells) == 1 and dialect.separator != "\n":
+            continue
+        for place, cell in enumerate(cells[:8]):
+            if not cell or _KNOWN_HEADER.fullmatch(cell):
+                continue
+            if (holds_ids := exists(cell + ID_SUFFIX)) or (cell.strip("./") and exists(cell)):
+                while first and _is_like(rows[first - 1].cells, cells, place):
+                    first -= 1  # rows whose files are missing are still rows
+                header = _header(rows[:first], dialect, len(cells), place)
+                return Layout(dialect, rows[first].line, len(cells), place, header, True, holds_ids)
+    return None
+
+
+def _is_like(cells: list[str], row: list[str], place: int) -> bool:
+    if len(cells) != len(row) or not cells[place] or _KNOWN_HEADER.fullmatch(cells[place]):
+        return False
+    is_title = " " in cells[place] and " " not in row[place] and sum(map(bool, cells)) == 1
+    return not is_title and (bool(_DIGIT.search(cells[place])) or not _DIGIT.search(row[place]))
+
+
+def find_layout(lines: list[str], column: str | None, exists: Exists) -> Layout:
+    samples = {dialect: dialect.sample(lines) for dialect in _dialects(lines)}
+    layouts: list[tuple[Layout, list[str]]] = []
+    refusal = None
+    for dialect, rows in samples.items():
+        try:
+            layout = _layout_of_paths(rows, dialect, column, exists)
+        except AmbiguousError as error:
+            refusal = refusal or error
+            continue
+        if layout:
+            body = [cells for line, cells in rows if line >= layout.first_line and len(cells) == layout.width]
+            layouts.append((layout, [cells[layout.column].strip('"') for cells in body]))
+    if refusal or len({tuple(paths) for _, paths in layouts}) > 1:
+        if found := _settle_by_files(layouts, exists):
+            return found
+        if refusal:
+            raise refusal
+    if layouts:
+        most = max(len(paths) for _, paths in layouts)
+        return next(layout for layout, paths in layouts if 4 * len(paths) >= 3 * most)
+    for dialect, rows in samples.items():
+        if layout := _layout_of_ids(rows, dialect, exists):
+            return layout
+    raise ValueError(
+        "is in an unknown format: as a file list it has no column of paths, nor of ids with a wavs folder; "
+        + registry.unknown_format_advice()
+    )
+
+
+def _settle_by_files(layouts: list[tuple[Layout, list[str]]], exists: Exists) -> Layout | None:
+    """`old a.wav` is a path, or a label and a path. The longest reading whose files are there wins."""
+
+    def merit(fit: tuple[Layout, list[str]]) -> tuple[int, int]:
+        found = [path for path in fit[1][:_PROBED_ROWS] if exists(path)]
+        return len(found), sum(map(len, found))
+
+    best = max(layouts, key=merit, default=None)
+    return best[0] if best and merit(best)[0] else None
