@@ -23,7 +23,7 @@ _COMMENTS = ("# ", "##")
 _PATH_HEADER = re.compile(r"(?:(?:audio|wav)[ _.-]?)?(?:file|path|file[ _.-]?(?:path|name))", re.I)
 _KNOWN_HEADER = re.compile(rf"{_PATH_HEADER.pattern}|audio|wav|name|(?:utt[ _-]?)?id", re.I)
 _ANY_FILE = re.compile(r"\S*(?:[/\\]\S+|\S\.[A-Za-z]\w{0,7})")
-_NUMBER = re.compile(r"[\d.,:/ -]+")
+_NUMBER = re.compile(r"-?\d[\d.,:/ -]*")
 _DIGIT = re.compile(r"\d")
 
 
@@ -224,7 +224,9 @@ def find_layout(lines: list[str], column: str | None, exists: Exists) -> Layout:
             continue
         if layout:
             body = [cells for line, cells in rows if line >= layout.first_line and len(cells) == layout.width]
-            layouts.append((layout, [cells[layout.column].strip('"') for cells in body]))
+            # A faulty row must not hand the list to a worse dialect that happens to pass over it.
+            paths = [cells[layout.column].strip('"') for cells in body]
+            layouts.append((layout, list(filter(is_data_path, paths)) or paths))
     if refusal or len({tuple(paths) for _, paths in layouts}) > 1:
         if found := _settle_by_files(layouts, exists):
             return found

@@ -41,7 +41,7 @@ def read_table(path: str, column: str | None, exists: Exists) -> Table:
     sample = list(itertools.islice(filter(is_content, lines), 64))
     if not sample:
         raise ValueError("is an empty list")
-    if _JSON_START.match(sample[0]) or sample[-1].startswith('{"') or sample[0].strip() == "{":
+    if _JSON_START.match(sample[0]) or any(line.startswith('{"') or line == "{" for line in sample):
         return _read_json(lines, column, is_array=sample[0].lstrip()[0] == "[")
     is_scp = path.lower().endswith(".scp")
     if is_scp or not all("|" in line.rstrip("| ") for line in sample[-3:]):
