@@ -7,13 +7,13 @@ from iobench.errors import Error, TruncatedWarning
 from iobench.version import __version__
 
 if TYPE_CHECKING:
-    from iobench.collation import collate, pad_collate
     from iobench.conversion import convert, verify
-    from iobench.dataset import Dataset
     from iobench.items import Info
     from iobench.reader import Reader, array, open
     from iobench.stalls import watch
     from iobench.study import run
+    from iobench.training.collation import collate, pad_collate
+    from iobench.training.dataset import Dataset
 
 __all__ = [
     "Dataset",
@@ -34,14 +34,14 @@ __all__ = [
 
 # Loaded on first use, so that `import iobench` costs neither numpy nor torch.
 _HOMES = {
-    "Dataset": "dataset",
+    "Dataset": "training.dataset",
     "Info": "items",
     "Reader": "reader",
     "array": "reader",
-    "collate": "collation",
+    "collate": "training.collation",
     "convert": "conversion",
     "open": "reader",
-    "pad_collate": "collation",
+    "pad_collate": "training.collation",
     "run": "study",
     "verify": "conversion",
     "watch": "stalls",

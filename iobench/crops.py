@@ -10,7 +10,6 @@ from iobench.errors import Error, UsageError
 from iobench.items import Box, Info, Shape
 from iobench.units import parse_seconds
 
-CropLike: TypeAlias = "str | int | Sequence[int | None] | Crop | None"
 Lengths: TypeAlias = tuple[int | None, ...]
 
 
@@ -22,7 +21,7 @@ class Crop:
     seconds: float | None = None
 
     @classmethod
-    def parse(cls, crop: CropLike) -> "Crop":
+    def parse(cls, crop: "CropLike") -> "Crop":
         if crop is None or isinstance(crop, Crop):
             return crop or cls()
         try:
@@ -67,6 +66,9 @@ class Crop:
         """Return how much of each axis a crop really reads."""
         lengths = self.lengths_in(info, what)
         return tuple(min(length or size, size) for length, size in zip(lengths, info.shape))
+
+
+CropLike: TypeAlias = str | int | Sequence[int | None] | Crop | None
 
 
 def place(lengths: Lengths, shape: Shape, fractions: Sequence[float]) -> Box:

@@ -1,0 +1,164 @@
+"""Throughput at sizes that were not measured. docs/method.md has the model and its validation."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from iobench.intervals import typical
+from iobench.results import Contender, CurvePoint, Measurements, Outlook, Sampler, Trial
+
+FORECAST_ERROR = 0.4
+"""The band of a forecast that mixes cold and warm, from benchmarks/forecast.py."""
+_CURVE_POINTS = 14
+
+
+class Setup(NamedTuple):
+    contender: str
+    workers: int
+
+
+def hit_share(cached_share: float, sampler: Sampler, item_share_read: float) -> float:
+    """Return the share of reads that the cache serves.
+
+    A shuffled epoch returns to an item only after most others, and Linux then holds about the square of
+    the cached share. Reads of a small part of an item fall at random even so.
+    """
+    cached_share = min(cached_share, 1)
+    reuse = min(item_share_read, 1) if sampler == "shuffle" else 0
+    return reuse * cached_share**2 + (1 - reuse) * cached_share
+
+
+def mixed_rate(warm_per_s: float, cold_per_s: float, hits: float) -> float:
+    return 1 / (hits / warm_per_s + (1 - hits) / min(cold_per_s, warm_per_s))
+
+
+@dataclass
+class Forecast:
+    measured: Measurements
+
+    @functools.cached_property
+    def contenders(self) -> dict[str, Contender]:
+        return {contender.name: contender for contender in self.measured.contenders if not contender.dropped}
+
+    @functools.cached_property
+    def _trials(self) -> dict[tuple[Setup, str], Trial]:
+        return {
+            (Setup(trial.contender, trial.workers), trial.cache): trial
+            for trial in self.measured.trials
+            if trial.contender in self.contenders and trial.cache_check != "failed"
+        }
+
+    def trial(self, setup: Setup, cache: str) -> Trial | None:
+        return self._trials.get((setup, cache))
+
+    @functools.cached_property
+    def setups(self) -> list[Setup]:
+        """Those with the figures that their regime needs."""
+        return [setup for setup, cache in self._trials if cache == "warm" and self.rounds(setup)]
+
+    def cached_share(self, contender: str, growth: float = 1) -> float:
+        candidate = self.contenders[contender]
+        if self.measured.dataset.in_memory and candidate.role not in ("convert", "copy", "plain"):
+            return 1
+        return min(1, self.measured.workload.memory_bytes / max(1, candidate.size_bytes * growth))
+
+    def _hits(self, setup: Setup, growth: float) -> float:
+        cold = self.trial(setup, "cold")
+        item_bytes = self.contenders[setup.contender].size_bytes / self.measured.dataset.items
+        read_bytes = cold and (cold.disk_bytes_per_sample or cold.wanted_bytes_per_sample)
+        share_read = read_bytes / max(1, item_bytes) if read_bytes else 1
+        return hit_share(
+            self.cached_share(setup.contender, growth), self.measured.workload.sampler, share_read
+        )
+
+    def _forecast_rounds(self, setup: Setup, growth: float) -> dict[int, float]:
+        warm, cold = (
+            {repeat.round: repeat.samples / repeat.seconds for repeat in trial.repeats} if trial else {}
+            for trial in (self.trial(setup, "warm"), self.trial(setup, "cold"))
+        )
+        hits = self._hits(setup, growth)
+        return (
+            warm if hits == 1 else {n: mixed_rate(warm[n], cold[n], hits) for n in warm.keys() & cold.keys()}
+        )
+
+    def _steady(self, contender: str) -> CurvePoint | None:
+        points = self.measured.curve
+        return next(
+            (point for point in points if point.cache == "steady" and point.contender == contender), None
+        )
+
+    def rounds(self, setup: Setup) -> dict[int, float]:
+        """Return each round's samples per second at the full size. A steady measurement overrules the model."""
+        rates = self._forecast_rounds(setup, 1)
+        steady = self._steady(setup.contender)
+        if steady and (forecast := self._forecast_rounds(Setup(setup.contender, steady.workers), 1)):
+            correction = steady.samples_per_s / typical(list(forecast.values()))
+            return {number: rate * correction for number, rate in rates.items()}
+        return rates
+
+    def rate(self, setup: Setup) -> float:
+        return typical(list(self.rounds(setup).values()))
+
+    def step_period_s(self, setup: Setup, rate: float) -> float:
+        """Workers load during the step. Without them each rank loads and steps in turn."""
+        workload = self.measured.workload
+        step_s = workload.step_time_s or 0
+        if setup.workers:
+            return max(step_s, workload.batch_size * workload.gpus / rate)
+        return step_s + workload.batch_size * workload.gpus / self._rate_of_ranks(setup, rate)
+
+    def _rate_of_ranks(self, setup: Setup, rate: float) -> float:
+        """Ranks without workers are still a process each, and gain what as many workers would."""
+        peers = [other for other in self.setups if other.contender == setup.contender]
+        gains = [
+            self.rate(other) / self.rate(setup)
+            for other in peers
+            if 1 < other.workers <= self.measured.workload.gpus
+        ]
+        return rate * max([1, *gains])
+
+    def outlook(self, setup: Setup) -> Outlook:
+        workload, rate = self.measured.workload, self.rate(setup)
+        period_s, step_s = self.step_period_s(setup, rate), workload.step_time_s
+        step_samples = workload.batch_size * workload.gpus
+        cached_share = self.cached_share(setup.contender)
+        return Outlook(
+            contender=setup.contender,
+            workers=setup.workers,
+            samples_per_s=rate,
+            measured=cached_share == 1 or self._steady(setup.contender) is not None,
+            cached_share=cached_share,
+            epoch_s=workload.epoch_samples / step_samples * period_s,
+            limit_step_s=step_samples / rate,
+            utilisation=step_s and step_s / period_s,
+            wait_s=step_s and period_s - step_s,
+        )
+
+    def curve(self, setup: Setup) -> list[CurvePoint]:
+        """Carry a setup from well below the dataset's size, over its own cliff, to ten times that size."""
+        contender, dataset = self.contenders[setup.contender], self.measured.dataset
+        cliff = self.measured.workload.memory_bytes / max(1, contender.size_bytes)
+        near_cliff = [cliff * factor for factor in (1, 1.1, 1.25, 1.5, 2) if cliff * factor < 10]
+        growths = {*np.geomspace(min(0.1, cliff / 2), 10, _CURVE_POINTS).tolist(), 1, *near_cliff}
+        points = []
+        for growth in sorted(growths):
+            if rates := list(self._forecast_rounds(setup, growth).values()):
+                rate, warm = typical(rates), self._trials[setup, "warm"]
+                fits = self.cached_share(setup.contender, growth) == 1
+                points.append(
+                    CurvePoint(
+                        contender=contender.name,
+                        format=contender.format,
+                        reader=contender.reader,
+                        baseline=contender.role == "baseline",
+                        workers=setup.workers,
+                        dataset_bytes=round(dataset.size_bytes * growth),
+                        samples_per_s=rate,
+                        measured=False,
+                        low=warm.low if fits else rate / (1 + FORECAST_ERROR),
+                        high=warm.high if fits else max(rate, min(warm.high, rate / (1 - FORECAST_ERROR))),
+                    )
+                )
+        return points

@@ -1,0 +1,52 @@
+"""Progress and messages, which go to stderr."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+_BYTE_STAGES = ("writing", "verifying")
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
+    """Yield a function of an activity, the work done and the total. Piped, it prints a line for each stage."""
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    from iobench.units import format_bytes
+
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False, table_column=Column(ratio=3, no_wrap=True)),
+        progress.BarColumn(None, table_column=Column(ratio=1)),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[rate]}"),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        expand=True,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    )
+    task = bar.add_task("", rate="")
+    last_stage, last_done = "", 0.0
+
+    def update(activity: str, done: float, total: float) -> None:
+        nonlocal last_stage, last_done
+        stage = activity.partition(":")[0]
+        if stage != last_stage and not console.is_terminal:
+            say(f"{stage} ...")
+        if done < last_done:
+            bar.reset(task)
+        last_stage, last_done = stage, done
+        speed = bar.tasks[0].speed if stage in _BYTE_STAGES else None
+        rate = f"{format_bytes(speed)}/s" if speed else ""
+        bar.update(task, description=activity, completed=done, total=total, rate=rate)
+
+    with bar:
+        yield update

@@ -1,0 +1,23 @@
+"""The flags that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def text(help: str, metavar: str) -> Any:
+    return typer.Option(help=help, metavar=metavar, show_default=False)
+
+
+Pattern = Annotated[str | None, text("Take only the keys that match this glob.", "GLOB")]
+Root = Annotated[str | None, text("The folder that a file list's paths start from.", "DIR")]
+Column = Annotated[str | None, text("A file list's path column, if it has several.", "NAME")]
+Rows = Annotated[bool, typer.Option("--rows", help="Each index of axis 0 is an item.")]
+Dtype = Annotated[str | None, text("The dtype of a headerless memmap.", "DTYPE")]
+Shape = Annotated[str | None, text("Its shape, such as -1,80. Default: flat.", "SIZES")]
+Offset = Annotated[int | None, text("Its header's length in bytes.", "N")]
+Order = Annotated[str | None, text("Its order. Default: C.", "C|F")]
+Crop = Annotated[
+    str | None, text("What one sample reads: 2s, or 96,128,128 (':' takes an axis whole).", "CROP")
+]
+Jobs = Annotated[int | None, text("The number of processes. Default: one for each CPU.", "N")]

@@ -1,0 +1,56 @@
+from typing import Annotated
+
+import typer
+
+from iobench.cli import flags
+from iobench.cli.console import progress_bar
+from iobench.cli.flags import text
+
+
+def command(
+    path: Annotated[str, typer.Argument(help="A file, container, folder or file list.")],
+    crop: flags.Crop = None,
+    batch_size: Annotated[int | None, text("Samples in a batch, for each GPU.", "N")] = None,
+    workers: Annotated[
+        int | None, text("The DataLoader workers that you run today, over all GPUs.", "N")
+    ] = None,
+    baseline: Annotated[
+        str | None, text("What you load with today: a library such as librosa, or module:function.", "READER")
+    ] = None,
+    step_time: Annotated[
+        str | None, text("How long a training step takes once it has its batch.", "TIME")
+    ] = None,
+    gpus: Annotated[int, text("GPUs that train on this machine.", "N")] = 1,
+    sampler: Annotated[str | None, text("How samples are drawn.", "shuffle|replacement")] = None,
+    epoch_samples: Annotated[int | None, text("Samples in an epoch.", "N")] = None,
+    memory: Annotated[
+        str | None, text("Memory that is free for caching, such as 64G. Default: here.", "SIZE")
+    ] = None,
+    budget: Annotated[str, typer.Option(help="How long to measure.", metavar="TIME")] = "60s",
+    scratch: Annotated[str | None, text("Where trial conversions go (up to 2.5 GB).", "DIR")] = None,
+    evict: Annotated[
+        bool, typer.Option(help="Evict the sampled files from the cache for cold trials.")
+    ] = True,
+    steady: Annotated[
+        bool, typer.Option("--steady", help="Also read the whole dataset until throughput settles.")
+    ] = False,
+    json: Annotated[str | None, text("Write the result here.", "FILE")] = None,
+    pattern: flags.Pattern = None,
+    root: flags.Root = None,
+    column: flags.Column = None,
+    rows: flags.Rows = False,
+    dtype: flags.Dtype = None,
+    shape: flags.Shape = None,
+    offset: flags.Offset = None,
+    order: flags.Order = None,
+) -> None:
+    """Measure how a dataset loads, and get the cheapest fix."""
+    arguments = dict(locals())
+    from iobench.study import run
+
+    del arguments["json"]
+    with progress_bar() as progress:
+        result = run(progress=progress, **arguments)
+    if json:
+        result.save(json)
+    print(result.verdict)

@@ -1,0 +1,35 @@
+from typing import Annotated
+
+import typer
+
+from iobench.cli import flags
+from iobench.cli.console import progress_bar
+from iobench.errors import Error
+
+
+def command(
+    src: Annotated[str, typer.Argument(help="The source; or, on its own, the result to check.")],
+    dst: Annotated[str | None, typer.Argument(help="The result to compare with the source.")] = None,
+    jobs: flags.Jobs = None,
+    pattern: flags.Pattern = None,
+    root: flags.Root = None,
+    column: flags.Column = None,
+    rows: flags.Rows = False,
+    dtype: flags.Dtype = None,
+    shape: flags.Shape = None,
+    offset: flags.Offset = None,
+    order: flags.Order = None,
+) -> None:
+    """Compare a conversion with its source, or check it against its stored checksums."""
+    arguments = dict(locals())
+    from iobench.conversion import VerificationError, verify
+
+    try:
+        with progress_bar() as progress:
+            verified = verify(progress=progress, **arguments)
+    except VerificationError as error:
+        raise Error(error.describe()) from None
+    against = "the source" if dst else "its stored checksums"
+    print(f"{dst or src} matches {against}: {verified.items:,} array{'s' * (verified.items != 1)}.")
+    for note in verified.notes:
+        print(note)

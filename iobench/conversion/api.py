@@ -1,0 +1,148 @@
+"""The public functions: they check their arguments and hand over."""
+
+import dataclasses
+import os
+import tempfile
+from concurrent.futures import Executor
+from typing import Any, Unpack
+
+from iobench.conversion import planning
+from iobench.conversion.checking import check_result, merged
+from iobench.conversion.comparing import compare
+from iobench.conversion.job import Job, check_destination, check_room, is_free
+from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
+from iobench.conversion.settings import Changes, Settings, dtype_name, target_name
+from iobench.conversion.trial import Glance, convert_sample, first_values
+from iobench.conversion.workers import Workers
+from iobench.crops import Crop, CropLike
+from iobench.errors import Error, UsageError, blame
+from iobench.formats.writers import TARGETS
+from iobench.reader import Reader, source_of
+from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.options import PathLike, SourceArguments, SourceOptions
+from iobench.sources.source import Source
+
+_DRY_RUN_BYTES = 128 * 2**20
+_DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S = 2000, 3.0
+
+
+def convert(
+    src: PathLike | Reader,
+    dst: PathLike,
+    to: str | None = None,
+    *,
+    crop: CropLike = None,
+    cast: Any = None,
+    sample_rate: int | None = None,
+    mono: bool = False,
+    chunks: CropLike = None,
+    shards: CropLike = None,
+    codec: str | None = None,
+    pack: bool | None = None,
+    jobs: int | None = None,
+    executor: Executor | str | None = None,
+    skip_bad: bool = False,
+    restart: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+    **options: Unpack[SourceArguments],
+) -> Conversion:
+    """Convert a dataset. The result appears at `dst` only once it is complete and has been read back.
+
+    `to` defaults to the format that `dst`'s suffix names, and otherwise to zarr. `executor` is any
+    `concurrent.futures.Executor`, or the address of a dask scheduler. docs/converting.md has the rest.
+    """
+    destination = os.path.abspath(os.path.expanduser(dst))
+    if os.path.isdir(destination):
+        destination = os.path.realpath(destination)
+    suggested = target_name(os.path.splitext(destination)[1])
+    settings = Settings(
+        target_name(to) if to else suggested if suggested in TARGETS else "zarr",
+        Crop.parse(crop),
+        Changes(dtype_name(cast), sample_rate, mono),
+        None if chunks is None else Crop.parse(chunks),
+        None if shards is None else Crop.parse(shards),
+        codec and codec.lower(),
+        pack,
+    )
+    if suggested in TARGETS and TARGETS[suggested].format_name != settings.target.format_name:
+        raise UsageError(f"{dst}: is named like {suggested}, but the target is {settings.to}")
+    source, workers = source_of(src, options), Workers(jobs, executor)
+    if dry_run:
+        return _estimate(source, destination, settings, workers.jobs)
+    with workers:
+        return Job(source, destination, settings, workers, skip_bad, restart, progress or no_progress).run()
+
+
+def _estimate(source: Source, destination: str, settings: Settings, jobs: int) -> Conversion:
+    """Convert a sample on the destination's file system, and remove it again."""
+    check_destination(source, destination)
+    if not is_free(destination):
+        raise Error(f"{destination}: already exists")
+    glance = Glance.of(source, settings, _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
+    sample, sample_bytes = glance.sample(_DRY_RUN_BYTES, settings.crop)
+    parent = os.path.dirname(destination)
+    while not os.path.isdir(parent):
+        parent = os.path.dirname(parent)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".iobench-", dir=parent) as folder:
+            trial = convert_sample(glance, sample, sample_bytes, settings, folder, destination, jobs)
+            trial.source.close()
+    except OSError as error:
+        raise blame(parent, error) from error
+    arrays = source.whole_arrays()
+    plan = glance.plan(settings, destination, len(glance.survey))
+    notes = planning.losses_foreseen(
+        arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings))
+    )
+    notes += [f"Cannot be read: {error}" for error in glance.errors[:3]]
+    if source.options.dtype:
+        notes.append(first_values(source))
+    check_room(destination, trial.whole.size_bytes * settings.target.space_factor, trial.whole.files)
+    return dataclasses.replace(trial.whole, notes=notes)
+
+
+def verify(
+    src: PathLike | Reader,
+    dst: PathLike | None = None,
+    *,
+    jobs: int | None = None,
+    progress: Progress | None = None,
+    **options: Unpack[SourceArguments],
+) -> Verification:
+    """Compare `dst` with `src`. Given one path, check that result against its stored checksums.
+
+    Raises an `iobench.Error` whose `problems` names each item that differs.
+    """
+    report = progress or no_progress
+    result = source_of(src, {}).whole_arrays() if dst is None else Source.open(dst, SourceOptions())
+    converted = result.catalog if isinstance(result.catalog, ConvertedCatalog) else None
+    if converted is None and dst is None:
+        raise Error(
+            f"{result.path}: has no stored checksums, as iobench did not write it; give its source too"
+        )
+    header = converted.manifest.header if converted else {}
+    left_out = header.get("skipped", {})
+    problems: dict[str, str] = {}
+    with Workers(jobs) as workers:
+        if converted:
+            try:
+                problems = merged(check_result(converted, workers, report))
+            except Exception as error:
+                raise blame(result.path, error) from error
+        if dst is not None:
+            source = source_of(
+                src, options if isinstance(src, Reader) else _described_as_before(options, header)
+            )
+            changes = Changes(**header["request"]["changes"]) if header else Changes()
+            problems |= compare(source, result, changes, left_out, workers, report)
+    if problems:
+        raise VerificationError(result.path, problems)
+    notes = [f"Left out as corrupt when it was converted: {key}" for key in left_out]
+    return Verification(result.count, header.get("data_bytes", 0), notes)
+
+
+def _described_as_before(options: SourceArguments, header: dict[str, Any]) -> Any:
+    """The source options of the conversion apply unless others are given."""
+    earlier = {name: header["request"][name] for name in SourceArguments.__annotations__} if header else {}
+    return {**earlier, **SourceOptions.parse(options).given()}

@@ -1,0 +1,53 @@
+"""Changing dtypes, and keeping count of what that costs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from iobench.formats.audio.samples import copy_samples
+from iobench.items import Array, DType
+
+_STEP_ELEMENTS = 2**20
+
+
+@dataclass
+class Loss:
+    largest_error: float = 0.0
+    clipped_values: int = 0
+
+    def note_error(self, before: Array, after: Array) -> None:
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(before - after)
+        self.largest_error = max(self.largest_error, float(errors.max(initial=0, where=np.isfinite(errors))))
+
+
+def cast(values: Array, dtype: DType, loss: Loss, *, is_audio: bool) -> Array:
+    """Round to the nearest value that `dtype` has. Audio is scaled, so that it sounds the same."""
+    if values.dtype == dtype:
+        return values
+    flat, result = values.reshape(-1), np.empty(values.size, dtype)
+    for start in range(0, flat.size, _STEP_ELEMENTS):
+        step = slice(start, start + _STEP_ELEMENTS)
+        result[step] = _cast_step(flat[step], dtype, loss, is_audio)
+    return result.reshape(values.shape)
+
+
+def _cast_step(values: Array, dtype: DType, loss: Loss, is_audio: bool) -> Array:
+    exact = values.astype(np.float64)
+    if is_audio:
+        copy_samples(exact, values)
+    scale = 2.0 ** (8 * dtype.itemsize - 1) if is_audio and dtype.kind == "i" else 1.0
+    if dtype.kind == "f":
+        largest = float(np.finfo(dtype).max)
+        outside = np.isfinite(exact) & (np.abs(exact) > largest)
+        result = np.where(outside, np.copysign(largest, exact), exact).astype(dtype)
+    else:
+        limits = np.iinfo(dtype)
+        rounded = values if values.dtype.kind in "iu" and not is_audio else np.rint(exact * scale)
+        low, high = rounded < limits.min, rounded >= limits.max + 1
+        outside = low | high | np.isnan(exact)
+        result = np.where(outside, 0, rounded).astype(dtype)
+        result[low], result[high] = limits.min, limits.max
+    loss.clipped_values += int(np.count_nonzero(outside))
+    loss.note_error(exact, result.astype(np.float64) / scale)
+    return result

@@ -1,0 +1,130 @@
+"""Reading a result back against the checksums in its manifest."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from iobench.conversion.outcomes import Progress
+from iobench.conversion.workers import Workers
+from iobench.conversion.writing import file_checksum
+from iobench.errors import blame
+from iobench.formats.base import StoredArray
+from iobench.items import Array, Box, box_shape, shift
+from iobench.sources.converted import ConvertedCatalog, Store
+from iobench.sources.manifest import OWN_ARRAY, checksum
+
+_SPAN_ELEMENTS = 2**22
+_MISMATCH = "does not match its checksum"
+
+Piece = tuple[str, str, Box, int]
+"""An item's key, its stored array's name, a box of that array, and the box's checksum."""
+
+
+def _read(array: StoredArray, box: Box) -> Array:
+    if any(axis.stop > size for axis, size in zip(box, array.info.shape, strict=True)):
+        raise ValueError(f"has shrunk to the shape {array.info.shape}")
+    values = np.empty(box_shape(box), array.exact_dtype)
+    array.read(box, values)
+    return values
+
+
+def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
+    """Neighbours in a pack are read together."""
+    span: list[Piece] = []
+    for piece in pieces:
+        _, name, box, _ = piece
+        if span and not (
+            name == span[0][1] and len(box) == 1 and box[0].stop - span[0][2][0].start <= _SPAN_ELEMENTS
+        ):
+            yield span
+            span = []
+        span.append(piece)
+    if span:
+        yield span
+
+
+def check_pieces(store: Store, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
+    """A task: return what is wrong, by item or file."""
+    problems = {}
+    for name, expected in files:  # first, because reading them whole also fills the cache
+        path = f"{store.path}/{name}" if name else store.path
+        try:
+            if file_checksum(path) != expected:
+                problems[f"file {name}".strip()] = _MISMATCH
+        except OSError as error:
+            problems[f"file {name}".strip()] = error.strerror or str(error)
+    opened: dict[str, StoredArray] = {}
+    pending = list(_spans(pieces))[::-1]
+    while pending:
+        span = pending.pop()
+        key, name, first, _ = span[0]
+        box = first if len(span) == 1 else (slice(first[0].start, span[-1][2][0].stop),)
+        try:
+            if name not in opened:
+                opened = {name: store.open(name)}
+            values = _read(opened[name], box)
+        except Exception as error:
+            if len(span) > 1:
+                pending += [[piece] for piece in span[::-1]]
+            else:
+                problems[key] = str(blame("cannot be read", error))
+            continue
+        for key, _, part, expected in span:
+            if checksum(values[(*shift(part, box), ...)]) != expected:
+                where = ", ".join(f"{axis.start}:{axis.stop}" for axis in part)
+                problems.setdefault(key, f"{_MISMATCH} in {name or 'the array'}[{where}]")
+    store.close()
+    return problems
+
+
+def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress) -> dict[int, dict[str, str]]:
+    """Return the problems, by the number of the task that wrote the data."""
+    column = result.manifest.column
+    tasks, items, starts, stops, hashes = (
+        column(f"check_{n}") for n in ("task", "item", "start", "stop", "hash")
+    )
+    file_tasks, file_hashes, files = (
+        column("file_task"),
+        column("file_hash"),
+        result.manifest.strings("file_names"),
+    )
+    for name in result.manifest.header["checksums"]:
+        column(name)
+    arrays = result.columns["array"]
+    ndims = np.where(result.columns["start"] == OWN_ARRAY, result.columns["ndim"], 1)
+    total_bytes, total_elements = (
+        result.manifest.header["data_bytes"],
+        int((stops - starts).prod(axis=1).sum()),
+    )
+
+    def rows_of(numbers: Array, task: int) -> range:
+        return range(numbers.searchsorted(task), numbers.searchsorted(task, "right"))
+
+    def jobs() -> Iterator[tuple[tuple[int, int], tuple[Store, list[Piece], list[tuple[str, int]]]]]:
+        for task in np.union1d(tasks, file_tasks).tolist():
+            pieces = []
+            for row in rows_of(tasks, task):
+                item = int(items[row])
+                box = tuple(map(slice, starts[row, : ndims[item]].tolist(), stops[row].tolist()))
+                pieces.append(
+                    (result.keys.at(item), result.array_names.at(arrays[item]), box, int(hashes[row]))
+                )
+            named = [(files.at(row), int(file_hashes[row])) for row in rows_of(file_tasks, task)]
+            yield (
+                (task, sum(math.prod(box_shape(piece[2])) for piece in pieces)),
+                (result.store, pieces, named),
+            )
+
+    problems, done = {}, 0
+    progress("verifying", 0, total_bytes)
+    for (task, elements), found in workers.run(check_pieces, jobs(), total_bytes):
+        done += elements
+        progress("verifying", total_bytes * done / max(1, total_elements), total_bytes)
+        if found:
+            problems[task] = found
+    return problems
+
+
+def merged(problems: dict[int, dict[str, str]]) -> dict[str, str]:
+    return {name: reason for task in sorted(problems) for name, reason in problems[task].items()}

@@ -1,0 +1,150 @@
+"""Comparing a result with its source, value by value."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from iobench.conversion.casting import Loss, cast
+from iobench.conversion.chunking import grow
+from iobench.conversion.outcomes import Progress
+from iobench.conversion.reading import ExactReader
+from iobench.conversion.settings import Changes
+from iobench.conversion.workers import Workers
+from iobench.errors import Error, TruncatedWarning
+from iobench.items import Array, Box, whole
+from iobench.ranges.grid import tiles
+from iobench.sources.source import Source
+
+_SLAB_BYTES = 32 * 2**20
+_TASK_ITEMS = 128
+_SHARES = 16
+
+
+def _differences(expected: Array, found: Array) -> Array | None:
+    """Return the positions that differ. Bytes are compared, so NaN equals NaN."""
+    first, second = (values.reshape(-1).view(np.uint8) for values in (expected, found))
+    if np.array_equal(first, second):
+        return None
+    differs = (first != second).reshape(-1, expected.dtype.itemsize).any(axis=1)
+    return np.argwhere(differs.reshape(expected.shape or 1))
+
+
+def _compare_item(
+    source: ExactReader, result: ExactReader, position: int, may_cast: bool, share: slice
+) -> Iterator[tuple[Box, Array | str]]:
+    info, stored = source.info(position), result.source.array(position)
+    for aspect in ("shape", "sample_rate", *["dtype"] * (not may_cast)):
+        if getattr(info, aspect) != getattr(stored.info, aspect):
+            yield (
+                (),
+                f"has the {aspect.replace('_', ' ')} {getattr(stored.info, aspect)}, not {getattr(info, aspect)}",
+            )
+            return
+    unit = tuple(max(1, side) for side in (stored.chunks or (1,) * len(info.shape)))
+    if info.sample_rate:
+        unit = (info.shape[0], 1)
+    fortran = source.source.array(position).fortran_order
+    slabs = list(
+        tiles(
+            whole(info.shape),
+            grow(unit, info.shape, info.dtype.itemsize, _SLAB_BYTES, first_axes_first=fortran),
+        )
+    )
+    if not (stored.seekable and source.source.array(position).seekable):
+        share = slice(0 if share.start else None)
+    for slab in slabs[share]:
+        (expected,), (found,) = source.read([position], [slab]), result.read([position], [slab])
+        dtype = found.dtype if may_cast or found.dtype == expected.dtype else np.dtype(np.float64)
+        expected, found = (
+            cast(values, dtype, Loss(), is_audio=bool(info.sample_rate)) for values in (expected, found)
+        )
+        if (places := _differences(expected, found)) is not None:
+            yield slab, places + [axis.start for axis in slab or (slice(0, 1),)]
+
+
+def compare_items(
+    source: Source, result: Source, changes: Changes, by_rows: bool, share: slice
+) -> dict[str, str]:
+    """A task: compare the items at equal positions, or a share of their slabs."""
+    problems = {}
+    readers = ExactReader(source, changes), ExactReader(result, Changes())
+    with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+        for position, key in enumerate(source.catalog.keys):
+            try:
+                for _, difference in _compare_item(*readers, position, changes.cast is not None, share):
+                    if isinstance(difference, str):
+                        problems[key] = difference
+                    elif by_rows:
+                        problems.update(
+                            {f"{key}/{row}": "differs" for row in np.unique(difference[:, 0]).tolist()}
+                        )
+                    else:
+                        problems.setdefault(key, f"differs, first at {difference[0].tolist()}")
+            except Error as error:
+                problems[key] = f"cannot be read: {error}"
+    source.close()
+    result.close()
+    return problems
+
+
+def _partners(source: Source, result: Source, left_out: dict[str, str], problems: dict[str, str]) -> Array:
+    """Return where each of the source's items is in the result, or -1."""
+    keys, found = source.catalog.keys, result.catalog.keys
+    if keys == found or (source.count == result.count == 1 and not os.path.isdir(source.path)):
+        return np.arange(source.count)
+    partners = np.full(source.count, -1)
+    following = 0
+    for position, key in enumerate(keys):
+        try:
+            # In order first, because a list may name one file twice.
+            partners[position] = (
+                following if found[following : following + 1] == [key] else result.position(key)
+            )
+            following = partners[position] + 1
+        except Error:
+            if key not in left_out:
+                problems[key] = "is missing"
+    for position in np.setdiff1d(np.arange(result.count), partners).tolist():
+        problems[found[position]] = "is not in the source"
+    if (np.diff(partners[partners >= 0]) < 0).any():
+        problems["the order of the items"] = "differs"
+    return partners
+
+
+def compare(
+    source: Source,
+    result: Source,
+    changes: Changes,
+    left_out: dict[str, str],
+    workers: Workers,
+    progress: Progress,
+) -> dict[str, str]:
+    problems: dict[str, str] = {}
+    by_rows, source = source.options.rows, source.whole_arrays()
+    partners = _partners(source, result, left_out, problems)
+    paired = np.flatnonzero(partners >= 0)
+    for name, labels in source.catalog.labels.items():
+        kept = result.catalog.labels.get(name)
+        if kept is None or not np.array_equal(
+            labels[paired], kept[partners[paired]], labels.dtype.kind == "f"
+        ):
+            problems[f"the label {name}"] = "is missing" if kept is None else "differs"
+    step = min(_TASK_ITEMS, -(-len(paired) // _SHARES)) or 1
+    shares = max(1, _SHARES // max(1, len(paired)))
+
+    def jobs() -> Iterator[tuple[float, tuple[Any, ...]]]:
+        for first in range(0, len(paired), step):
+            part = paired[first : first + step]
+            for share in range(shares):
+                pair = source.take(part), result.take(partners[part])
+                yield len(part) / shares, (*pair, changes, by_rows, slice(share, None, shares))
+
+    done = 0.0
+    for count, found in workers.run(compare_items, jobs()):
+        done += count
+        problems.update(found)
+        progress("comparing", done, len(paired))
+    return problems

@@ -1,0 +1,114 @@
+"""Making a staged result whole: its metadata, its sidecars and its manifest."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from iobench.conversion.casting import Loss
+from iobench.conversion.plan import Plan
+from iobench.conversion.survey import pad_rows, stack_padded
+from iobench.conversion.writing import file_checksum, make_durable
+from iobench.formats import registry
+from iobench.formats.writers.base import Site
+from iobench.items import Array
+from iobench.sources import manifest
+from iobench.sources.catalog import Labels
+from iobench.sources.converted import ConvertedCatalog, Store
+from iobench.sources.ids import file_stem
+from iobench.sources.keys import Strings
+
+_METADATA_TASK = 2**31 - 1
+
+
+@dataclass
+class Written:
+    """What all the write tasks reported, in arrays."""
+
+    checks: dict[str, Array]
+    files: list[tuple[int, int, str, int]]
+    """Task, array, name and checksum."""
+    bad: dict[int, str] = field(default_factory=dict)
+    loss: Loss = field(default_factory=Loss)
+
+    @classmethod
+    def join(cls, records: Iterable[dict[str, Any]]) -> "Written":
+        written = cls({}, [])
+        numbers, starts, stops = [np.empty((0, 3), np.uint64)], [pad_rows([], 0)], [pad_rows([], 1)]
+        for task, record in enumerate(records):
+            checks = record["checks"]
+            numbers.append(
+                np.array([(task, check[0], check[3]) for check in checks], np.uint64).reshape(-1, 3)
+            )
+            starts.append(pad_rows([check[1] for check in checks], 0))
+            stops.append(pad_rows([check[2] for check in checks], 1))
+            written.files += [(task, *file) for file in record["files"]]
+            written.bad.update(record["bad"])
+            error, clipped = record["loss"]
+            written.loss = Loss(max(written.loss.largest_error, error), written.loss.clipped_values + clipped)
+        tasks, items, hashes = np.concatenate(numbers).T
+        written.checks = {
+            "task": tasks.astype(np.int32),
+            "item": items.astype(np.int64),
+            "start": stack_padded(starts, 0),
+            "stop": stack_padded(stops, 1),
+            "hash": hashes,
+        }
+        return written
+
+
+def finish(
+    plan: Plan, written: Written, site: Site, header: dict[str, Any], labels: Labels, sidecars: dict[str, str]
+) -> ConvertedCatalog:
+    """Complete the result, and open it. `sidecars` maps names in the result to the files to copy there."""
+    target, survey = plan.settings.target, plan.survey
+    kept = np.setdiff1d(np.arange(len(survey)), list(written.bad))
+    arrays, array_numbers = np.unique(plan.array_numbers[kept], return_inverse=True)
+    dropped = set(np.setdiff1d(plan.array_numbers, arrays).tolist())
+    for number in dropped:
+        target.discard(site, plan.array(number))
+    extra = target.describe(site, map(plan.array, arrays.tolist()))
+    for name, original in sidecars.items():
+        with site.creating(site.path(name)) as temporary:
+            shutil.copyfile(original, temporary)
+        extra.append(site.path(name))
+    files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
+    files += [(_METADATA_TASK, path[len(site.result) + 1 :], file_checksum(path)) for path in extra]
+
+    keys = plan.source_keys.take(kept)
+    if plan.renames:
+        keys = Strings.of(file_stem(key) + target.suffix for key in keys)
+    is_kept = np.isin(written.checks["item"], kept)
+    checks = {f"check_{name}": column[is_kept] for name, column in written.checks.items()}
+    columns = {
+        "keys": manifest.text_column(keys),
+        "array_names": manifest.text_column(plan.array_names.take(arrays)),
+        "array": array_numbers.astype(np.int32),
+        "start": plan.starts[kept],
+        "shape": survey.shapes[kept],
+        **{name: survey.facts[name][kept] for name in ("ndim", "sample_rate", "pcm_bits")},
+        "attrs": manifest.text_column(survey.attrs.take(kept)),
+        **checks,
+        "check_item": kept.searchsorted(checks["check_item"]),
+        "file_task": np.array([task for task, _, _ in files], np.int32),
+        "file_names": manifest.text_column(name for _, name, _ in files),
+        "file_hash": np.array([digest for _, _, digest in files], np.uint64),
+    }
+    header = {**header, "format": target.format_name, "data_bytes": int(plan.sizes_bytes[kept].sum())}
+    columns = manifest.seal(header, columns, labels.take(kept))
+
+    sidecar = None
+    if target.is_container and not plan.is_bare:
+        extra += target.embed(site, manifest.GROUP, manifest.VERSION, columns)
+    else:
+        # nnU-Net refuses a folder with any other file in it.
+        is_beside = plan.keeps_files or not os.path.isdir(site.result)
+        sidecar = f"{site.result}.{manifest.SIDECAR}" if is_beside else site.path(manifest.SIDECAR)
+        with site.creating(sidecar) as temporary, open(temporary, "wb") as stream:
+            np.savez(stream, **columns)  # type: ignore[arg-type]
+        extra.append(sidecar)
+    make_durable(extra, os.path.dirname(site.result))
+    return ConvertedCatalog(Store(site.result, registry.by_name(target.format_name), sidecar))

@@ -1,0 +1,293 @@
+"""From a survey to stored arrays and a list of disjoint, repeatable tasks. Nothing here reads or writes."""
+
+import functools
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from iobench.conversion.chunking import assumed_read, choose_chunks, grow
+from iobench.conversion.settings import Settings
+from iobench.conversion.survey import Survey
+from iobench.crops import Crop
+from iobench.errors import Error, UsageError
+from iobench.formats.writers.base import ArrayPlan
+from iobench.items import Array, Box, Info, Shape, box_shape, whole
+from iobench.ranges.grid import tiles
+from iobench.sources.ids import file_stem
+from iobench.sources.keys import Strings
+from iobench.sources.manifest import GROUP, OWN_ARRAY
+
+_SMALL_ITEM_BYTES = 4 * 2**20
+_BLOCK_BYTES_RANGE = (16 * 2**20, 256 * 2**20)
+_TASKS_WANTED = 8
+_MOST_BLOCKS, _LARGEST_BLOCK_BYTES = 500, 4 * 2**30
+# zarr-python reloads a shard's whole index for every read.
+_CHUNKS_PER_SHARD = 8192
+_TASK_BYTES, _TASK_ARRAYS = 16 * 2**20, 128
+_RUN_ELEMENTS = 1024
+# Names that zarr, HDF5 or the manifest use themselves, or that a file system may refuse.
+_UNSAFE_NAME = re.compile(rf"^{GROUP}(/|$)|(^|/)(__|zarr\.json(/|$))|[\ud800-\udfff]|[^/]{{200}}")
+
+
+@dataclass(frozen=True)
+class Block:
+    """A part of a stored array that is written as a unit, with the items that lie in it."""
+
+    array_number: int
+    array: ArrayPlan
+    box: Box
+    items: Array
+    starts: Array | None
+    """Where each item starts in a pack; `None` for an item that is its own array."""
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(box_shape(self.box)) * self.array.dtype.itemsize
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    survey: Survey
+    source_keys: Strings
+    is_bare: bool
+    """Whether the result is one array, with nothing around it."""
+    by_rows: bool
+    keeps_files: bool = False
+    """Whether a trainer expects a file for each item."""
+    codec: str = "none"
+    full_bytes: int | None = None
+    """The size of the dataset that this is a sample of, which decides the blocks."""
+
+    def __post_init__(self) -> None:
+        survey, target = self.survey, self.settings.target
+        self.sizes_bytes = survey.sizes_bytes()
+        self.total_bytes = int(self.sizes_bytes.sum())
+        self._check_items()
+        is_packed = self._choose_packed()
+        self._own = np.flatnonzero(~is_packed)
+        codes = np.unique(survey.facts["dtype"][is_packed])
+        self._packs = [np.flatnonzero(is_packed & (survey.facts["dtype"] == code)) for code in codes]
+        self.array_numbers = np.empty(len(survey), np.int32)
+        self.array_numbers[self._own] = np.arange(len(self._own)) + len(self._packs)
+        self.starts = np.full(len(survey), OWN_ARRAY, np.int64)
+        self._elements = survey.elements()
+        for number, items in enumerate(self._packs):
+            self.array_numbers[items] = number
+            self.starts[items] = np.cumsum(self._elements[items]) - self._elements[items]
+        self.renames = not target.is_container and not self._packs
+        self.array_names = self._name_arrays()
+
+    def _check_items(self) -> None:
+        survey, crop = self.survey, self.settings.crop
+        kinds = np.column_stack(
+            (
+                survey.facts["ndim"],
+                survey.facts["sample_rate"],
+                survey.facts["pcm_bits"],
+                survey.shapes.min(axis=1) > 0,
+                survey.shapes[:, 0] * (survey.facts["sample_rate"] > 0),
+                np.unique(survey.facts["dtype"], return_inverse=True)[1],
+            )
+        )
+        examples = sorted(np.unique(kinds, axis=0, return_index=True)[1].tolist())
+        for item in examples:
+            rate, bits = survey.facts[["sample_rate", "pcm_bits"]][item].tolist()
+            if reason := self.settings.target.refusal(survey.shape(item), survey.dtype(item), rate, bits):
+                raise Error(f"{self.source_keys[item]}: {reason}")
+        for wanted, is_read in ((crop, True), (self.settings.chunks, False), (self.settings.shards, False)):
+            infos = [self._read_info(item) if is_read else survey.info(item) for item in examples]
+            if wanted and not any(_fits(wanted, info) for info in infos):
+                wanted.lengths_in(infos[0], self.source_keys[examples[0]])
+
+    def _read_info(self, item: int) -> Info:
+        info = self.survey.info(item)
+        return info._replace(shape=info.shape[1:]) if self.by_rows else info
+
+    def _choose_packed(self) -> Array:
+        settings, facts = self.settings, self.survey.facts
+        is_audio = facts["sample_rate"] > 0
+        is_small = is_audio | (self.sizes_bytes <= _SMALL_ITEM_BYTES)
+        packs_from = settings.target.packs_from
+        if self.is_bare or packs_from is None or settings.pack is False:
+            return np.zeros(len(facts), bool)
+        if settings.pack:
+            return is_small
+        has_own_grid = (
+            self.by_rows or self.keeps_files or (settings.chunks and len(settings.chunks.lengths) > 1)
+        )
+        if is_small.sum() >= packs_from and not has_own_grid:
+            return is_small
+        return is_audio & settings.target.is_container  # type: ignore[no-any-return]
+
+    def _name_arrays(self) -> Strings:
+        target = self.settings.target
+        if self.is_bare:
+            return Strings.of([""])
+        suffix = "" if target.is_container else target.suffix
+        packs = [f"pack-{self.survey.dtype(items[0]).name}" for items in self._packs]
+        stems = [file_stem(self.source_keys.at(item)) for item in self._own.tolist()]
+        clash = _first_clash([*packs, *stems], suffix)
+        if target.is_container and (clash or any(map(_UNSAFE_NAME.search, stems))):
+            stems = [f"item-{item}" for item in self._own.tolist()]
+        elif clash:
+            first, second = (self.source_keys[int(self._own[max(0, place - len(packs))])] for place in clash)
+            raise Error(
+                f"{first} and {second} would both be written to {[*packs, *stems][clash[0]]}{suffix}; "
+                "leave one out with --pattern, or convert to zarr or hdf5"
+            )
+        return Strings.of(name + suffix for name in (*packs, *stems))
+
+    @functools.cached_property
+    def _pack_reads(self) -> list[int]:
+        """The elements of a typical read from each pack."""
+        reads = []
+        for items in self._packs:
+            spans = []
+            for item in items[:: max(1, len(items) // 100)].tolist():
+                info = self.survey.info(item)
+                read = (
+                    self.settings.crop.shape_in(info, "") if _fits(self.settings.crop, info) else info.shape
+                )
+                spans.append(
+                    info.shape[0] * read[1] if info.sample_rate else math.prod(read[:1] + info.shape[1:])
+                )
+            reads.append(max(1, int(np.median(spans))))
+        return reads
+
+    def array(self, number: int) -> ArrayPlan:
+        survey, name = self.survey, self.array_names.at(number)
+        if number < len(self._packs):
+            items = self._packs[number]
+            info = survey.info(items[0])._replace(shape=(int(self._elements[items].sum()),))
+            return ArrayPlan(
+                name, info.shape, info.dtype, *self._grid(info, (self._pack_reads[number],)), self.codec
+            )
+        item = int(self._own[number - len(self._packs)])
+        info, read_info, crop = survey.info(item), self._read_info(item), self.settings.crop
+        if crop != Crop() and _fits(crop, read_info):
+            read = crop.shape_in(read_info, "")
+        else:
+            read = read_info.shape if self.by_rows else assumed_read(info.shape)
+        grid = self._grid(info, (1, *read) if self.by_rows else read, bool(survey.facts["fortran"][item]))
+        rate, bits = survey.facts[["sample_rate", "pcm_bits"]][item].tolist()
+        attrs = json.loads(survey.attrs.at(item) or "{}")
+        return ArrayPlan(name, info.shape, info.dtype, *grid, self.codec, rate, bits, attrs)
+
+    def _grid(self, info: Info, read: Shape, fortran: bool = False) -> tuple[Shape, Shape, Shape]:
+        """Return the chunks, the slab and the block."""
+        settings, target = self.settings, self.settings.target
+        shape, width = tuple(max(1, size) for size in info.shape), info.dtype.itemsize
+        if settings.chunks and _fits(settings.chunks, info):
+            chunks = tuple(map(min, _by_hand(settings.chunks, info), shape))
+        elif target.is_chunked:
+            chunks = choose_chunks(shape, width, read, target.chunk_overhead_bytes)
+        elif target.is_audio:
+            chunks = (shape[0], 1)
+        else:  # only the least that is written in one run
+            chunks = (*(1 for _ in shape[1:]), *(min(size, _RUN_ELEMENTS) for size in shape[-1:]))
+        # Whole rows are written front to back, so they are not cut across for a Fortran source's sake.
+        fortran = fortran and chunks[1:] != shape[1:]
+        if settings.shards and _fits(settings.shards, info):
+            block = _by_hand(settings.shards, info)
+            block = tuple(
+                -(-min(side, size) // chunk) * chunk for side, size, chunk in zip(block, shape, chunks)
+            )
+            if settings.chunks and any(
+                s % c for s, c, n in zip(_by_hand(settings.shards, info), chunks, shape) if s < n
+            ):
+                raise UsageError(f"the shards {settings.shards} are not a multiple of the chunks {chunks}")
+        elif target.splits_arrays:
+            block_bytes = self._block_bytes(math.prod(chunks) * width if target.is_chunked else None)
+            block = grow(chunks, shape, width, block_bytes, first_axes_first=fortran)
+        else:
+            block = shape
+        return chunks, grow(chunks, block, width, target.slab_bytes, first_axes_first=fortran), block
+
+    def _block_bytes(self, chunk_bytes: int | None) -> int:
+        full_bytes = self.full_bytes or self.total_bytes
+        least, most = _BLOCK_BYTES_RANGE
+        wanted = (
+            most if len(self._own) >= _TASKS_WANTED else min(max(full_bytes // _TASKS_WANTED, least), most)
+        )
+        if chunk_bytes:
+            wanted = min(wanted, _CHUNKS_PER_SHARD * chunk_bytes)
+        return max(
+            wanted, min(full_bytes // _MOST_BLOCKS, _LARGEST_BLOCK_BYTES, 2**20 * (chunk_bytes or 1024))
+        )
+
+    def arrays(self) -> Iterator[ArrayPlan]:
+        return map(self.array, range(len(self.array_names)))
+
+    def tasks(self) -> Iterator[list[Block]]:
+        for number, items in enumerate(self._packs):
+            array, starts = self.array(number), self.starts[items]
+            ends = starts + self._elements[items]
+            for box in self._blocks(array):
+                inside = slice(ends.searchsorted(box[0].start, "right"), starts.searchsorted(box[0].stop))
+                yield [Block(number, array, box, items[inside], starts[inside])]
+        task: list[Block] = []
+        task_bytes = 0
+        for number, item in enumerate(self._own.tolist(), len(self._packs)):
+            array = self.array(number)
+            boxes = self._blocks(array)
+            for box in boxes:
+                task.append(Block(number, array, box, np.array([item]), None))
+                task_bytes += task[-1].size_bytes
+                # An item that cannot seek is decoded once, by one task.
+                may_end = box is boxes[-1] or self.survey.facts["seekable"][item]
+                if may_end and (task_bytes >= _TASK_BYTES or len(task) >= _TASK_ARRAYS):
+                    yield task
+                    task, task_bytes = [], 0
+        if task:
+            yield task
+
+    def _blocks(self, array: ArrayPlan) -> list[Box]:
+        boxes = list(tiles(whole(array.shape), array.block))
+        return boxes if boxes or self.settings.target.is_container else [whole(array.shape)]  # an empty file
+
+    def file_count(self) -> int:
+        return 1 + sum(map(self.settings.target.file_count, self.arrays()))
+
+    def describe(self) -> str:
+        """Summarise the layout of the array that holds the largest item."""
+        target = self.settings.target
+        array = self.array(int(self.array_numbers[self.sizes_bytes.argmax()]))
+        parts = [target.name, *["packed"] * bool(self._packs)]
+        if target.is_chunked:
+            parts += [
+                f"chunks {'x'.join(map(str, array.chunks)) or 1}",
+                self.codec.replace("none", "uncompressed"),
+            ]
+        return ", ".join(parts)
+
+
+def _fits(crop: Crop, info: Info) -> bool:
+    return len(crop.lengths) <= len(info.shape) and (crop.seconds is None or info.sample_rate is not None)
+
+
+def _by_hand(sides: Crop, info: Info) -> Shape:
+    """Sizes given by hand apply to the last axes; any axes before them get 1."""
+    given = len(sides.lengths) or (1 if sides.seconds else len(info.shape))
+    lengths = sides.lengths_in(info, "")
+    return tuple(
+        1 if axis < len(lengths) - given else length or max(1, size)
+        for axis, (length, size) in enumerate(zip(lengths, info.shape))
+    )
+
+
+def _first_clash(stems: Sequence[str], suffix: str) -> tuple[int, int] | None:
+    """Find two names that are the same, or of which one is the other's folder."""
+    places: dict[str, int] = {}
+    for place, stem in enumerate(stems):
+        if (earlier := places.setdefault(stem + suffix, place)) != place:
+            return earlier, place
+    for place, stem in enumerate(stems):
+        while stem := stem.rpartition("/")[0]:
+            if stem in places:
+                return places[stem], place
+    return None

@@ -1,0 +1,168 @@
+"""Looking at a source to settle a plan: its layout, its codec, and what the result will not hold."""
+
+import dataclasses
+import math
+import os
+import warnings
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from iobench.conversion.casting import Loss, cast
+from iobench.conversion.chunking import grow
+from iobench.conversion.plan import Plan
+from iobench.conversion.reading import ExactReader
+from iobench.conversion.settings import CODECS, Settings
+from iobench.conversion.survey import Survey, with_cast
+from iobench.errors import Error, TruncatedWarning
+from iobench.formats import codecs, registry
+from iobench.formats.base import Container
+from iobench.sources.catalog import Skipped
+from iobench.sources.folders import walk
+from iobench.sources.ids import case_fields, item_id
+from iobench.sources.keys import Strings
+from iobench.sources.manifest import GROUP, checksum, text_column
+from iobench.sources.source import Source
+from iobench.system.cache import files_below
+
+_TRIAL_CHUNKS = 24
+_TRIAL_DECODED_BYTES = 256 * 2**20
+# A codec is taken where it stores this much less than the one that decodes faster.
+_WORTHWHILE_SAVING = {"lz4": 1.3, "zstd": 1.6}
+_SIDECAR_SUFFIX = ".pkl"
+
+
+def source_stamp(source: Source) -> str:
+    """Digest the keys and labels, and the size and time of every file that the items lie in."""
+    catalog, digest, previous = source.catalog, xxhash.xxh3_128(), None
+    for column in (text_column(catalog.keys), *catalog.labels.values()):
+        digest.update(
+            str(checksum(text_column(column.tolist()) if column.dtype.kind == "T" else column)).encode()
+        )
+    seen_folders = set()
+    for position in range(source.count):
+        path = catalog.origin(position).path
+        if path == previous or path in seen_folders:
+            continue
+        previous = path
+        if os.path.isdir(path):
+            seen_folders.add(path)
+        for file in sorted(files_below(path)):
+            try:
+                status = os.stat(file)
+                digest.update(os.fsencode(f"{file[len(path) :]} {status.st_size} {status.st_mtime_ns}\n"))
+            except OSError:  # the survey names it
+                digest.update(b"missing")
+    return digest.hexdigest()
+
+
+def holds_cases(source: Source) -> bool:
+    try:
+        return case_fields(source.catalog.keys, source.path) is not None
+    except Error:
+        return True
+
+
+def sidecar_files(source: Source, settings: Settings) -> dict[str, str]:
+    """Return the `.pkl` files that trainers keep beside their arrays. They are copied, never loaded."""
+    if settings.target.is_container or not os.path.isdir(source.path) or registry.by_content(source.path):
+        return {}
+    names = (name for name, _ in walk(source.path, Skipped()) if name.lower().endswith(_SIDECAR_SUFFIX))
+    return {name: os.path.join(source.path, name) for name in names}
+
+
+def make_plan(source: Source, survey: Survey, settings: Settings, destination: str, *, by_rows: bool) -> Plan:
+    target = settings.target
+    keys = Strings.of(map(source.catalog.keys.at, survey.positions.tolist()))
+    if settings.changes.cast:
+        is_mask = np.fromiter((item_id(key).endswith(("_seg", "/seg")) or key == "seg" for key in keys), bool)
+        survey = with_cast(survey, settings.changes.cast, is_mask)
+    if (settings.changes.sample_rate or settings.changes.mono) and not survey.facts["sample_rate"].any():
+        raise Error(f"{source.path}: holds no audio to resample or mix down")
+    is_file = destination.lower().endswith(target.suffix)
+    if is_file and not target.is_container and source.count > 1:
+        raise Error(f"{destination}: {source.count:,} items need a folder, not one {target.suffix} file")
+    is_bare = source.count == 1 and target.can_be_bare_array and (target.is_container or is_file)
+    keeps_files = not target.is_container and not is_bare and holds_cases(source)
+    return Plan(settings, survey, keys, is_bare, by_rows, keeps_files, settings.codec or "none")
+
+
+def try_codecs(source: Source, plan: Plan) -> tuple[str, float]:
+    """Compress chunks from all over the data. Return the codec to use and the share of the size that it leaves."""
+    settings, survey = plan.settings, plan.survey
+    if not settings.target.is_chunked or not plan.total_bytes or settings.codec == "none":
+        return "none", settings.target.expected_size_ratio
+    generator = np.random.default_rng(0)
+    items = np.sort(generator.choice(len(survey), _TRIAL_CHUNKS, p=plan.sizes_bytes / plan.total_bytes))
+    reader = ExactReader(dataclasses.replace(source), settings.changes)
+    sizes, decoded = dict.fromkeys(CODECS, 0.0), set()
+    for item in items.tolist():
+        info, array = survey.info(item), plan.array(int(plan.array_numbers[item]))
+        if not survey.facts["seekable"][item]:
+            decoded.add(item)
+            if len(decoded) > 1 and plan.sizes_bytes[list(decoded)].sum() > _TRIAL_DECODED_BYTES:
+                break
+        chunk_bytes = math.prod(array.chunks) * info.dtype.itemsize
+        is_packed = array.shape != info.shape
+        sides = (
+            grow((1,) * len(info.shape), info.shape, info.dtype.itemsize, chunk_bytes)
+            if is_packed
+            else array.chunks
+        )
+        corner = [int(generator.integers(max(1, size - side + 1))) for size, side in zip(info.shape, sides)]
+        box = tuple(slice(low, min(low + side, size)) for low, side, size in zip(corner, sides, info.shape))
+        try:
+            with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+                (values,) = reader.read([int(survey.positions[item])], [box])
+        except Error:  # writing reports it
+            continue
+        values = cast(values, info.dtype, Loss(), is_audio=info.sample_rate is not None)
+        for codec in CODECS:
+            sizes[codec] += len(codecs.encode(values, codec)) / values.nbytes
+    reader.source.close()
+    best = "none"
+    for codec, saving in _WORTHWHILE_SAVING.items():
+        if sizes[codec] * saving < sizes[best]:
+            best = codec
+    best = settings.codec or best
+    return best, sizes[best] / sizes["none"] if sizes["none"] else 1.0
+
+
+def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], copied: int) -> list[str]:
+    """Say what will not be in the result, for a user who may delete the original."""
+    target, survey, notes = plan.settings.target, plan.survey, []
+    truncated = [message for part in parts for message in part["truncated"]]
+    if truncated:
+        notes.append(
+            f"{len(truncated):,} files end early, and are converted as far as they go: {truncated[0]}"
+        )
+    if lost := sorted({name for part in parts for name in part["lost_attrs"]}):
+        notes.append(f"Attributes that are not plain values are not carried over: {', '.join(lost[:8])}.")
+    has_attrs = np.fromiter(map(bool, survey.attrs), bool, len(survey))
+    if has_attrs.any() and (not target.holds_attrs or (plan.starts[has_attrs] >= 0).any()):
+        notes.append(
+            "Attributes and affines are kept in iobench's index only; other programs will not see them."
+        )
+    if _has_group_attrs(source):
+        notes.append("The attributes of groups are not carried over; those of arrays are.")
+    passed_over = Skipped(
+        {reason: count for reason, count in source.skipped.counts.items() if reason != "hidden"},
+        source.skipped.examples,
+    )
+    notes += [f"Not converted: {line}" for line in passed_over.lines()]
+    if copied:
+        notes.append(f"Of those, {copied:,} {_SIDECAR_SUFFIX} files are copied as they are.")
+    cast_to = plan.settings.changes.cast
+    if cast_to and (left := int(np.count_nonzero(survey.facts["dtype"] != np.dtype(cast_to).str.encode()))):
+        notes.append(f"{left:,} arrays of masks, ids or complex numbers keep their dtype.")
+    return notes
+
+
+def _has_group_attrs(source: Source) -> bool:
+    origin = source.catalog.origin(0)
+    try:
+        opened = origin.format.open(origin.path) if origin.name else None
+        return isinstance(opened, Container) and bool(opened.attrs().keys() - {GROUP})
+    except Exception:  # the survey has named it
+        return False

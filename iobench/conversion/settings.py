@@ -1,0 +1,77 @@
+"""What a conversion is asked to do."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from iobench.crops import Crop
+from iobench.errors import Error, UsageError
+from iobench.formats.codecs import BLOSC_LEVELS
+from iobench.formats.writers import TARGETS
+from iobench.formats.writers.base import Target
+
+CODECS = ("none", *BLOSC_LEVELS)
+_OTHER_NAMES = {"h5": "hdf5", "b2nd": "blosc2", "zarr3": "zarr", "memmap": "npy"}
+
+
+def target_name(name: str) -> str:
+    name = name.lower().lstrip(".")
+    return _OTHER_NAMES.get(name, name)
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The changes to the values that the user asked for."""
+
+    cast: str | None = None
+    sample_rate: int | None = None
+    mono: bool = False
+
+    def __post_init__(self) -> None:
+        if self.sample_rate is not None and self.sample_rate < 1:
+            raise UsageError(f"{self.sample_rate} is not a sample rate")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything besides the source that decides the result's bytes."""
+
+    to: str
+    crop: Crop = field(default_factory=Crop)
+    changes: Changes = field(default_factory=Changes)
+    chunks: Crop | None = None
+    shards: Crop | None = None
+    codec: str | None = None
+    pack: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.to not in TARGETS:
+            raise UsageError(f"cannot convert to {self.to!r}; the targets are {', '.join(TARGETS)}")
+        if self.codec not in (None, *CODECS):
+            raise UsageError(f"{self.codec!r} is not a codec; choose from {', '.join(CODECS)}")
+        if not self.target.is_chunked and (self.chunks or self.shards or self.codec not in (None, "none")):
+            raise UsageError(f"{self.to} has no chunks, shards or codec to set")
+        if self.shards and self.to != "zarr":
+            raise UsageError("only zarr (v3) has shards")
+        if self.pack and self.target.packs_from is None:
+            raise UsageError(f"{self.to} cannot pack several items into one file")
+        try:
+            self.target.check_installed()
+        except ImportError as error:
+            raise Error(f"cannot convert to {self.to}: {error}") from None
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.to]
+
+
+def dtype_name(cast: object) -> str | None:
+    if cast is None:
+        return None
+    try:
+        dtype = np.dtype(cast)  # type: ignore[call-overload]
+        if dtype.kind in "iuf" and dtype.itemsize <= 8:
+            return str(dtype.name)
+    except TypeError:
+        pass
+    raise UsageError(f"cannot cast to {cast!r}; give an integer or float type such as int16 or float16")

@@ -1,0 +1,113 @@
+"""The folder in which a result is built, with its lock and its journal of finished tasks."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from iobench.errors import Error
+from iobench.formats.writers.base import Site
+from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
+from iobench.system.descriptors import sync
+
+
+class Journal:
+    """A file for each finished task. It is written after the task's data has reached the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(self, name: str) -> Any:
+        try:
+            return json.loads((self._folder / name).read_bytes())
+        except (FileNotFoundError, ValueError):  # a crash may have cut it short
+            return None
+
+    def put(self, name: str, record: Any) -> None:
+        (self._folder / name).write_text(json.dumps(record))
+
+    def forget(self, name: str) -> None:
+        (self._folder / name).unlink(missing_ok=True)
+
+    def has_any(self, prefix: str) -> bool:
+        return any(self._folder.glob(f"{prefix}*"))
+
+
+class Staging:
+    def __init__(self, destination: str, suffix: str) -> None:
+        self.destination = destination
+        self.folder = Path(destination + PARTIAL_SUFFIX)
+        self._work = self.folder / "work"
+        self.site = Site(str(self._work / f"result{suffix}"), str(self._work / "workshop"))
+        self.journal = Journal(self._work / "journal")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The folder outlives an error only if it holds work worth resuming."""
+        import filelock
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.folder / "lock", timeout=0)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise Error(f"{self.destination}: another conversion is writing it") from None
+        try:
+            yield
+        finally:
+            if not self.journal.has_any("write-"):
+                shutil.rmtree(self.folder, ignore_errors=True)
+            lock.release()
+
+    def begin(self, request: dict[str, Any], source_stamp: str, restart: bool) -> str | None:
+        """Keep earlier work only if it is for the same request and source. Return a note if there was any."""
+        earlier, note = self.journal.get("job"), None
+        if earlier and self.journal.has_any("write-") and not restart:
+            changed = [name for name, value in request.items() if earlier["request"].get(name) != value]
+            if changed:
+                raise Error(
+                    f"{self.destination}: an unfinished conversion had other options ({', '.join(changed)} "
+                    "changed); repeat those to resume it, or add --restart to discard it"
+                )
+            is_same = earlier["source"] == source_stamp
+            note = (
+                "Resumed unfinished work."
+                if is_same
+                else "The source has changed, so the work starts afresh."
+            )
+        job = {"request": request, "source": source_stamp}
+        if restart or earlier != job:
+            self.clear()
+        for folder in (self._work / "journal", Path(self.site.workshop)):
+            folder.mkdir(parents=True, exist_ok=True)
+        for leftover in Path(self.site.workshop).glob("*.tmp"):
+            leftover.unlink(missing_ok=True)
+        if self.journal.get("job") is None:
+            self.journal.put("job", job)
+        return note
+
+    def clear(self) -> None:
+        # The journal goes first, so that no record outlives its data.
+        for folder in (self._work / "journal", self._work):
+            if folder.exists():
+                shutil.rmtree(folder)
+
+    def publish(self) -> None:
+        """The result takes its name in one step, after its index."""
+        staged_index, index = f"{self.site.result}.{SIDECAR}", f"{self.destination}.{SIDECAR}"
+        if os.path.exists(staged_index):
+            os.replace(staged_index, index)
+        elif os.path.exists(index):  # left by an earlier result of this name
+            os.remove(index)
+        if os.path.isdir(self.destination):
+            os.rmdir(self.destination)
+        elif os.path.lexists(self.destination):
+            raise Error(
+                f"{self.destination}: appeared during the conversion; move it and run the command again"
+            )
+        os.rename(self.site.result, self.destination)
+        sync(os.path.dirname(self.destination))
+        self.clear()

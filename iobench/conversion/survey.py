@@ -1,0 +1,170 @@
+"""Every item's header, gathered before anything is written."""
+
+import contextlib
+import dataclasses
+import json
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iobench.conversion.outcomes import BadItemError
+from iobench.conversion.settings import Changes
+from iobench.errors import Error, TruncatedWarning
+from iobench.formats.audio.adapted import adapt
+from iobench.items import Array, DType, Info, Shape
+from iobench.sources.keys import Strings
+from iobench.sources.source import Source
+
+_FACTS = np.dtype(
+    [
+        ("ndim", "i1"),
+        ("dtype", "S4"),
+        ("sample_rate", "i4"),
+        ("pcm_bits", "i1"),
+        ("seekable", "?"),
+        ("fortran", "?"),
+    ]
+)
+
+
+@dataclass
+class Survey:
+    """One row for each item that can be read, with its values as they will be stored."""
+
+    positions: Array
+    facts: Array
+    shapes: Array
+    """Padded with ones to the largest number of axes."""
+    attrs: Strings
+    """JSON, or empty."""
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def shape(self, item: int) -> Shape:
+        return tuple(self.shapes[item, : self.facts["ndim"][item]].tolist())
+
+    def dtype(self, item: int) -> DType:
+        return np.dtype(self.facts["dtype"][item].decode())
+
+    def info(self, item: int) -> Info:
+        return Info(self.shape(item), self.dtype(item), int(self.facts["sample_rate"][item]) or None)
+
+    def elements(self) -> Array:
+        return self.shapes.prod(axis=1)  # type: ignore[no-any-return]
+
+    def sizes_bytes(self) -> Array:
+        codes, inverse = np.unique(self.facts["dtype"], return_inverse=True)
+        return self.elements() * np.array([np.dtype(code.decode()).itemsize for code in codes])[inverse]  # type: ignore[no-any-return]
+
+    def take(self, items: Array) -> "Survey":
+        return Survey(self.positions[items], self.facts[items], self.shapes[items], self.attrs.take(items))
+
+    @classmethod
+    def join(cls, parts: Iterable[dict[str, Any]]) -> "Survey":
+        """Join what `survey_items` returned."""
+        positions, facts, shapes, attrs = [], [], [], []
+        for part in parts:
+            rows = part["rows"]
+            positions.append(np.array([row[0] for row in rows], np.int64))
+            facts.append(np.array([(len(row[1]), *row[2]) for row in rows], _FACTS))
+            shapes.append(pad_rows([row[1] for row in rows], 1))
+            attrs.append(Strings.of(row[3] for row in rows).blob)
+        survey = cls(
+            np.concatenate(positions),
+            np.concatenate(facts),
+            stack_padded(shapes, 1),
+            Strings(b"".join(attrs)),
+        )
+        return survey.take(np.argsort(survey.positions))
+
+
+def pad_rows(rows: Sequence[Sequence[int]], filler: int) -> Array:
+    width = max([1, *map(len, rows)])
+    return np.array([[*row, *[filler] * (width - len(row))] for row in rows], np.int64).reshape(-1, width)
+
+
+def stack_padded(tables: Sequence[Array], filler: int) -> Array:
+    width = max(table.shape[1] for table in tables)
+    return np.concatenate(
+        [np.pad(t, ((0, 0), (0, width - t.shape[1])), constant_values=filler) for t in tables]
+    )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return value.decode()
+    raise TypeError
+
+
+def _attrs_as_json(attrs: dict[str, Any], lost: list[str]) -> str:
+    kept = {}
+    for name, value in attrs.items():
+        try:
+            kept[str(name)] = json.loads(json.dumps(value, default=_plain))
+        except (TypeError, ValueError):
+            lost.append(str(name))
+    return json.dumps(kept) if kept else ""
+
+
+def survey_items(source: Source, first: int, changes: Changes, skip_bad: bool) -> dict[str, Any]:
+    """A task: describe the items of `source`, which are those from `first` on. The result is plain JSON."""
+    rows, bad = [], []
+    lost_attrs: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", TruncatedWarning)
+        with contextlib.suppress(Error):  # together for speed, and then one by one to find the culprit
+            source.describe(range(source.count))
+        for position in range(source.count):
+            try:
+                array = adapt(source.array(position), changes.sample_rate, changes.mono)
+                attrs = (
+                    "" if source.array(position).info.sample_rate else _attrs_of(source, position, lost_attrs)
+                )
+            except Error as error:
+                if not skip_bad:
+                    raise BadItemError(str(error)) from error
+                bad.append((first + position, str(error)))
+                continue
+            rate, bits = array.info.sample_rate or 0, array.pcm_bits
+            facts = (array.exact_dtype.str, rate, bits, array.seekable, array.fortran_order)
+            rows.append((first + position, array.info.shape, facts, attrs))
+    source.close()
+    truncated = sorted({str(warning.message) for warning in caught if warning.category is TruncatedWarning})
+    return {"rows": rows, "bad": bad, "lost_attrs": sorted(set(lost_attrs)), "truncated": truncated}
+
+
+def _attrs_of(source: Source, position: int, lost: list[str]) -> str:
+    try:
+        return _attrs_as_json(source.catalog.attrs(position), lost)
+    except Exception as error:
+        raise source.failure(position, error) from error
+
+
+def with_cast(survey: Survey, cast: str | None, is_mask: Array) -> Survey:
+    """Return the survey with the dtypes that `cast` leads to. Masks and ids keep theirs."""
+    if cast is None:
+        return survey
+    dtype, facts = np.dtype(cast), survey.facts.copy()
+    is_audio = facts["sample_rate"] > 0
+    if is_audio.any() and (dtype.kind == "u" or dtype == np.int64):
+        raise Error(f"audio cannot be cast to {dtype}; choose int16, int32 or a float type")
+    stored = {code: np.dtype(code.decode()) for code in np.unique(facts["dtype"][~is_audio & ~is_mask])}
+    has_signals = is_audio.any() or any(known.kind == "f" for known in stored.values())
+    chosen = is_audio.copy()
+    for code, known in stored.items():
+        # Integers beside floats are ids or masks. On their own they are the data, unless a float would round them.
+        narrows = dtype.kind != "f" and (dtype.itemsize <= known.itemsize or len(stored) == 1)
+        if known.kind == "f" or (
+            known.kind in "iu" and not has_signals and (narrows or np.can_cast(known, dtype))
+        ):
+            chosen |= (facts["dtype"] == code) & ~is_mask
+    unchanged = facts["dtype"] == dtype.str.encode()
+    facts["dtype"][chosen] = dtype.str
+    facts["pcm_bits"][is_audio & ~unchanged] = 8 * dtype.itemsize if dtype.kind == "i" else 0
+    return dataclasses.replace(survey, facts=facts)

@@ -1,0 +1,102 @@
+"""The one seam to whatever runs tasks: this process, a pool of processes, or any `Executor`."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from typing import Any, TypeVar
+
+from iobench.errors import Error, UsageError
+from iobench.formats.base import require
+from iobench.system.limits import usable_cpus
+
+Tag = TypeVar("Tag")
+# Starting processes takes about this long, so shorter jobs are done before they could help.
+_START_UP_S = 0.25
+_HEAVY_BYTES = 128 * 2**20
+
+
+def _become_worker(parent_id: int) -> None:
+    """Leave Ctrl-C to the parent, and never write on after it has been killed."""
+    import psutil
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch_parent() -> None:
+        try:
+            parent = psutil.Process(parent_id)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.1)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=watch_parent, daemon=True).start()
+
+
+class Workers:
+    def __init__(self, jobs: int | None = None, executor: Executor | str | None = None) -> None:
+        if jobs is not None and jobs < 1:
+            raise UsageError(f"jobs is a number of processes from 1 up, not {jobs}")
+        self.jobs = jobs or usable_cpus()
+        self._scheduler = executor if isinstance(executor, str) else None
+        self._executor = None if isinstance(executor, str) else executor
+        self._stop: Callable[[], Any] = lambda: None
+        self._inline_s = 0.0
+
+    def __enter__(self) -> "Workers":
+        if self._scheduler:
+            try:
+                client = require("distributed", "dask").Client(
+                    self._scheduler, timeout=10, set_as_default=False
+                )
+            except (ImportError, OSError, ValueError) as error:
+                raise Error(f"cannot use the scheduler at {self._scheduler}: {error}") from error
+            self._executor, self._stop = client.get_executor(pure=False), client.close
+            self.jobs = max(self.jobs, sum(client.nthreads().values()))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def _start_pool(self) -> None:
+        # loky, unlike multiprocessing, needs neither a fork nor a guard in the caller's script.
+        import loky
+
+        pool = self._executor = loky.ProcessPoolExecutor(
+            self.jobs, initializer=_become_worker, initargs=(os.getpid(),)
+        )
+        self._stop = lambda: pool.shutdown(kill_workers=True)
+
+    def run(
+        self, function: Callable[..., Any], tasks: Iterable[tuple[Tag, tuple[Any, ...]]], size_bytes: int = 0
+    ) -> Iterator[tuple[Tag, Any]]:
+        """Yield each task's tag and result as it finishes, with a bounded number in flight."""
+        running: dict[Future[Any], Tag] = {}
+
+        def finished() -> Iterator[tuple[Tag, Any]]:
+            done = wait(running, return_when=FIRST_COMPLETED).done
+            for future in sorted(done, key=lambda future: future.exception() is not None):
+                yield running.pop(future), future.result()
+
+        try:
+            for tag, arguments in tasks:
+                is_long = self._inline_s > _START_UP_S or size_bytes > _HEAVY_BYTES
+                if self._executor is None and self.jobs > 1 and is_long:
+                    self._start_pool()
+                if self._executor is None:
+                    started_s = time.perf_counter()
+                    result = function(*arguments)
+                    self._inline_s += time.perf_counter() - started_s
+                    yield tag, result
+                    continue
+                running[self._executor.submit(function, *arguments)] = tag
+                if len(running) >= 2 * self.jobs:
+                    yield from finished()
+            while running:
+                yield from finished()
+        except BrokenExecutor as error:
+            raise Error(
+                "a worker process died, perhaps for lack of memory; run the same command again"
+            ) from error

@@ -1,0 +1,154 @@
+"""The task that writes blocks. It can run anywhere, and any number of times."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from iobench.conversion.casting import cast
+from iobench.conversion.outcomes import BadItemError
+from iobench.conversion.plan import Block
+from iobench.conversion.reading import ExactReader, flat_request
+from iobench.conversion.settings import Settings
+from iobench.errors import Error, TruncatedWarning
+from iobench.formats.writers.base import Site
+from iobench.items import Array, Box, Info, box_shape
+from iobench.ranges.grid import tiles
+from iobench.sources.manifest import checksum
+from iobench.sources.source import Source
+from iobench.system.cache import evict
+from iobench.system.descriptors import sync
+
+_BATCH_ITEMS = 32
+
+
+@dataclass
+class WriteTask:
+    source: Source
+    """Just the items of the blocks."""
+    items: Array
+    """Their numbers in the plan, in order."""
+    infos: list[Info]
+    blocks: list[Block]
+    site: Site
+    settings: Settings
+    skip_bad: bool
+
+
+def file_checksum(path: str) -> int:
+    digest = xxhash.xxh3_64()
+    with open(path, "rb", buffering=0) as stream:
+        while data := stream.read(2**20):
+            digest.update(data)
+    return digest.intdigest()
+
+
+def make_durable(paths: list[str], top: str) -> None:
+    """Sync files and the folders that name them, then evict them so that the check reads the disk."""
+    folders = set()
+    for path in paths:
+        sync(path)
+        while (path := os.path.dirname(path)).startswith(top) and path not in folders:
+            folders.add(path)
+    for folder in folders:
+        sync(folder)
+    evict(paths, sync=False)
+
+
+class _Writer:
+    def __init__(self, task: WriteTask) -> None:
+        self.task = task
+        self.reader = ExactReader(task.source, task.settings.changes)
+        self.checks: list[tuple[int, list[int], list[int], int]] = []
+        self.bad: dict[int, str] = {}
+
+    def _check(self, item: int, box: Box, values: Array) -> None:
+        self.checks.append(
+            (item, [axis.start for axis in box], [axis.stop for axis in box], checksum(values))
+        )
+
+    def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
+        positions = self.task.items.searchsorted(items).tolist()
+        try:
+            self.task.source.describe(positions)
+            for position in positions:
+                if self.reader.info(position).shape != self.task.infos[position].shape:
+                    raise Error(f"{self.task.source.catalog.where(position)}: changed during the conversion")
+            return list(self.reader.read(positions, boxes))
+        except Error as error:
+            if not self.task.skip_bad:
+                raise BadItemError(str(error)) from error
+            if len(items) == 1:
+                self.bad[items[0]] = str(error)
+                return [None]
+            return [self._read([item], [box])[0] for item, box in zip(items, boxes)]
+
+    def own_slabs(self, block: Block) -> Iterator[tuple[Box, Array]]:
+        item, array = int(block.items[0]), block.array
+        for slab in tiles(block.box, array.slab):
+            (values,) = self._read([item], [slab])
+            if values is None:
+                raise BadItemError
+            values = cast(values, array.dtype, self.reader.loss, is_audio=array.sample_rate > 0)
+            self._check(item, slab, values)
+            yield slab, values
+
+    def pack_slabs(self, block: Block, starts: Array) -> Iterator[tuple[Box, Array]]:
+        infos = [self.task.infos[position] for position in self.task.items.searchsorted(block.items)]
+        ends = starts + np.array([math.prod(info.shape) for info in infos], np.int64)
+        for slab in tiles(block.box, block.array.slab):
+            low, high = slab[0].start, slab[0].stop
+            values = np.zeros(box_shape(slab), block.array.dtype)
+            members = np.flatnonzero((starts < high) & (ends > low) & (ends > starts)).tolist()
+            for first in range(0, len(members), _BATCH_ITEMS):
+                batch = members[first : first + _BATCH_ITEMS]
+                spans = [slice(max(low, int(starts[m])), min(high, int(ends[m]))) for m in batch]
+                requests = [
+                    flat_request(infos[m], span.start - int(starts[m]), span.stop - int(starts[m]))
+                    for m, span in zip(batch, spans)
+                ]
+                parts = self._read(block.items[batch].tolist(), [box for box, _ in requests])
+                for member, span, (_, within), part in zip(batch, spans, requests, parts):
+                    if part is not None:
+                        is_audio = infos[member].sample_rate is not None
+                        flat = (part.T if is_audio else part).reshape(-1)[within]
+                        flat = cast(flat, values.dtype, self.reader.loss, is_audio=is_audio)
+                        self._check(int(block.items[member]), (span,), flat)
+                        values[span.start - low : span.stop - low] = flat
+            yield slab, values
+
+
+def write_blocks(task: WriteTask) -> dict[str, Any]:
+    """Return, as plain JSON, the checksums taken from the source and those of the finished files."""
+    writer, site = _Writer(task), task.site
+    touched, files = [], []
+    with warnings.catch_warnings(action="ignore", category=TruncatedWarning):  # the survey has noted them
+        for block in task.blocks:
+            slabs = (
+                writer.own_slabs(block) if block.starts is None else writer.pack_slabs(block, block.starts)
+            )
+            try:
+                written = task.settings.target.write(site, block.array, block.box, slabs)
+            except BadItemError:
+                if task.skip_bad:
+                    continue
+                raise
+            touched += written
+            finished = [path for path, is_finished in written.items() if is_finished]
+            files += [
+                (block.array_number, path[len(site.result) + 1 :], file_checksum(path)) for path in finished
+            ]
+    task.source.close()
+    make_durable(touched, os.path.dirname(site.result))
+    loss = writer.reader.loss
+    return {
+        "checks": writer.checks,
+        "files": files,
+        "bad": list(writer.bad.items()),
+        "loss": (loss.largest_error, loss.clipped_values),
+    }

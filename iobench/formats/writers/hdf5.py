@@ -1,0 +1,102 @@
+"""HDF5. A file has one writer and does not survive a crash, so tasks encode parts that are joined at the end."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from iobench.formats.codecs import BLOSC_LEVELS
+from iobench.formats.writers.base import ArrayPlan, Site, Slabs, Target
+from iobench.formats.writers.shards import grid_position, read_shard, write_shard
+from iobench.items import Array, Box, box_shape, whole
+from iobench.ranges.grid import tiles
+
+# From 1.10 on, HDF5's own structures carry checksums.
+_LIBRARY_VERSIONS = ("v110", "v110")
+
+
+def _part_path(site: Site, array: ArrayPlan, block: Box) -> str:
+    name = xxhash.xxh3_128_hexdigest(os.fsencode(array.name))
+    return os.path.join(site.workshop, "-".join([name, *map(str, grid_position(block, array.block))]))
+
+
+def _is_contiguous(array: ArrayPlan) -> bool:
+    """Uncompressed chunks of whole rows are a contiguous array already, and that needs no index."""
+    return (
+        0 in array.shape or not array.shape or (array.codec == "none" and array.chunks[1:] == array.shape[1:])
+    )
+
+
+class Hdf5Target(Target):
+    name = format_name = "hdf5"
+    suffix = ".h5"
+    is_container = is_single_file = is_chunked = holds_attrs = True
+    can_be_bare_array = False
+    packs_from = 32
+    space_factor = 2
+
+    def file_count(self, array: ArrayPlan) -> int:
+        return 0
+
+    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+        path = _part_path(site, array, block)
+        with site.creating(path) as temporary:
+            if not _is_contiguous(array):
+                write_shard(temporary, array, block, slabs)
+            else:
+                with open(temporary, "wb") as stream:
+                    stream.writelines(values.tobytes() for _, values in slabs)
+        return {path: False}
+
+    def discard(self, site: Site, array: ArrayPlan) -> None:
+        """Its parts are never joined."""
+
+    def describe(self, site: Site, arrays: Iterable[ArrayPlan]) -> list[str]:
+        import h5py
+
+        with h5py.File(site.result, "w", libver=_LIBRARY_VERSIONS, locking=False) as file:
+            for array in arrays:
+                dataset = self._join(site, array, file)
+                for name, value in array.attrs.items():
+                    _set_attribute(dataset, name, value)
+        return []
+
+    @staticmethod
+    def _join(site: Site, array: ArrayPlan, file: Any) -> Any:
+        import hdf5plugin
+
+        blocks = tiles(whole(array.shape), array.block)
+        if _is_contiguous(array):
+            dataset = file.create_dataset(array.name, array.shape, array.dtype)
+            for block in blocks:
+                with open(_part_path(site, array, block), "rb") as stream:
+                    for slab in tiles(block, array.slab):
+                        values = np.empty(box_shape(slab), array.dtype)
+                        stream.readinto(values.reshape(-1).view(np.uint8).data)
+                        dataset[slab] = values
+            return dataset
+        blosc = {} if array.codec == "none" else hdf5plugin.Blosc(array.codec, BLOSC_LEVELS[array.codec])
+        dataset = file.create_dataset(array.name, array.shape, array.dtype, chunks=array.chunks, **blosc)
+        for block in blocks:
+            for box, stored in read_shard(_part_path(site, array, block), array, block):
+                dataset.id.write_direct_chunk(tuple(axis.start for axis in box), stored)
+        return dataset
+
+    def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
+        import h5py
+
+        with h5py.File(site.result, "r+", libver=_LIBRARY_VERSIONS, locking=False) as file:
+            for name, column in columns.items():
+                file[f"{group}/{name}"] = column
+            file.attrs[group] = version
+        return [site.result]
+
+
+def _set_attribute(dataset: Any, name: str, value: Any) -> None:
+    try:
+        dataset.attrs[name] = value
+    except (TypeError, ValueError):  # HDF5 has no nested values
+        dataset.attrs[name] = json.dumps(value)

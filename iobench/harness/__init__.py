@@ -1,0 +1,1 @@
+"""Contenders, and their trials in child processes."""

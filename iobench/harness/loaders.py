@@ -1,0 +1,251 @@
+"""The contenders as torch datasets that serve given requests."""
+
+import os
+import pkgutil
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from iobench.crops import clip, place
+from iobench.formats.audio.samples import copy_samples
+from iobench.formats.base import Library
+from iobench.formats.views import View
+from iobench.harness.entries import Arena, Entry, Order
+from iobench.harness.requests import Request
+from iobench.items import FLOAT32, Array, Box, Info, box_shape, whole
+from iobench.ranges.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
+from iobench.reader import Reader
+from iobench.sources.catalog import Origin, RowCatalog
+from iobench.sources.source import MAX_DESCRIBED, Source
+from iobench.system.limits import disk_bytes_read
+from iobench.training.collation import collate, new_batch, pad_collate
+from iobench.training.dataset import Dataset, Draws
+
+
+class Loader:
+    stack: Callable[[Any], Any] = staticmethod(default_collate)
+
+    def __init__(self, arena: Arena, source: Source, reader: str) -> None:
+        self.arena, self.source, self.reader = arena, source, reader
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def collate(self, samples: Any) -> Any:
+        return {"stack": self.stack, "pad": pad_collate, "list": list}[self.arena.stacking](samples)  # type: ignore[operator]
+
+    def release(self, *, mappings: bool) -> None:
+        """Forget what a loader of the whole dataset would not still have, and any mapping before an eviction."""
+
+
+class _Replay(Dataset):
+    def load(self, requests: Sequence[Request]) -> list[Any]:
+        positions, fractions = map(list, zip(*requests))
+        return self._load(Draws(positions, fractions, []), False)
+
+
+class IobenchLoader(Loader):
+    stack = staticmethod(collate)
+
+    def __init__(self, arena: Arena, source: Source, reader: str) -> None:
+        self._dataset = _Replay(Reader(source), arena.crop)
+        super().__init__(arena, self._dataset._table.sources["data"], reader)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        return self._dataset.load(requests)
+
+    def release(self, *, mappings: bool) -> None:
+        DECODED_BYTES.empty()
+        if self.arena.dataset_arrays > MAX_DESCRIBED:
+            self.source.close()
+        if mappings or self.arena.dataset_arrays > DESCRIPTORS.capacity:
+            DESCRIPTORS.empty()
+            LIBRARY_HANDLES.empty()
+
+
+class _Route(NamedTuple):
+    origin: Origin
+    library: Library
+    keeps_open: bool
+    views: list[View]
+
+
+class _OwnRead:
+    """Stands in for the library of a format that names none: one plain read for each sample."""
+
+    def __init__(self, origin: Origin) -> None:
+        opened: Any = origin.format.open(origin.path)
+        self._array = opened.open(origin.name) if origin.name else opened
+        self.shape, _, self.sample_rate = self._array.info
+
+    def __getitem__(self, box: Box) -> Array:
+        self._array.read(box, out := np.empty(box_shape(box), self._array.info.dtype))
+        return out
+
+
+class LibraryLoader(Loader):
+    """A `__getitem__` as people write it: open, slice, copy."""
+
+    def __init__(self, arena: Arena, source: Source, reader: str) -> None:
+        super().__init__(arena, source, reader)
+        self._routes: dict[int, _Route] = {}
+        self._libraries: dict[str, Library | None] = {}
+        self._open: dict[tuple[str, str], Any] = {}
+        self._lengths: dict[tuple[int, int | None], Any] = {}
+        whole_arrays = source.whole_arrays()
+        self._has_views = source.options.rows or any(
+            isinstance(whole_arrays.array(position), View) for position in range(min(whole_arrays.count, 8))
+        )
+
+    def _route(self, position: int) -> _Route:
+        origin = self.source.catalog.origin(position)
+        if origin.format.name not in self._libraries:
+            offered = origin.format.libraries()
+            named = (library for library in offered if library.name == self.reader)
+            self._libraries[origin.format.name] = next(named, offered[0] if offered else None)
+        library = self._libraries[origin.format.name] or Library("", lambda path, name: _OwnRead(origin))
+        views, array = [], self.source.array(position) if self._has_views else None
+        while isinstance(array, View):
+            views.append(array)
+            array = array.base
+        is_one_array = (
+            array is not None
+            and not array.info.sample_rate
+            and (self.source.options.rows or self.source.count == 1)
+        )
+        return _Route(origin, library, library.keep_open or is_one_array or self._is_one_memmap(), views)
+
+    def _is_one_memmap(self) -> bool:
+        return self.arena.dataset_arrays == 1 and not self.source.array(0).info.sample_rate
+
+    def _sample(self, position: int, fractions: list[float]) -> torch.Tensor:
+        route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
+        origin, library, keeps_open, views = route
+        stored = self._open.get(origin[1:]) if keeps_open else None
+        if stored is None:
+            stored = library.open(origin.path, origin.name)
+            if keeps_open:
+                self._open[origin[1:]] = stored
+        info = views[0].info if views else Info(stored.shape, FLOAT32, getattr(stored, "sample_rate", None))
+        kind = len(info.shape), info.sample_rate
+        lengths = self._lengths.get(kind) or self._lengths.setdefault(
+            kind, self.arena.crop.lengths_in(info, str(origin))
+        )
+        wanted = place(lengths, info.shape, fractions)
+        boxes = [clip(wanted, info.shape)]
+        for view in views:
+            boxes.append(view.base_box(boxes[-1]))
+        values = np.asarray(stored[boxes[-1]])
+        for view, box in zip(views[::-1], boxes[-2::-1]):
+            values = view.arrange(values, box)
+        dtype = FLOAT32 if info.sample_rate else values.dtype.newbyteorder("=")
+        if (
+            boxes[0] == wanted
+            and values.dtype == dtype
+            and values.flags.writeable
+            and values.flags.c_contiguous
+        ):
+            return torch.from_numpy(values)  # already a copy
+        sample = (np.empty if boxes[0] == wanted else np.zeros)(box_shape(wanted), dtype)
+        copy_samples(sample[(*whole(values.shape), ...)], values)
+        return torch.from_numpy(sample)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        return [self._sample(*request) for request in requests]
+
+    def release(self, *, mappings: bool) -> None:
+        if self.arena.dataset_arrays > MAX_DESCRIBED:
+            self._open.clear()
+        if mappings:
+            self._open = {name: kept for name, kept in self._open.items() if not isinstance(kept, np.ndarray)}
+            DESCRIPTORS.empty()
+            LIBRARY_HANDLES.empty()
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    return pkgutil.resolve_name(name)  # type: ignore[no-any-return]
+
+
+class FunctionLoader(Loader):
+    """The user's `function(path)`. An array in a container adds its name, and a row its number."""
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        function, catalog, samples = import_function(self.reader), self.source.catalog, []
+        for position, _ in requests:
+            origin = catalog.origin(position)
+            row = catalog.locate(position)[1:] if isinstance(catalog, RowCatalog) else ()
+            samples.append(function(origin.path, *filter(None, [origin.name]), *row))
+        return samples
+
+    def collate(self, samples: Any) -> Any:
+        try:
+            return default_collate(samples)
+        except (RuntimeError, TypeError):  # ragged or not numeric
+            return list(samples)
+
+    def release(self, *, mappings: bool) -> None:
+        DESCRIPTORS.empty()
+
+
+class NothingLoader(Loader):
+    """What is left with no reading at all: filling a batch, and the DataLoader's own work."""
+
+    stack = staticmethod(collate)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        shape = (len(requests), *self.arena.sample_shape)
+        batch = new_batch(shape, self.arena.sample_dtype, "", leaves_as_is=False)
+        batch.numpy().fill(0)
+        return batch.unbind()
+
+
+def make_loader(arena: Arena, entry: Entry, source: Source) -> Loader:
+    kinds = {
+        "iobench": IobenchLoader,
+        "library": LibraryLoader,
+        "function": FunctionLoader,
+        "nothing": NothingLoader,
+    }
+    return kinds[entry.loader](arena, source, entry.reader)
+
+
+class Roll(NamedTuple):
+    """In place of a batch: asks a worker for its counters, and to release."""
+
+    releases: bool
+    mappings: bool
+
+
+class Counters(NamedTuple):
+    cpu_s: float
+    disk_bytes: int | None
+
+
+class Served(torch.utils.data.Dataset[Any]):
+    def __init__(self, loader: Loader, order: Order) -> None:
+        self._loader, self._order = loader, order
+
+    def __getitems__(self, requests: Any) -> Any:
+        if isinstance(requests, Roll):
+            if requests.releases:
+                self._loader.release(mappings=requests.mappings)
+            # A child's bytes reach its parent only once it has exited, so each worker reports its own.
+            return Counters(time.process_time(), disk_bytes_read())
+        samples = self._loader.load(requests)
+        if self._order.rest_cpu_s:
+            until_s = time.process_time() + self._order.rest_cpu_s * len(requests)
+            while time.process_time() < until_s:
+                pass
+        if self._order.rest_idle_s:
+            time.sleep(self._order.rest_idle_s * len(requests))
+        return samples
+
+    def collate(self, samples: Any) -> Any:
+        return samples if isinstance(samples, Counters) else self._loader.collate(samples)

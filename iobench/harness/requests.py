@@ -1,0 +1,142 @@
+"""Seeded requests that never revisit data, so that a cold pass stays cold to its end."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from iobench.crops import Crop, clip, place
+from iobench.formats.base import StoredArray
+from iobench.formats.chunked import ChunkedArray
+from iobench.formats.views import View
+from iobench.items import Array, Box, Shape
+from iobench.sources.catalog import RowCatalog
+from iobench.sources.source import Source
+from iobench.system.cache import files_below
+
+# A page fault reads this far around itself on common systems.
+_READ_AHEAD_BYTES = 2**20
+_SMALL_ITEM_BYTES = 8 * 2**20
+_MOST_CELLS = 20_000
+_MOST_LISTED_FILES = 256
+
+
+class Request(NamedTuple):
+    position: int
+    fractions: list[float]
+
+
+def box_of(request: Request, crop: Crop, array: StoredArray) -> Box:
+    return clip(place(crop.lengths_in(array.info, ""), array.info.shape, request.fractions), array.info.shape)
+
+
+def _gaps(array: StoredArray, read: Shape) -> list[int | None]:
+    """Return the distance that keeps two reads apart on each axis, or `None` where none does."""
+    shape = array.info.shape
+    if array.chunks:
+        return list(array.chunks)
+    axes = list(range(len(shape)))[:: -1 if array.fortran_order or array.info.sample_rate else 1]
+    place_in_order = next((place for place, axis in enumerate(axes) if read[axis] < shape[axis]), None)
+    if place_in_order is None:
+        return [None] * len(shape)
+    stride = math.prod(shape[axis] for axis in axes[place_in_order + 1 :]) * array.exact_dtype.itemsize
+    return [
+        -(-_READ_AHEAD_BYTES // stride) if axis == axes[place_in_order] else None
+        for axis in range(len(shape))
+    ]
+
+
+def _spans(size: int, length: int, gap: int | None, most: int) -> list[tuple[float, float]]:
+    """Split an axis into cells. Return the fractions of the room between which a crop stays in each."""
+    count = 1 if gap is None else max(1, min(most, (size + gap) // (length + gap)))
+    if gap is None or count == 1:
+        return [(0, 1)]
+    width, room = (size + gap) // count, size - length + 1
+    return [
+        ((cell * width + 0.25) / room, ((cell + 1) * width - gap - length + 0.75) / room)
+        for cell in range(count)
+    ]
+
+
+@dataclass
+class Cells:
+    """Disjoint places in a source, each of which can serve one cold request."""
+
+    source: Source
+    arrays: Array
+    spans: Array
+    """For each cell and each of the last axes, the least and the largest fraction."""
+
+    @classmethod
+    def of(cls, source: Source, crop: Crop, *, one_per_item: bool = False) -> "Cells":
+        whole, by_rows = source.whole_arrays(), source.options.rows
+        arrays = whole.describe(range(whole.count))
+        axes = max(1, *(len(array.info.shape) for array in arrays))
+        numbers, spans = [], []
+        for number, array in enumerate(arrays):
+            shape = array.info.shape
+            read = (1,) * by_rows + crop.shape_in(array.info._replace(shape=shape[by_rows:]), "")
+            is_single = (
+                one_per_item
+                or not array.seekable
+                or (array.info.size_bytes < _SMALL_ITEM_BYTES and not by_rows)
+            )
+            gaps = [None] * len(shape) if is_single else _gaps(array, read)
+            most, per_axis = max(1, _MOST_CELLS // len(arrays)), [[(0.0, 1.0)]] * (axes - len(shape))
+            for size, length, gap in zip(shape, read, gaps):
+                per_axis.append(_spans(size, length, gap, most))
+                most = max(1, most // len(per_axis[-1]))
+            cells = list(itertools.product(*per_axis)) if all(shape[:by_rows]) else []
+            numbers += [number] * len(cells)
+            spans += cells
+        return cls(source, np.array(numbers), np.array(spans))
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+    def draw(self, count: int, generator: np.random.Generator, share: float = 1) -> list[Request]:
+        """Return requests in distinct cells, among the first `share` of them."""
+        chosen = generator.permutation(max(1, round(len(self) * share)))[:count]
+        low, high = self.spans[chosen, :, 0], self.spans[chosen, :, 1]
+        fractions = low + (high - low) * generator.random(low.shape)
+        positions, catalog = self.arrays[chosen], self.source.catalog
+        if isinstance(catalog, RowCatalog):
+            counts = np.diff(catalog.ends, prepend=0)[positions]
+            ndims = [len(catalog.base(array).info.shape) for array in positions.tolist()]
+            rows = (fractions[np.arange(len(chosen)), -np.array(ndims)] * counts).astype(np.int64)
+            positions = catalog.ends[positions] - counts + rows
+        return list(map(Request, positions.tolist(), fractions.tolist()))
+
+
+class Footprint:
+    """The files that requests read."""
+
+    def __init__(self, source: Source, crop: Crop) -> None:
+        self._source, self._crop = source, crop
+        self._listed: dict[str, list[str]] = {}
+
+    def files(self, requests: list[Request]) -> list[str]:
+        files: set[str] = set()
+        for request in requests:
+            origin = self._source.catalog.origin(request.position)
+            listed = self._listed.get(str(origin))
+            if listed is None:
+                inner = list(itertools.islice(files_below(str(origin)), _MOST_LISTED_FILES + 1))
+                listed = self._listed[str(origin)] = [origin.path] if inner == [str(origin)] else inner
+            is_many = len(listed) > _MOST_LISTED_FILES
+            files.update(self._chunk_files(request) or files_below(str(origin)) if is_many else listed)
+        return sorted(files)
+
+    def _chunk_files(self, request: Request) -> list[str]:
+        """Evicting all of a million chunk files would take the whole budget."""
+        array = self._source.array(request.position)
+        box = box_of(request, self._crop, array)
+        while isinstance(array, View):
+            array, box = array.base, array.base_box(box)
+        if not isinstance(array, ChunkedArray):
+            return []
+        sides = [chunk * count for chunk, count in zip(array.chunks, array.chunks_per_shard)]
+        grid = (range(axis.start // side, -(-axis.stop // side)) for axis, side in zip(box, sides))
+        return [shard.file.path for shard in map(array.shard, itertools.product(*grid)) if shard]

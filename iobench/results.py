@@ -1,0 +1,258 @@
+"""The result of `iobench run`, as it is stored. Fields may be added; none is ever removed or redefined."""
+
+import json
+import os
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from iobench.errors import Error, blame
+
+SCHEMA = 1
+
+Cache = Literal["cold", "warm"]
+CacheCheck = Literal["verified", "unverified", "failed"]
+Sampler = Literal["shuffle", "replacement"]
+Bottleneck = Literal["disk", "decode", "workers", "none", "unknown"]
+Role = Literal["baseline", "library", "reader", "copy", "convert", "plain", "reading", "ceiling"]
+"""`library`: another use of the format's library. `reader`: iobench on the files as they are. `plain`: a
+conversion read by its format's own library. `reading`: the reading part of a user's function. `ceiling`: a
+loader that reads nothing."""
+CaveatKind = Literal[
+    "reading-only",
+    "no-cold",
+    "cold-unverified",
+    "lower-caches",
+    "forecast",
+    "no-scratch",
+    "other-disk",
+    "dropped",
+    "unreadable",
+    "masks",
+    "noisy",
+    "few-rounds",
+    "unsettled",
+]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
+
+class Machine(Record):
+    system: str
+    processor: str
+    cpus: int
+    cache_memory_bytes: int
+    shared_memory_bytes: int | None
+    file_system: str
+    versions: dict[str, str]
+
+
+class DatasetFacts(Record):
+    """Counts come from the whole dataset; all else from a random part of it, scaled up."""
+
+    path: str
+    items: int
+    size_bytes: int
+    formats: dict[str, int]
+    dtypes: list[str]
+    sample_rates: list[int]
+    typical_shape: list[int]
+    chunks: list[int] | None = None
+    chunk_amplification: float | None = None
+    """The bytes decoded for each byte wanted."""
+    unseekable_share: float = 0
+    in_memory: bool = False
+    """Whether it lies on a file system such as tmpfs."""
+    sample_items: int
+    sample_bytes: int
+
+
+class Workload(Record):
+    crop: str
+    batch_size: int
+    workers: int
+    baseline: str
+    sampler: Sampler
+    epoch_samples: int
+    memory_bytes: int
+    sample_bytes: int
+    step_time_s: float | None = None
+    gpus: int = 1
+    assumed: list[str] = []
+    """The fields above that no flag gave."""
+
+
+class Quote(Record):
+    command: str
+    files: int
+    duration_s: float
+
+
+class Contender(Record):
+    name: str
+    role: Role
+    format: str
+    reader: str
+    size_bytes: int
+    """The whole dataset on disk in this form."""
+    code: str = ""
+    """Python that loads this way, with `{workers}` to be filled in."""
+    quote: Quote | None = None
+    plain_of: str | None = None
+    dropped: str | None = None
+
+
+class Repeat(Record):
+    round: int
+    samples: int
+    seconds: float
+    cpu_s: float
+    disk_bytes: int | None
+
+
+class Trial(Record):
+    contender: str
+    format: str
+    reader: str
+    baseline: bool
+    cache: Cache
+    workers: int
+    samples_per_s: float
+    low: float
+    high: float
+    """With `low`, the 90% interval."""
+    disk_bytes_per_sample: float | None
+    wanted_bytes_per_sample: int
+    cpu_s_per_sample: float
+    batch_latency_s: dict[str, float]
+    """`p50`, `p95` and `p99` of the wait for a batch, scaled to the workload's batch size."""
+    cache_check: CacheCheck
+    """A failed cold trial was not cold: its figure is not used and not shown."""
+    repeats: list[Repeat]
+
+
+class CurvePoint(Record):
+    contender: str
+    format: str
+    reader: str
+    baseline: bool
+    workers: int
+    dataset_bytes: int
+    """In the source's own format, so that contenders share one axis."""
+    samples_per_s: float
+    measured: bool
+    cache: Literal["cold", "warm", "steady"] | None = None
+    """How a measured point was measured."""
+    low: float | None = None
+    high: float | None = None
+    """With `low`, a forecast's band."""
+
+
+class Emulation(Record):
+    """A loader that fed a sleep of the step's length."""
+
+    contender: str
+    workers: int
+    cache: Cache
+    utilisation: float
+
+
+class Outlook(Record):
+    """One way of loading, at the dataset's full size."""
+
+    contender: str
+    workers: int
+    samples_per_s: float
+    """What the loader alone can deliver."""
+    measured: bool
+    """False where this mixes cold and warm figures by a forecast."""
+    cached_share: float
+    epoch_s: float
+    limit_step_s: float
+    """A training step shorter than this outruns the loader."""
+    utilisation: float | None = None
+    wait_s: float | None = None
+    """For each step. Like `utilisation`, known only with a step time."""
+
+
+class Step(Record):
+    action: Literal["workers", "reader", "convert", "copy"]
+    title: str
+    speedup: float
+    """Over the state after the step before: of training if the step time is known, or else of loading."""
+    low: float
+    high: float
+    total_speedup: float
+    command: str
+    """A shell line for `convert` and `copy`, and Python for the rest."""
+    code: str = ""
+    """After a shell line, the Python that loads its result."""
+    details: list[str] = []
+    after: Outlook
+
+
+class Verdict(Record):
+    bottleneck: Bottleneck
+    headline: str
+    reason: str
+    steps: list[Step] = []
+    now: Outlook | None = None
+    remarks: list[str] = []
+    """What only the user can decide."""
+
+
+class Caveat(Record):
+    kind: CaveatKind
+    text: str
+
+
+class Measurements(Record):
+    """All that a verdict is drawn from."""
+
+    schema_version: int = Field(SCHEMA, alias="schema")
+    machine: Machine
+    dataset: DatasetFacts
+    workload: Workload
+    contenders: list[Contender]
+    trials: list[Trial]
+    curve: list[CurvePoint] = []
+    emulations: list[Emulation] = []
+    rest_s_per_sample: float | None = None
+    """What the user's own function spends beyond reading. Every contender was charged the same."""
+    caveats: list[Caveat] = []
+    duration_s: float = 0
+
+
+class Result(Measurements):
+    verdict: Verdict
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(by_alias=True), indent=1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        try:
+            Path(path).write_text(self.to_json() + "\n")
+        except OSError as error:
+            raise blame(str(path), error) from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        try:
+            stored = json.loads(Path(path).read_bytes())
+            if stored["schema"] > SCHEMA:
+                raise Error(
+                    f"{path}: has schema {stored['schema']}, and this iobench reads up to {SCHEMA}; upgrade it"
+                )
+            return cls.model_validate(stored)
+        except OSError as error:
+            raise blame(str(path), error) from error
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Error(
+                f"{path}: is not a whole result: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+            ) from None
+        except (KeyError, TypeError, ValueError):
+            raise Error(f"{path}: is not a result file of iobench run --json") from None

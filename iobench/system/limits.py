@@ -1,0 +1,85 @@
+"""The memory, CPUs and disk that this process really has. In a container psutil reports the host's."""
+
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    """Yield this process's cgroup and its ancestors, of either version. Any of them may set a limit."""
+    try:
+        memberships = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in memberships:
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            inner = Path(group.lstrip("/"))
+            yield from (mount / level for level in (inner, *inner.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def cache_memory_bytes(root: Path = Path("/")) -> int:
+    """Return the memory that the page cache can grow to."""
+    available = int(psutil.virtual_memory().available)
+    for folder in _cgroup_folders("memory", root):
+        words = _words(folder / "memory.stat")
+        usage = dict(zip(words[::2], map(int, words[1::2])))
+        pinned = sum(
+            usage.get(name, 0)
+            for name in ("anon", "total_rss", "shmem" if "anon" in usage else "total_shmem")
+        )
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            for limit in filter(str.isdigit, _words(folder / name)):
+                available = min(available, int(limit) - pinned)
+    return max(available, 0)
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu", root):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
+            folder / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(cpus, 1)
+
+
+def shared_memory_bytes() -> int | None:
+    """Return the room in which DataLoader workers hand over their batches."""
+    return shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None
+
+
+def free_inodes(folder: str) -> int | None:
+    status = os.statvfs(folder) if hasattr(os, "statvfs") else None
+    return status.f_favail if status and status.f_files else None
+
+
+def file_system(path: str) -> str:
+    real = Path(os.path.realpath(path))
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+
+
+def is_in_memory(path: str) -> bool:
+    return file_system(path) in _MEMORY_FILE_SYSTEMS
+
+
+def disk_bytes_read() -> int | None:
+    """Return what this process has had read from storage, page faults included."""
+    words = _words(Path("/proc/self/io"))
+    return int(words[words.index("read_bytes:") + 1]) if words else None

@@ -1,0 +1,275 @@
+"""`iobench.Dataset`: one torch dataset for every format."""
+
+import dataclasses
+import logging
+import numbers
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Unpack
+
+import numpy as np
+import torch
+
+from iobench.crops import Crop, CropLike, Lengths, place
+from iobench.errors import Error, IndexingError, UsageError
+from iobench.formats.base import StoredArray
+from iobench.items import Array, Box, allocate, box_shape
+from iobench.ranges.files import FileChangedError
+from iobench.reader import Reader, source_of
+from iobench.sources.options import PathLike, SourceArguments
+from iobench.sources.source import Source
+from iobench.training.collation import collate, new_batch
+from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field
+from iobench.training.placement import Pad, Picker, overhangs, padded_read, picked_boxes, place_together
+
+_MAX_SUBSTITUTES = 100
+
+
+class Draws(NamedTuple):
+    """The random part of a batch."""
+
+    rows: list[int]
+    fractions: list[list[float]]
+    """For each sample, how far along each of the last axes its crop lies."""
+    generators: list[np.random.Generator]
+
+
+def _parse_pad(pad: Any) -> Any:
+    if pad is None or pad == "wrap" or isinstance(pad, numbers.Number):
+        return pad
+    raise UsageError(f"pad is a number, 'wrap' or None, not {pad!r}")
+
+
+class Dataset(torch.utils.data.Dataset[Any]):
+    """Samples from one source, or from a dict of sources that are paired by id.
+
+    A sample is a tensor, or a dict where there are fields or a label. Crops follow torch's random state
+    unless `seed` fixes them. docs/training.md explains each argument.
+    """
+
+    def __init__(
+        self,
+        source: PathLike | Reader | Mapping[str, PathLike | Reader],
+        crop: CropLike | Picker | Mapping[str, CropLike | Picker] = None,
+        pad: Pad | Mapping[str, Pad] = 0,
+        label: str | Callable[[str], Any] | Mapping[str, Any] | Sequence[Any] | Array | None = None,
+        keys: Iterable[str | int] | None = None,
+        length: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        seed: int | None = None,
+        sample_rate: int | None = None,
+        mono: bool = False,
+        on_error: Literal["raise", "skip"] = "raise",
+        **options: Unpack[SourceArguments],
+    ) -> None:
+        if on_error not in ("raise", "skip"):
+            raise UsageError(f"on_error is 'raise' or 'skip', not {on_error!r}")
+        for name, value, least in (("length", length, 1), ("sample_rate", sample_rate, 1), ("seed", seed, 0)):
+            if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
+                raise UsageError(f"{name} is a whole number from {least} up, not {value!r}")
+
+        def opened(field: PathLike | Reader) -> Source:
+            return dataclasses.replace(source_of(field, options), sample_rate=sample_rate, mono=mono)
+
+        is_fields = isinstance(source, Mapping)
+        sources = {name: opened(field) for name, field in source.items()} if is_fields else opened(source)  # type: ignore[union-attr, arg-type]
+        self._table = table = SampleTable.of(sources, keys)
+        if label is not None and "label" in table.sources:
+            raise UsageError("a field that is called 'label' would be overwritten by label=")
+        self._crops = by_field(
+            crop, table.sources, None, "crop", lambda c: c if callable(c) else Crop.parse(c)
+        )
+        self._pads = by_field(pad, table.sources, 0, "pad", _parse_pad)
+        self._label = label if label is None or callable(label) else table.labels(label)
+        self._length, self._transform, self._seed, self._on_error = length, transform, seed, on_error
+        self._axes = max([1, *(len(crop.lengths) for crop in self._crops.values() if isinstance(crop, Crop))])
+        self._lengths: dict[tuple[str, int, int | None], Lengths] = {}
+        self._check_crops()
+
+    def _check_crops(self) -> None:
+        """A crop that cannot fit is reported here rather than from inside a worker."""
+        for name, source in self._table.sources.items():
+            (position,) = self._table.items(name, [0])
+            try:
+                array = source.array(position)
+            except Error:
+                continue
+            if isinstance(self._crops[name], Crop):
+                self._crop_lengths(name, position, array)
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """The key of each sample, or its id where there are fields."""
+        return self._table.keys
+
+    def __len__(self) -> int:
+        return self._length or len(self._table.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        """Return a sample, or a stacked batch for a list of indices."""
+        if isinstance(index, slice):
+            index = range(len(self))[index]
+        if np.ndim(index):
+            return collate(self._samples(index, stacks=True))
+        return self._samples([index])[0]
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        """Return the samples of a batch, with all of their reads planned together."""
+        if len(indices) == 0 or not np.ndim(indices[0]):
+            return self._samples(indices)
+        samples = iter(self._samples([index for group in indices for index in group]))
+        return [collate([next(samples) for _ in group]) for group in indices]
+
+    def _samples(self, indices: Sequence[Any], *, stacks: bool = False) -> list[Any]:
+        if len(indices) == 0:
+            return []
+        draws = self._draw(indices)
+        try:
+            try:
+                samples = self._load(draws, stacks and self._transform is None)
+            except FileChangedError:  # its header is read afresh
+                samples = self._load(draws, False)
+        except Error:
+            if self._on_error == "raise":
+                raise
+            samples = [self._load_or_substitute(*draw) for draw in zip(*draws)]
+        return samples if self._transform is None else list(map(self._transform, samples))
+
+    def _draw(self, indices: Sequence[Any]) -> Draws:
+        size, count = len(self), len(self._table.keys)
+        rows = list(map(operator.index, indices))
+        if min(rows) < 0 or max(rows) >= size:
+            if outside := [row for row in rows if not -size <= row < size]:
+                raise IndexingError(f"the dataset has no sample {outside[0]}; it has {size:,}")
+            rows = [row % size for row in rows]
+        if self._seed is None:
+            # The indices keep apart ranks that were given the same torch seed.
+            entropy = (int(torch.randint(2**62, (), device="cpu")), hash(tuple(rows)) % 2**62)
+            generators = [np.random.default_rng(entropy)] * len(rows)
+            uniform = generators[0].random((len(rows), 1 + self._axes))
+        else:
+            generators = [np.random.default_rng((self._seed, row)) for row in rows]
+            uniform = np.array([generator.random(1 + self._axes) for generator in generators])
+        if self._length:
+            rows = (uniform[:, 0] * count).astype(np.int64).tolist()
+        return Draws(rows, uniform.tolist(), generators)
+
+    def _load_or_substitute(self, row: int, fractions: list[float], generator: np.random.Generator) -> Any:
+        """A batch keeps its size, so another sample takes the place of a broken one."""
+        for _ in range(_MAX_SUBSTITUTES):
+            try:
+                return self._load(Draws([row], [fractions], [generator]), False)[0]
+            except Error as error:
+                logging.getLogger("iobench").warning("skipped %s", error)
+                last_error, row = error, int(generator.integers(len(self._table.keys)))
+        raise Error(f"{_MAX_SUBSTITUTES} samples in a row could not be read; the last: {last_error}")
+
+    def _load(self, draws: Draws, leaves_as_is: bool) -> list[Any]:
+        table = self._table
+        positions = {name: table.items(name, draws.rows) for name in table.sources}
+        if table.is_plain and (gathered := self._gather(positions[SINGLE_FIELD], draws)) is not None:
+            fields: dict[str, Sequence[Any]] = {SINGLE_FIELD: torch.from_numpy(gathered).unbind()}
+        else:
+            arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
+            boxes = self._place(draws, positions, arrays)
+            fields = {
+                name: self._read(name, positions[name], arrays[name], boxes[name], leaves_as_is)
+                for name in arrays
+            }
+        if callable(self._label):
+            fields["label"] = [self._label(table.keys.at(row)) for row in draws.rows]
+        elif self._label is not None:
+            labels = self._label[draws.rows]
+            fields["label"] = labels.tolist() if labels.ndim == 1 else torch.from_numpy(labels).unbind()
+        elif table.is_plain:
+            return list(fields[SINGLE_FIELD])
+        return [dict(zip(fields, values)) for values in zip(*fields.values())]
+
+    def _gather(self, positions: list[int], draws: Draws) -> Array | None:
+        """Whole rows, and windows of one long array, come in a single copy."""
+        source, crop = self._table.sources[SINGLE_FIELD], self._crops[SINGLE_FIELD]
+        if crop == Crop():
+            return source.gather_rows(np.array(positions))
+        if source.count > 1 or not isinstance(crop, Crop):
+            return None
+        array = source.array(0)
+        length, *others = self._crop_lengths(SINGLE_FIELD, 0, array)
+        if length is None or any(others) or length > array.info.shape[0]:
+            return None
+        fractions = np.array(draws.fractions)[:, -len(array.info.shape)]
+        return source.gather_windows(
+            0, (fractions * (array.info.shape[0] - length + 1)).astype(np.int64), length
+        )
+
+    def _crop_lengths(self, name: str, position: int, array: StoredArray) -> Lengths:
+        kind = (name, len(array.info.shape), array.info.sample_rate)
+        lengths = self._lengths.get(kind)
+        if lengths is None:
+            where = self._table.sources[name].catalog.where(position)
+            lengths = self._lengths[kind] = self._crops[name].lengths_in(array.info, where)
+        return lengths
+
+    def _place(
+        self, draws: Draws, positions: dict[str, list[int]], arrays: dict[str, list[StoredArray]]
+    ) -> dict[str, Sequence[Box]]:
+        """Fields with shapes or durations share a place, and so do fields with the same callable."""
+        groups: dict[Any, list[str]] = {}
+        for name, crop in self._crops.items():
+            groups.setdefault(None if isinstance(crop, Crop) else crop, []).append(name)
+        boxes: dict[str, Sequence[Box]] = {}
+        for picker, names in groups.items():
+            shapes = [[array.info.shape for array in arrays[name]] for name in names]
+            lengths = [
+                [self._crop_lengths(name, *item) for item in zip(positions[name], arrays[name])]
+                for name in (() if picker else names)
+            ]
+            if len(lengths) == 1:
+                boxes[names[0]] = list(map(place, lengths[0], shapes[0], draws.fractions))
+                continue
+            placed = []
+            for number, sample_shapes in enumerate(zip(*shapes)):
+                key = self._table.keys.at(draws.rows[number])
+                region = picker and picker(key, sample_shapes[0], draws.generators[number])
+                try:
+                    if picker:
+                        placed.append(picked_boxes(region, sample_shapes))
+                    else:
+                        sample_lengths = [field[number] for field in lengths]
+                        placed.append(place_together(sample_lengths, sample_shapes, draws.fractions[number]))
+                except Error as error:
+                    raise Error(f"{self._table.sources[names[0]].path}: {key}: {error}") from None
+            boxes.update(zip(names, zip(*placed)))
+        return boxes
+
+    def _read(
+        self,
+        name: str,
+        positions: list[int],
+        arrays: list[StoredArray],
+        boxes: Sequence[Box],
+        leaves_as_is: bool,
+    ) -> Sequence[torch.Tensor]:
+        source = self._table.sources[name]
+        kinds = [(box_shape(box), array.info.dtype) for array, box in zip(arrays, boxes)]
+        shape, dtype = kinds[0]
+        if len(kinds) > 1 and shape and kinds.count(kinds[0]) == len(kinds):
+            batch = new_batch((len(kinds), *shape), dtype, source.path, leaves_as_is=leaves_as_is)
+            tensors: Sequence[torch.Tensor] = batch.unbind()
+            outs = list(batch.numpy())
+        else:
+            outs = [allocate(shape, dtype, source.path) for shape, dtype in kinds]
+            tensors = list(map(torch.from_numpy, outs))
+        boxes, afterwards = list(boxes), []
+        for number, (array, box) in enumerate(zip(arrays, boxes)):
+            if overhangs(box, array.info.shape):
+                try:
+                    boxes[number], outs[number], wrap = padded_read(
+                        box, array.info.shape, self._pads[name], outs[number]
+                    )
+                except Error as error:
+                    raise Error(f"{source.catalog.where(positions[number])}: {error}") from None
+                afterwards.append(wrap)
+        source.fill(positions, arrays, boxes, outs)
+        for wrap in filter(None, afterwards):
+            wrap()
+        return tensors

@@ -1,0 +1,131 @@
+"""Which items make up each sample."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from iobench.errors import Error, UsageError
+from iobench.items import Array
+from iobench.sources.ids import case_fields, pair
+from iobench.sources.keys import Keys, Strings
+from iobench.sources.source import Source
+
+SINGLE_FIELD = "data"
+
+
+@dataclass
+class SampleTable:
+    """For each sample, a key and a position in each field's source."""
+
+    sources: dict[str, Source]
+    keys: Keys
+    positions: dict[str, Array] | None
+    """`None` where there is one field, with all of its items in order."""
+    is_plain: bool
+
+    @classmethod
+    def of(cls, source: Source | dict[str, Source], keys: Iterable[str | int] | None) -> "SampleTable":
+        if isinstance(source, dict):
+            if not source:
+                raise UsageError("a dict of sources needs at least one field")
+            ids, positions = pair({name: field.catalog.keys for name, field in source.items()})
+            table = cls(source, Strings.of(ids), positions, is_plain=False)
+        elif cases := case_fields(source.catalog.keys, source.path):
+            table = cls(dict.fromkeys(cases[1], source), Strings.of(cases[0]), cases[1], is_plain=False)
+        else:
+            table = cls({SINGLE_FIELD: source}, source.catalog.keys, None, is_plain=True)
+        if keys is not None:
+            table = table._subset(keys)
+        table._check_pairs(every_item=keys is None and isinstance(source, dict))
+        return table
+
+    def _subset(self, keys: Iterable[str | int]) -> "SampleTable":
+        if isinstance(keys, str):
+            raise UsageError(f"keys takes a list of keys, not the one string {keys!r}")
+        name, first = next(iter(self.sources.items()))
+        if self.positions is None:
+            rows = np.fromiter(map(first.position, keys), np.int64)
+            chosen, positions = first.take(rows).catalog.keys, {name: rows}
+        else:
+            row_of = np.full(first.count, -1)
+            row_of[self.positions[name]] = np.arange(len(self.keys))
+            rows = np.fromiter((self._row(key, first, row_of) for key in keys), np.int64)
+            chosen = Strings.of(map(self.keys.at, rows.tolist()))
+            positions = {name: places[rows] for name, places in self.positions.items()}
+        if not len(rows):
+            raise UsageError(f"{first.path}: keys is empty")
+        return SampleTable(self.sources, chosen, positions, self.is_plain)
+
+    def _row(self, key: str | int, first: Source, row_of: Array) -> int:
+        row = self.keys.find(key) if isinstance(key, str) else range(len(self.keys))[key]
+        if row is None and (row := int(row_of[first.position(key)])) < 0:
+            raise Error(f"{first.path}: {key!r} is not a sample's id; they look like {self.keys[0]!r}")
+        return row
+
+    def _check_pairs(self, *, every_item: bool) -> None:
+        # A list or a subset chooses among the other fields' items. Folders have to agree.
+        every_item = every_item and os.path.isdir(next(iter(self.sources.values())).path)
+        for name, positions in (self.positions or {}).items():
+            source = self.sources[name]
+            if len(lacking := np.flatnonzero(positions < 0)):
+                raise Error(
+                    f"{source.path}: the field {name!r} has no item for {self.keys[int(lacking[0])]!r} "
+                    f"({len(lacking):,} of {len(self.keys):,} are missing); its keys look like "
+                    f"{source.catalog.keys[0]!r}"
+                )
+            if every_item and len(spare := np.setdiff1d(np.arange(source.count), positions)):
+                raise Error(
+                    f"{source.path}: {source.catalog.keys[int(spare[0])]!r} of the field {name!r} has no partner "
+                    f"({len(spare):,} in all); choose the samples with keys= if that is meant"
+                )
+
+    def items(self, name: str, rows: list[int]) -> list[int]:
+        return rows if self.positions is None else self.positions[name][rows].tolist()  # type: ignore[no-any-return]
+
+    def labels(self, label: str | Mapping[str, Any] | Sequence[Any] | Array) -> Array:
+        """Return a label for each sample."""
+        if isinstance(label, Mapping):
+            if (unknown := next((key for key in self.keys if key not in label), None)) is not None:
+                raise Error(f"label has no entry for {unknown!r}")
+            return _compact([label[key] for key in self.keys])
+        if isinstance(label, str):
+            name, column = self._column(label)
+        else:
+            name, column = next(iter(self.sources)), _compact(label)
+            if len(column) == len(self.keys) != self.sources[name].count:
+                return column
+            if len(column) != self.sources[name].count:
+                raise UsageError(f"label has {len(column):,} entries for {self.sources[name].count:,} items")
+        return column if self.positions is None else column[self.positions[name]]
+
+    def _column(self, label: str) -> tuple[str, Array]:
+        for name, source in self.sources.items():
+            try:
+                return name, source.catalog.labels[label]
+            except KeyError:
+                continue
+        known = [column for source in self.sources.values() for column in source.catalog.labels]
+        path = next(iter(self.sources.values())).path
+        raise Error(
+            f"{path}: has no label column {label!r}; it has {known or 'none (they come from a file list)'}"
+        )
+
+
+def _compact(values: Any) -> Array:
+    column = np.asarray(values)
+    return column.astype(np.dtypes.StringDType()) if column.dtype.kind == "U" else column
+
+
+def by_field(
+    setting: Any, names: Iterable[str], default: Any, what: str, parse: Callable[[Any], Any]
+) -> dict[str, Any]:
+    """Spread one setting over all fields, or complete a dict of settings with the default."""
+    names = list(names)
+    if not isinstance(setting, Mapping):
+        return dict.fromkeys(names, parse(setting))
+    if unknown := setting.keys() - set(names):
+        raise UsageError(f"{what} names the field {min(unknown)!r}; the fields are {names}")
+    return {name: parse(setting.get(name, default)) for name in names}

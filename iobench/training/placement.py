@@ -1,0 +1,115 @@
+"""Where each field of a sample is cropped, and what fills the part that overhangs the item."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from iobench.crops import Lengths, clip
+from iobench.errors import Error
+from iobench.items import Array, Box, DType, Region, Shape, shift, spell_out
+
+Picker: TypeAlias = Callable[[str, Shape, np.random.Generator], Region]
+Pad: TypeAlias = float | Literal["wrap"] | None
+
+# Features lose a few frames to their window, so fields at different rates never end quite together.
+_SLACK_STEPS = 8
+
+
+def place_together(
+    lengths: Sequence[Lengths], shapes: Sequence[Shape], fractions: Sequence[float]
+) -> list[Box]:
+    """Crop several fields at one place. A field with a longer crop is taken to have a higher rate."""
+    boxes = [[slice(0, size) for size in shape] for shape in shapes]
+    cropped = [[axis for axis, length in enumerate(field) if length][::-1] for field in lengths]
+    for turn in range(max(map(len, cropped))):
+        members = [
+            (box, axes[turn], field[axes[turn]] or 0, shape[axes[turn]])
+            for box, axes, field, shape in zip(boxes, cropped, lengths, shapes)
+            if turn < len(axes)
+        ]
+        unit, coarse_size = min((length, size) for _, _, length, size in members)
+        for _, _, length, size in members:
+            if abs(size * unit / length - coarse_size) > (0 if length == unit else _SLACK_STEPS):
+                raise Error(
+                    f"fields with the shapes {list(shapes)} cannot be cropped at the same place; leave a field "
+                    "out of a crop dict to take it whole, or give it a callable"
+                )
+        room = max(0, min((size - length) * unit // length for _, _, length, size in members))
+        step = int(fractions[-1 - turn] * (room + 1))
+        for box, axis, length, _ in members:
+            box[axis] = slice(step * length // unit, step * length // unit + length)
+    return [tuple(box) for box in boxes]
+
+
+def picked_boxes(region: Region, shapes: Sequence[Shape]) -> list[Box]:
+    """Apply a callable's region, chosen for the first shape, to the last axes of each shape."""
+    first = shapes[0]
+    parts = spell_out(
+        region if isinstance(region, tuple) else (... if region is None else region,), len(first)
+    )
+    if not all(isinstance(part, slice) and part.step in (None, 1) for part in parts):
+        raise Error(f"a crop callable returns slices without steps, not {region!r}")
+    boxes = []
+    for shape in shapes:
+        box = [slice(0, size) for size in shape]
+        for axis, part in enumerate(parts, -len(first)):
+            if part == slice(None):
+                continue
+            if axis < -len(shape) or shape[axis] != first[axis]:
+                raise Error(f"fields with the shapes {list(shapes)} cannot be cropped at the same place")
+            box[axis] = _overhanging(part, first[axis])
+        boxes.append(tuple(box))
+    return boxes
+
+
+def _overhanging(part: slice, size: int) -> slice:
+    """`-8:24` reaches over the border. `-8:` and `:-8` count from the end, as in numpy."""
+    if part.stop is None or part.stop < 0:
+        start, stop, _ = part.indices(size)
+    else:
+        start, stop = operator.index(part.start or 0), operator.index(part.stop)
+    return slice(start, max(start, stop))
+
+
+def overhangs(box: Box, shape: Shape) -> bool:
+    for axis, size in zip(box, shape):  # noqa: SIM110 (a generator costs more, once for every sample)
+        if axis.stop > size or axis.start < 0:
+            return True
+    return False
+
+
+def pad_value(pad: Any, dtype: DType) -> Any:
+    with np.errstate(all="ignore"):
+        value = np.asarray(pad).astype(dtype)
+    if dtype.kind in "biu" and value != pad:
+        raise Error(f"its dtype {dtype} cannot hold the pad value {pad}")
+    return value
+
+
+def padded_read(box: Box, shape: Shape, pad: Pad, out: Array) -> tuple[Box, Array, Callable[[], None] | None]:
+    """Return the box to read, the array to read it into, and what then remains to be done to `out`."""
+    if pad is None:
+        wanted = ", ".join(f"{axis.start}:{axis.stop}" for axis in box)
+        raise Error(f"the crop [{wanted}] does not fit its shape {shape}, and pad is None")
+    if pad != "wrap":
+        out[...] = pad_value(pad, out.dtype)
+        inside = clip(box, shape)
+        is_outside = any(axis.start == axis.stop for axis in inside)
+        return inside, out[:0] if is_outside else out[shift(inside, box)], None
+    if 0 in shape:
+        raise Error("is empty, so it cannot be wrapped")
+    wrapping = [
+        axis for axis, (part, size) in enumerate(zip(box, shape)) if part.start < 0 or part.stop > size
+    ]
+    source = tuple(slice(0, shape[axis]) if axis in wrapping else part for axis, part in enumerate(box))
+    block = np.empty([part.stop - part.start for part in source], out.dtype)
+
+    def wrap() -> None:
+        wrapped = block
+        for axis in wrapping:
+            wrapped = wrapped.take(np.arange(box[axis].start, box[axis].stop) % shape[axis], axis)
+        out[...] = wrapped
+
+    return source, block, wrap
