@@ -19,7 +19,8 @@ from iobench.harness.rounds import Rounds
 from iobench.harness.scratch import choose_scratch, scratch_folder
 from iobench.harness.workload import Flags
 from iobench.reader import Reader, source_of
-from iobench.results import Caveat, CaveatKind, Measurements, Result, Sampler
+from iobench.report.display import Report
+from iobench.results import Caveat, CaveatKind, Measurements, Sampler
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.system.cache import can_evict
 from iobench.system.signals import exiting_on_sigterm
@@ -52,7 +53,7 @@ def run(
     steady: bool = False,
     progress: Callable[[str, float, float], None] | None = None,
     **options: Unpack[SourceArguments],
-) -> Result:
+) -> Report:
     """Measure how a dataset loads and what would load it faster. The arguments are `iobench run`'s flags."""
     started_s, budget_s = time.perf_counter(), parse_seconds(budget)
     flags = Flags(
@@ -98,7 +99,8 @@ def run(
             if steady:
                 study.settle()
             study.add_caveats(had_scratch=folder is not None)
-    return conclude(study.measurements().model_copy(update={"duration_s": time.perf_counter() - started_s}))
+    measured = study.measurements().model_copy(update={"duration_s": time.perf_counter() - started_s})
+    return Report.of(conclude(measured))
 
 
 class _Study:

@@ -1,21 +1,32 @@
 """The `iobench` command. Each module parses one subcommand, calls the library and prints."""
 
+import os
+import re
+import signal
 import sys
 import warnings
 from typing import Annotated, Any
 
 import typer
 
-from iobench.cli import convert, run, verify
+from iobench.cli import compare, convert, demo, inspect, report, run, synth, verify
 from iobench.cli.console import say
+from iobench.cli.outputs import OptionalFiles
 from iobench.errors import Error, UsageError
 from iobench.version import __version__
 
+_INTERRUPTED = 128 + signal.SIGINT
+
 app = typer.Typer(
-    add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (run, convert, verify):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+for module in (run, inspect, convert, verify, report, compare, synth, demo):
+    parser = OptionalFiles if module in (run, report, demo) else None
+    app.command(module.__name__.rpartition(".")[2], cls=parser)(module.command)
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -37,14 +48,35 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     say(f"warning: {message}")
 
 
-def main() -> None:
+def _run() -> int | str | None:
     from iobench.system.signals import exiting_on_sigterm
 
-    warnings.showwarning = _show_warning
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         with exiting_on_sigterm():
             app(prog_name="iobench")
+    except SystemExit as leaving:
+        sys.stdout.flush()  # a failure here can still be reported; at exit it would be a traceback
+        return leaving.code
+    return 0
+
+
+def main() -> None:
+    warnings.showwarning = _show_warning
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        status = _run()
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
     except Error as error:
-        say(f"iobench: {error}")
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        # A closing sentence of advice keeps its own line. Any other line break is part of a name.
+        for line in re.split(r"\n(?=[A-Z][^\n/]*\.$)", f"iobench: {error}"):
+            say(line)
+        status = 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            say(f"iobench: {error}")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # what is left in the buffer has nowhere to go
+        status = 1
+    if status == _INTERRUPTED:
+        say("iobench: interrupted")
+    sys.exit(status)

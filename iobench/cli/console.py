@@ -1,19 +1,25 @@
-"""Progress and messages, which go to stderr."""
+"""Printing. Results go to stdout, progress and messages to stderr, and control characters to neither."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+from iobench.report.escaping import printable
+
 _BYTE_STAGES = ("writing", "verifying")
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n", flush=True)
 
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
-    """Yield a function of an activity, the work done and the total. Piped, it prints a line for each stage."""
+    """Yield a function of an activity, the work done and the total. Piped, it prints each stage."""
     from rich import progress
     from rich.console import Console
     from rich.table import Column
@@ -46,7 +52,7 @@ def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
         last_stage, last_done = stage, done
         speed = bar.tasks[0].speed if stage in _BYTE_STAGES else None
         rate = f"{format_bytes(speed)}/s" if speed else ""
-        bar.update(task, description=activity, completed=done, total=total, rate=rate)
+        bar.update(task, description=printable(activity), completed=done, total=total, rate=rate)
 
     with bar:
         yield update

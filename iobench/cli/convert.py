@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from iobench.cli import flags
-from iobench.cli.console import progress_bar, say
+from iobench.cli.console import progress_bar, say, show
 from iobench.cli.flags import text
 
 
@@ -14,7 +14,7 @@ class _Notes(logging.Handler):
 
 
 def command(
-    src: Annotated[str, typer.Argument(help="A file, container, folder or file list.")],
+    src: flags.Source,
     dst: Annotated[str, typer.Argument(help="Where the result goes. It must not exist.")],
     to: Annotated[
         str | None,
@@ -62,12 +62,12 @@ def command(
     figures = f"{format_bytes(done.size_bytes)} in {done.files:,} file{'s' * (done.files != 1)}"
     items, duration = f"{done.items:,} array{'s' * (done.items != 1)}", format_seconds(done.duration_s)
     if dry_run:
-        print(f"Would convert {items} to {done.destination} ({done.layout}).")
-        print(f"That is about {figures}, and takes about {duration}.", *done.notes, sep="\n")
+        show(f"Would convert {items} to {done.destination} ({done.layout}).")
+        show(f"That is about {figures}, and takes about {duration}.", *done.notes)
         return
-    print(f"Converted {items} to {done.destination} ({done.layout}).")
-    print(f"{figures}, written and verified in {duration}.")
+    show(f"Converted {items} to {done.destination} ({done.layout}).")
+    show(f"{figures}, written and verified in {duration}.")
     if cast or sample_rate or mono:
-        print(f"The largest error is {done.largest_error:.3g}; {done.clipped_values:,} values were clipped.")
+        show(f"The largest error is {done.largest_error:.3g}; {done.clipped_values:,} values were clipped.")
     for error in done.skipped.values():
-        print(f"Left out: {error}")
+        show(f"Left out: {error}")

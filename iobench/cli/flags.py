@@ -21,3 +21,13 @@ Crop = Annotated[
     str | None, text("What one sample reads: 2s, or 96,128,128 (':' takes an axis whole).", "CROP")
 ]
 Jobs = Annotated[int | None, text("The number of processes. Default: one for each CPU.", "N")]
+Source = Annotated[str, typer.Argument(help="A file, container, folder or file list.")]
+Budget = Annotated[str, typer.Option(help="How long to measure.", metavar="TIME")]
+Verbose = Annotated[
+    bool,
+    typer.Option("--verbose", "-v", help="Add latencies, bytes, CPU, all workers, caveats and the machine."),
+]
+Json = Annotated[str | None, text("Write the whole result, for report and compare.", "[FILE]")]
+Html = Annotated[str | None, text("Write a self-contained page with charts.", "[FILE]")]
+Markdown = Annotated[str | None, text("Write a block to share, free of paths and names.", "[FILE]")]
+Csv = Annotated[str | None, text("Write the trials. Without FILE, these four print.", "[FILE]")]

@@ -5,10 +5,11 @@ import typer
 from iobench.cli import flags
 from iobench.cli.console import progress_bar
 from iobench.cli.flags import text
+from iobench.cli.outputs import Outputs
 
 
 def command(
-    path: Annotated[str, typer.Argument(help="A file, container, folder or file list.")],
+    path: flags.Source,
     crop: flags.Crop = None,
     batch_size: Annotated[int | None, text("Samples in a batch, for each GPU.", "N")] = None,
     workers: Annotated[
@@ -26,7 +27,7 @@ def command(
     memory: Annotated[
         str | None, text("Memory that is free for caching, such as 64G. Default: here.", "SIZE")
     ] = None,
-    budget: Annotated[str, typer.Option(help="How long to measure.", metavar="TIME")] = "60s",
+    budget: flags.Budget = "60s",
     scratch: Annotated[str | None, text("Where trial conversions go (up to 2.5 GB).", "DIR")] = None,
     evict: Annotated[
         bool, typer.Option(help="Evict the sampled files from the cache for cold trials.")
@@ -34,7 +35,11 @@ def command(
     steady: Annotated[
         bool, typer.Option("--steady", help="Also read the whole dataset until throughput settles.")
     ] = False,
-    json: Annotated[str | None, text("Write the result here.", "FILE")] = None,
+    verbose: flags.Verbose = False,
+    json: flags.Json = None,
+    html: flags.Html = None,
+    markdown: flags.Markdown = None,
+    csv: flags.Csv = None,
     pattern: flags.Pattern = None,
     root: flags.Root = None,
     column: flags.Column = None,
@@ -46,11 +51,9 @@ def command(
 ) -> None:
     """Measure how a dataset loads, and get the cheapest fix."""
     arguments = dict(locals())
+    outputs = Outputs.take(arguments, path)
     from iobench.study import run
 
-    del arguments["json"]
     with progress_bar() as progress:
         result = run(progress=progress, **arguments)
-    if json:
-        result.save(json)
-    print(result.verdict)
+    outputs.write(result)

@@ -3,8 +3,7 @@ from typing import Annotated
 import typer
 
 from iobench.cli import flags
-from iobench.cli.console import progress_bar
-from iobench.errors import Error
+from iobench.cli.console import progress_bar, say, show
 
 
 def command(
@@ -28,8 +27,10 @@ def command(
         with progress_bar() as progress:
             verified = verify(progress=progress, **arguments)
     except VerificationError as error:
-        raise Error(error.describe()) from None
+        for line in f"iobench: {error.describe()}".split("\n"):
+            say(line)
+        raise typer.Exit(1) from None
     against = "the source" if dst else "its stored checksums"
-    print(f"{dst or src} matches {against}: {verified.items:,} array{'s' * (verified.items != 1)}.")
+    show(f"{dst or src} matches {against}: {verified.items:,} array{'s' * (verified.items != 1)}.")
     for note in verified.notes:
-        print(note)
+        show(note)

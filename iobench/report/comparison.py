@@ -1,0 +1,128 @@
+"""What changed between two results, beyond the noise of their rounds."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from iobench.intervals import Estimate, typical
+from iobench.report import selection, wording
+from iobench.report.escaping import printable
+from iobench.results import Record, Result, Trial
+from iobench.units import format_number
+
+LEAST_ROUNDS = 3
+# A result has some twenty trials: at 90%, two would seem to change in every comparison.
+_CONFIDENCE = 0.99
+_TRIMMED = 0.2
+# Free memory moves between any two runs.
+_MEMORY_TOLERANCE = 0.2
+_DATASET_FIELDS = ("items", "size_bytes", "formats", "dtypes", "typical_shape", "chunks")
+
+
+@dataclass(frozen=True)
+class Difference:
+    before: Trial
+    after: Trial
+    ratio: Estimate | None
+    """After over before; `None` with too few rounds to know the noise."""
+
+    @property
+    def is_change(self) -> bool:
+        return self.ratio is not None and not self.ratio.low <= 1 <= self.ratio.high
+
+    def __str__(self) -> str:
+        after = self.after
+        name = printable(f"{wording.setup(after.contender, after.workers)}, {wording.cache(after)}")
+        rates = (
+            f"{format_number(self.before.samples_per_s)} -> {format_number(after.samples_per_s)} samples/s"
+        )
+        ratio = ", {:.2f}x ({:.2f}-{:.2f})".format(*self.ratio) if self.ratio else ""
+        return f"{name}\n    {rates}{ratio}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: list[Difference]
+    warnings: list[str]
+    broken: list[str]
+    """The contenders that ran before and were dropped after."""
+    unmatched: int
+
+    def failures(self, least_ratio: float) -> list[str]:
+        """Why a guard fails. One that can judge nothing must not pass."""
+        slower = sum(d.is_change and d.ratio.value < least_ratio for d in self.differences if d.ratio)
+        reasons = [f"{name} no longer runs" for name in self.broken]
+        if slower:
+            reasons.append(f"{wording.count(slower, 'trial')} fell below {least_ratio:g}x, beyond the noise")
+        if not any(difference.ratio for difference in self.differences):
+            reasons.append(f"no trial has {LEAST_ROUNDS} rounds in both results, so nothing can be judged")
+        return reasons
+
+    def text(self, *, verbose: bool = False) -> str:
+        judged = [(d, d.ratio.value) for d in self.differences if d.ratio]
+        changed = {
+            "Slower": [d for d, ratio in judged if d.is_change and ratio < 1],
+            "Faster": [d for d, ratio in judged if d.is_change and ratio > 1],
+        }
+        others = {
+            "Within the noise": [d for d, _ in judged if not d.is_change],
+            "Too few rounds to judge": [d for d in self.differences if not d.ratio],
+        }
+        lines = [f"No longer runs: {printable(name)}" for name in self.broken]
+        if judged and not any(changed.values()):
+            lines.append("No speed changed beyond the noise.")
+        for title, group in (changed | others).items():
+            if group:
+                lines.append(f"{title}: {wording.count(len(group), 'trial')}")
+                lines += [f"  {difference}" for difference in group if verbose or title in changed]
+        if self.unmatched:
+            lines.append(f"In one result only: {wording.count(self.unmatched, 'trial')}")
+        return "\n".join(lines) or "Neither result has a trial with a figure."
+
+
+def _ratio(before: Trial, after: Trial) -> Estimate | None:
+    """Rounds of two runs are not paired, so this is Yuen's test of trimmed means, on logarithms."""
+    old, new = ([r.samples / r.seconds for r in trial.repeats if r.samples] for trial in (before, after))
+    if min(len(old), len(new)) < LEAST_ROUNDS:
+        return None
+    value = typical(new) / typical(old)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        test = stats.ttest_ind(np.log(new), np.log(old), equal_var=False, trim=_TRIMMED)
+        low, high = np.exp(test.confidence_interval(_CONFIDENCE)).tolist()
+    return Estimate(value, value, value) if math.isnan(low) else Estimate(value, low, high)
+
+
+def _differing(before: Record, after: Record, names: tuple[str, ...] | None = None) -> Iterator[str]:
+    for name in names or type(before).model_fields:
+        old, new = getattr(before, name), getattr(after, name)
+        if name == "versions":
+            yield from (
+                f"{key} {old[key]} -> {new[key]}" for key in old if old[key] != new.get(key, old[key])
+            )
+        elif name.endswith("memory_bytes") and math.isclose(old or 0, new or 0, rel_tol=_MEMORY_TOLERANCE):
+            continue
+        elif old != new and name != "assumed":
+            yield f"{name} {old} -> {new}"
+
+
+def compare(before: Result, after: Result) -> Comparison:
+    old, new = (
+        {(t.contender, t.workers, t.cache): t for t in selection.trials_of(result) if selection.has_figure(t)}
+        for result in (before, after)
+    )
+    differences = [Difference(old[key], new[key], _ratio(old[key], new[key])) for key in old if key in new]
+    unlike = {
+        "workloads": _differing(before.workload, after.workload),
+        "datasets": _differing(before.dataset, after.dataset, _DATASET_FIELDS),
+        "machines": _differing(before.machine, after.machine),
+    }
+    doubts = [f"the {what} differ: {text}" for what, parts in unlike.items() if (text := ", ".join(parts))]
+    if any(selection.is_unverified(d.before) != selection.is_unverified(d.after) for d in differences):
+        doubts.append("some cold trials are verified in one result only")
+    ran = {name for name, _, _ in old}
+    broken = [contender.name for contender in after.contenders if contender.dropped and contender.name in ran]
+    return Comparison(differences, doubts, broken, len(old.keys() ^ new.keys()))

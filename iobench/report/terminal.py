@@ -1,0 +1,203 @@
+"""A result in 80 columns. Prose is wrapped here; code is left whole, so that it can be pasted."""
+
+import itertools
+import math
+import textwrap
+
+from rich.text import Text
+
+from iobench.report import selection, wording
+from iobench.report.escaping import printable
+from iobench.report.selection import Row, Series
+from iobench.results import Result
+from iobench.units import format_bytes, format_number, format_seconds
+
+WIDTH = 80
+_BAR_WIDTH = 12
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+_COLOURS = {"cold": "blue", "warm": "yellow"}
+ASCII_BARS = str.maketrans("█▉▊▋▌▍▎▏", "####||||")
+
+
+def render(result: Result, *, verbose: bool = False) -> Text:
+    rows = selection.rows(result, every_count=verbose)
+    sections = [
+        *_answers(result),
+        _changes(result),
+        _workload(result),
+        _table(result, rows),
+        _curve(result, verbose),
+        *(_detail(result, rows) if verbose else []),
+        _notes(result, verbose),
+    ]
+    return Text("\n\n").join(Text("\n").join(lines) for lines in sections if lines)
+
+
+def _prose(text: str, lead: str = "", *, indent: int = 0, style: str = "") -> list[Text]:
+    whole = printable(f"{lead} {text}".strip())
+    wrapped = textwrap.wrap(whole, WIDTH, subsequent_indent=" " * indent, break_on_hyphens=False)
+    lines = [Text(line, style) for line in wrapped]
+    if lead:
+        lines[0].stylize("bold", 0, len(lead))
+    return lines
+
+
+def _answers(result: Result) -> list[list[Text]]:
+    verdict, (problem, why, what_next) = result.verdict, wording.QUESTIONS
+    steps = []
+    for number, step in enumerate(verdict.steps, 1):
+        lines = _prose(f"{step.title}: {wording.gain(step)}", f"{number}.", indent=3)
+        lines += [Text(snippet.text, "cyan") for snippet in wording.snippets(step)]
+        steps.append(lines + _prose(" ".join(step.details), style="dim"))
+    if len(steps) > 1:
+        opening = _prose("Cheapest first; each gain is over the step before.", what_next)
+    else:
+        opening = _prose("" if steps else wording.no_step(result), what_next)
+    return [
+        _prose(verdict.headline, problem) + _prose(verdict.reason, why),
+        opening + (steps[0] if steps else []),
+        *steps[1:],
+    ]
+
+
+def _changes(result: Result) -> list[Text]:
+    lines = [
+        Text(f"  {what:<17}{before:>9}" + (f"  ->  {after}" if after else ""))
+        for what, before, after in wording.changes(result)
+    ]
+    return lines and _prose("", wording.changes_basis(result)) + lines
+
+
+def _workload(result: Result) -> list[Text]:
+    lines = [Text.assemble(("Data     ", "bold"), printable(result.dataset.path))]
+    lines += _fact("", wording.dataset(result))
+    for title, text in wording.workload(result.workload):
+        lines += _fact(title, text)
+    return lines
+
+
+def _fact(title: str, text: str) -> list[Text]:
+    lines = textwrap.wrap(printable(text), WIDTH - 9)
+    return [Text.assemble((f"{'' if n else title:<9}", "bold"), line) for n, line in enumerate(lines)]
+
+
+def _bar(share: float, width: int = _BAR_WIDTH) -> str:
+    if share > 1:
+        return "█" * (width - 1) + ">"
+    whole, rest = divmod(max(1, round(share * width * 8)), 8)
+    return ("█" * whole + _EIGHTHS[rest].strip()).ljust(width)
+
+
+def _table(result: Result, rows: list[Row]) -> list[Text]:
+    trials = [trial for row in rows for trial in row.trials]
+    contending = (t for row in rows if row.contender.role != "ceiling" for t in row.trials)
+    most = max((trial.samples_per_s for trial in contending if selection.has_figure(trial)), default=1)
+    rate_width = max([15, *(len(wording.rate(trial)) for trial in trials)])
+    name_width = WIDTH - rate_width - _BAR_WIDTH - 19
+    rates_title = "samples/s (90% interval)".ljust(_BAR_WIDTH + rate_width + 2)
+    title = f"{'Measured on a sample':<{name_width}} wk      {rates_title}"
+    lines = [Text(f"{title} on disk", "bold")] if rows else []
+    for row in rows:
+        name = printable(row.contender.name) + (f" [{row.mark.replace(' ', '_')}]" if row.mark else "")
+        names = [
+            line.replace("[step_", "[step ")
+            for line in textwrap.wrap(name, name_width, subsequent_indent=" ")
+        ]
+        size = format_bytes(row.contender.size_bytes) if row.contender.size_bytes else ""
+        for number, (part, trial) in enumerate(itertools.zip_longest(names, row.trials)):
+            line = Text.assemble((f"{part or '':<{name_width}}", "bold" if row.mark else ""))
+            if trial:
+                bar = _bar(trial.samples_per_s / most) if selection.has_figure(trial) else ""
+                doubt = "?" if selection.is_unverified(trial) else ""
+                line.append(f"{'' if number else row.workers:>3} {trial.cache + doubt:<5}")
+                line.append(f"{bar:<{_BAR_WIDTH}}", _COLOURS[trial.cache])
+                line.append(f" {wording.rate(trial):<{rate_width}}{'' if number else size:>9}")
+            line.rstrip()
+            lines.append(line)
+    legend = "wk: workers. " * bool(rows) + "cold?: unverified. " * any(map(selection.is_unverified, trials))
+    lines += _prose(legend + wording.cold_status(result))
+    return lines + [line for text in wording.dropped(result) for line in _prose(text, indent=2)]
+
+
+def _forecast_at(series: Series, size_bytes: int) -> float | None:
+    for left, right in itertools.pairwise(series.forecast):
+        if 0 < left.dataset_bytes <= size_bytes <= right.dataset_bytes > left.dataset_bytes:
+            along = math.log(size_bytes / left.dataset_bytes, right.dataset_bytes / left.dataset_bytes)
+            return left.samples_per_s * math.pow(right.samples_per_s / left.samples_per_s, along)
+    return None
+
+
+def _curve(result: Result, verbose: bool) -> list[Text]:
+    every = selection.series(result)
+    lines = _forecasts(result, [series for series in every if series.forecast])
+    for series in every:
+        doubtful = any(
+            selection.is_unverified(trial) for trial in result.trials if trial.contender == series.contender
+        )
+        points = [
+            f"{format_number(point.samples_per_s)}/s {point.cache}"
+            f"{' (unverified)' * (doubtful and point.cache == 'cold')} at {format_bytes(point.dataset_bytes)}"
+            for point in series.measured
+            if verbose or point.cache == "steady"
+        ]
+        if points:
+            name = wording.setup(series.contender, series.workers)
+            lines += _prose(f"Measured for {name}: {', '.join(points)}.", indent=2)
+    return lines
+
+
+def _forecasts(result: Result, forecasts: list[Series]) -> list[Text]:
+    if not forecasts:
+        return []
+    shown = forecasts[:1] + forecasts[1:][-1:]
+    own_bytes, memory_bytes = result.dataset.size_bytes, result.workload.memory_bytes
+    notes = {memory_bytes: "< the cache is full", own_bytes: "< your dataset"}
+    others = (own_bytes // 10 + 1, own_bytes * 10, memory_bytes * 3 // 2)
+    apart = [size for size in others if not any(math.isclose(size, noted, rel_tol=0.2) for noted in notes)]
+    sizes = sorted({*notes, *apart})
+    table = {size: [_forecast_at(series, size) for series in shown] for size in sizes}
+    table = {size: rates for size, rates in table.items() if any(rates)}
+    if not table:
+        return []
+    most = max(rate or 0 for rates in table.values() for rate in rates)
+    titles = (s.mark or f"{printable(s.contender)[:12]}, {s.workers} wk" for s in shown)
+    lines = _prose("", "Forecast samples/s as the dataset grows")
+    lines.append(Text((" " * 12 + "".join(f"{title:<24}" for title in titles)).rstrip()))
+    for size_bytes, rates in table.items():
+        line = Text(f"{format_bytes(size_bytes):>10}  ")
+        for rate in rates:
+            line.append(_bar(rate / most) if rate else " " * _BAR_WIDTH, "dim")
+            line.append(f" ~{format_number(rate):<10}" if rate else " " * 12)
+        line.append(notes.get(size_bytes, ""))
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def _detail(result: Result, rows: list[Row]) -> list[list[Text]]:
+    def cells(first: str, others: list[str] | tuple[str, ...]) -> str:
+        return f"{first:<19}" + "".join(f"{cell:>10}" for cell in others)
+
+    costs = [Text(cells("Costs", wording.COST_TITLES), "bold")]
+    for row in rows:
+        costs += _prose(wording.setup(row.contender.name, row.workers), indent=1)
+        costs += [Text(cells(f"  {wording.cache(trial)}", wording.costs(trial))) for trial in row.trials]
+    facts = result.dataset
+    run = f"{format_seconds(result.duration_s)}, on {wording.count(facts.sample_items, 'item')}"
+    return [
+        costs + _prose(wording.COST_LEGEND) if rows else [],
+        [line for text in wording.emulations(result) for line in _prose(text, "Emulated:", indent=2)],
+        _fact("Machine", wording.machine(result))
+        + _fact("Versions", wording.versions(result))
+        + _fact("Run", f"{run} ({format_bytes(facts.sample_bytes)})"),
+    ]
+
+
+def _notes(result: Result, verbose: bool) -> list[Text]:
+    caveats = wording.caveats(result, in_full=verbose)
+    lines = [line for text in (*result.verdict.remarks, *caveats) for line in _prose(text, "-", indent=2)]
+    if not verbose:
+        hidden = len(wording.caveats(result, in_full=True)) - len(caveats)
+        more = f", the machine and {wording.count(hidden, 'caveat')}" if hidden else " and the machine"
+        lines += _prose(f"--verbose adds latencies, bytes, CPU, all workers{more}.", style="dim")
+    return lines
