@@ -40,16 +40,18 @@ def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
         disable=not console.is_terminal,
     )
     task = bar.add_task("", rate="")
-    last_stage, last_done = "", 0.0
+    stages: set[str] = set()
+    last_done = 0.0
 
     def update(activity: str, done: float, total: float) -> None:
-        nonlocal last_stage, last_done
+        nonlocal last_done
         stage = activity.partition(":")[0]
-        if stage != last_stage and not console.is_terminal:
+        if stage not in stages and not console.is_terminal:
             say(f"{stage} ...")
         if done < last_done:
             bar.reset(task)
-        last_stage, last_done = stage, done
+        stages.add(stage)
+        last_done = done
         speed = bar.tasks[0].speed if stage in _BYTE_STAGES else None
         rate = f"{format_bytes(speed)}/s" if speed else ""
         bar.update(task, description=printable(activity), completed=done, total=total, rate=rate)

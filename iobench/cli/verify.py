@@ -19,7 +19,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
 ) -> None:
-    """Compare a conversion with its source, or check it against its stored checksums."""
+    """Check a conversion against its source, or its checksums."""
     arguments = dict(locals())
     from iobench.conversion import VerificationError, verify
 

@@ -1,4 +1,4 @@
-"""The charts of the HTML page, as inline SVG. They are narrow, so that their text stays legible on a phone."""
+"""The charts of the HTML page, as inline SVG. They are narrow, so that a phone can show them legibly."""
 
 import io
 import re

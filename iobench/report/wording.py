@@ -135,7 +135,7 @@ def cold_status(result: Result) -> str:
         "unverified": "unverified (evicted, but no read from a device was counted)",
         "failed": "failed (the data stayed cached, so there is no figure)",
     }
-    counts = (f"{checks.count(check)} {text}" for check, text in meanings.items() if check in checks)  # type: ignore[arg-type]
+    counts = (f"{checks.count(check)} {text}" for check, text in meanings.items() if check in checks)
     return f"Cold trials: {'; '.join(counts)}."
 
 
