@@ -51,7 +51,7 @@ def _facts(summary: "Summary") -> Iterator[tuple[str, str]]:
             f"{format_seconds(min(seconds))} to {format_seconds(max(seconds))}, {about}{total} in all",
         )
     layouts = {
-        f"{shape(chunks) if chunks else 'none'}{f', {codec}' if codec else ''}": number
+        f"{shape(chunks) if chunks else 'unchunked'}{f' {codec}' if codec else ''}": number
         for (chunks, codec), number in summary.layouts.items()
     }
     seen = summary.layouts.total()
