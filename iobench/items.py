@@ -1,5 +1,6 @@
 """What an item is, and how a region of it is spelled."""
 
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -38,13 +39,18 @@ class Info(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def array_info(shape: Sequence[int], dtype: DType) -> Info:
-    """Check what a header claims. Raises `ValueError`, for the caller to name the file."""
+@functools.lru_cache(maxsize=256)
+def _native(dtype: DType) -> DType:
     if dtype.hasobject:
         raise ValueError("holds strings or Python objects, not numbers (pickled data is never loaded)")
     if dtype.kind not in "biufc":
         raise ValueError(f"holds {'records' if dtype.names else 'text or dates'} ({dtype}), not numbers")
-    info = Info(tuple(map(int, shape)), np.dtype(dtype.newbyteorder("=").name))
+    return np.dtype(dtype.newbyteorder("=").name)
+
+
+def array_info(shape: Sequence[int], dtype: DType) -> Info:
+    """Check what a header claims. Raises `ValueError`, for the caller to name the file."""
+    info = Info(tuple(map(int, shape)), _native(dtype))
     if min(info.shape, default=0) < 0 or max((info.size_bytes, *info.shape)) > MAX_ITEM_BYTES:
         raise ValueError(f"claims the shape {info.shape}; the limit for one item is 256 TiB")
     return info

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, SupportsIndex, TypeAlias, Unpack
+from typing import Any, SupportsIndex, TypeAlias, Unpack, cast
 
 import numpy as np
 
@@ -53,10 +53,11 @@ class Reader:
         """Return an item or a region of it, as a new native-endian, C-ordered array."""
         return self.read_batch([(item, region)])[0]
 
-    def read_batch(self, requests: Iterable[tuple[Item, Region]]) -> list[Array]:
+    def read_batch(self, requests: Iterable[tuple[Item, Region]]) -> Sequence[Array]:
         """Read `(item, region)` pairs, with all their byte ranges planned together. This is the fast path."""
         try:
-            items, regions = tuple(zip(*requests, strict=True)) or ((), ())
+            pairs = list(requests)
+            items, regions = [item for item, _ in pairs], [region for _, region in pairs]
         except (TypeError, ValueError):
             raise UsageError(
                 "read_batch takes (item, region) pairs; a region of None is the whole item"
@@ -66,10 +67,12 @@ class Reader:
         except FileChangedError:  # its header is read afresh
             return self._read(items, regions)
 
-    def _read(self, items: Sequence[Any], regions: Sequence[Any]) -> list[Array]:
+    def _read(self, items: Sequence[Any], regions: Sequence[Any]) -> Sequence[Array]:
         source = self._source
         if len(items) >= _GATHER_FROM and (gathered := self._gather(items, regions)) is not None:
-            return list(gathered) if gathered.ndim > 1 else [row.reshape(()) for row in gathered[:, None]]
+            if gathered.ndim == 1:
+                return [row.reshape(()) for row in gathered[:, None]]
+            return cast(Sequence[Array], gathered)  # making a view of each row would cost as much as the copy
         count = source.count
         positions = [
             item if type(item) is int and 0 <= item < count else source.position(item) for item in items

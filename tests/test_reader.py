@@ -158,3 +158,12 @@ def test_options_that_do_not_describe_the_file_are_refused(tmp_path, options, ca
     VALUES.tofile(tmp_path / "a.bin")
     with pytest.raises(iobench.Error, match=cause):
         iobench.open(tmp_path / "a.bin", **options)
+
+
+def test_what_listing_learnt_of_an_hdf5_file_is_not_trusted_once_it_is_rewritten(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = np.arange(6)
+    reader = iobench.open(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["before"], file["x"] = np.ones(999), np.arange(3.0) + 5
+    assert reader.read("x").tolist() == [5, 6, 7]

@@ -63,6 +63,8 @@ class Listing:
     names: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     """The arrays that cannot be items, each with the reason."""
+    hints: dict[str, str] = field(default_factory=dict)
+    """What listing learnt of an array, for `Container.open_hinted`."""
 
 
 class Container(ABC):
@@ -73,6 +75,10 @@ class Container(ABC):
 
     @abstractmethod
     def open(self, name: str) -> StoredArray: ...
+
+    def open_hinted(self, name: str, hint: str) -> StoredArray:
+        """Open an array faster. The file may have changed since the hint was taken."""
+        return self.open(name)
 
     def attrs(self) -> dict[str, Any]:
         return {}

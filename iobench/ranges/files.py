@@ -101,6 +101,11 @@ class File(Slot[Handle]):
             raise self._changed()
         return handle
 
+    @property
+    def stamp(self) -> str:
+        """Differs once the file has been rewritten."""
+        return f"{hash((self.size_bytes, self._modified_ns)):x}"
+
     def check(self) -> None:
         """Check that the path still leads to this file, for a library that opens it by name."""
         status = os.stat(self.path)

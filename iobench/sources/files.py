@@ -44,6 +44,7 @@ class FileCatalog(Catalog):
     formats: list[Format]
     format_numbers: Array
     names: Strings | None = None
+    hints: Strings | None = None
     segments: Array | None = None
     """The offset and duration in seconds of items that are a stretch of their file; NaN for the rest."""
     labels: Labels = field(default_factory=Labels)
@@ -84,7 +85,11 @@ class FileCatalog(Catalog):
         if isinstance(store, ConvertedCatalog):
             store = store.open(self._inside(store, position))
         elif isinstance(store, Container):
-            store = store.open(self._name(position) or _only_name(store))
+            name, hint = (
+                self._name(position) or _only_name(store),
+                "" if self.hints is None else self.hints.at(position),
+            )
+            store = store.open_hinted(name, hint) if hint else store.open(name)
         if self.segments is None or np.isnan(self.segments[position, 0]):
             return store
         return _segment(store, *self.segments[position].tolist())
@@ -131,6 +136,7 @@ class FileCatalog(Catalog):
             files=keys if self.files is self.keys else self.files.take(positions),
             format_numbers=self.format_numbers[positions],
             names=None if self.names is None else self.names.take(positions),
+            hints=None if self.hints is None else self.hints.take(positions),
             segments=None if self.segments is None else self.segments[positions],
             labels=self.labels.take(positions),
         )
@@ -168,7 +174,7 @@ class FileCollector:
         self.root, self.skipped = root, skipped
         self.keys: list[str] = []
         self._formats: list[Format] = []
-        self._inner: dict[int, tuple[str, str]] = {}
+        self._inner: dict[int, tuple[str, str, str]] = {}
 
     def add(self, file: str, format: Format) -> None:
         self.keys.append(file)
@@ -177,13 +183,14 @@ class FileCollector:
     def add_members(self, file: str, format: Format, *, bare_keys: bool = False) -> None:
         """Add the arrays of a container. One that cannot be listed stays an item, and fails when read."""
         prefix = "" if bare_keys else f"{file}/"
+        hints: dict[str, str] = {}
         try:
             store = open_store(format, os.path.join(self.root, file))
             if isinstance(store, ConvertedCatalog):
                 names = [] if list(store.array_names) == [""] else list(store.keys)
             elif isinstance(store, Container):
                 listing = store.listing()
-                names = listing.names
+                names, hints = listing.names, listing.hints
                 for name, reason in listing.skipped.items():
                     self.skipped.add(prefix + name, reason, is_array=True)
                 if not names:
@@ -197,7 +204,7 @@ class FileCollector:
         if not names:
             self.add(file, format)
         for name in names:
-            self._inner[len(self.keys)] = (file, name)
+            self._inner[len(self.keys)] = (file, name, hints.get(name, ""))
             self.add(prefix + name, format)
 
     def catalog(self, *, sort: bool) -> FileCatalog:
@@ -210,9 +217,9 @@ class FileCollector:
             order = sorted(order, key=self.keys.__getitem__)
         numbers = {identity: number for number, identity in enumerate(formats)}
         files = keys = Strings.of(map(self.keys.__getitem__, order))
-        names = None
+        names = hints = None
         if self._inner:
-            places = [self._inner.get(position) or (self.keys[position], "") for position in order]
-            files, names = Strings.of(file for file, _ in places), Strings.of(name for _, name in places)
+            places = [self._inner.get(position) or (self.keys[position], "", "") for position in order]
+            files, names, hints = map(Strings.of, zip(*places))
         format_numbers = np.fromiter((numbers[id(self._formats[p])] for p in order), np.uint8, count)
-        return FileCatalog(self.root, keys, files, list(formats.values()), format_numbers, names)
+        return FileCatalog(self.root, keys, files, list(formats.values()), format_numbers, names, hints)

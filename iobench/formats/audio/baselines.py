@@ -7,7 +7,6 @@ import numpy as np
 
 from iobench.formats.audio.ffmpeg import decode_blocks, open_stream
 from iobench.formats.audio.samples import copy_samples
-from iobench.formats.audio.sndfile import open_sound
 from iobench.formats.base import Library
 from iobench.items import Array, Box
 
@@ -50,7 +49,7 @@ def _whole(path: str, name: str) -> _Decoded:
     import soundfile
 
     try:
-        with open_sound(path) as sound:
+        with soundfile.SoundFile(path) as sound:
             return _Decoded(sound.read(sound.frames, "float32", always_2d=True).T, sound.samplerate)
     except (soundfile.SoundFileError, ValueError):
         return _with_pyav(path)
@@ -60,7 +59,7 @@ def _seek(path: str, name: str) -> Any:
     import soundfile
 
     try:
-        sound = open_sound(path)
+        sound = soundfile.SoundFile(path)
     except soundfile.SoundFileError:
         return _with_pyav(path)
     if sound.subtype.startswith(("PCM", "FLOAT", "DOUBLE")) and sound.frames < 2**40:
@@ -76,14 +75,14 @@ def _with_librosa(path: str, name: str) -> _Decoded:
     return _Decoded(np.atleast_2d(samples), int(rate))
 
 
+_SEEK_USAGE = """\
+import soundfile
+def load_crop(path, start, frames):  # exact in wav and FLAC only
+    return soundfile.read(path, start=start, frames=frames, dtype="float32")[0]
+# and in your DataLoader: {workers}"""
+
 LIBRARIES = (
-    Library("soundfile", _whole, usage='samples, rate = soundfile.read(path, dtype="float32")'),
-    Library(
-        "soundfile-seek",
-        _seek,
-        usage="with soundfile.SoundFile(path) as sound:  # exact in wav and FLAC only\n"
-        "    sound.seek(start)\n"
-        '    samples = sound.read(frames, dtype="float32")',
-    ),
+    Library("soundfile", _whole),
+    Library("soundfile-seek", _seek, usage=_SEEK_USAGE),
     Library("librosa", _with_librosa),
 )

@@ -9,7 +9,7 @@ from iobench.items import Array, Box
 from iobench.ranges.files import File
 from iobench.ranges.pools import DECODED_BYTES, Slot
 
-MAX_KEPT_BYTES = 64 * 2**20
+_MAX_KEPT_BYTES = 64 * 2**20
 _ANNOUNCE_BYTES = 2 * 2**20
 
 
@@ -34,9 +34,9 @@ class DecodedAudio(Audio):
         for block in blocks:
             frames += block.shape[1]
             size_bytes += block.nbytes
-            if size_bytes <= MAX_KEPT_BYTES:
+            if size_bytes <= _MAX_KEPT_BYTES:
                 kept.append(block)
-        if 0 < size_bytes <= MAX_KEPT_BYTES:
+        if 0 < size_bytes <= _MAX_KEPT_BYTES:
             DECODED_BYTES.admit(self._kept, size_bytes)
             self._kept.value = kept[0] if len(kept) == 1 else np.concatenate(kept, axis=1)
         return frames

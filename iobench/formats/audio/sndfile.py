@@ -1,6 +1,7 @@
 """Audio that soundfile decodes. Its seeks are exact in PCM and FLAC only."""
 
 import contextlib
+import functools
 import os
 import re
 import warnings
@@ -10,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from iobench.errors import TruncatedWarning
-from iobench.formats.audio.decoded import MAX_KEPT_BYTES, DecodedAudio
+from iobench.formats.audio.decoded import DecodedAudio
 from iobench.formats.base import Finish
 from iobench.items import FLOAT32, Array, Box, Info
 from iobench.ranges.files import File
+from iobench.ranges.pools import DESCRIPTORS, Slot
 from iobench.system.descriptors import muted_stderr
 
 _PCM_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32, "ULAW": 16, "ALAW": 16}
 _LOSSLESS = {*_PCM_BITS, "FLOAT", "DOUBLE"}
+_BLOCK_FRAMES = 2**20
 _MP3 = "MPEG_LAYER_III"
 _ID3V1_BYTES = 355
 _OGG_PAGE_BYTES = 65307
@@ -26,10 +29,21 @@ _SHORT_DATA = re.compile(r"(?:SSND|Data Size|riff) *: (\d+) \(should be (\d+)\)"
 _SPHERE_FRAMES = re.compile(rb"sample_count -i (\d+)")
 
 
-def open_sound(path: str) -> Any:
+@functools.cache
+def _forward_sound_class() -> Any:
     import soundfile
 
-    return soundfile.SoundFile(path if os.name == "nt" else os.fsencode(path))
+    class ForwardSound(soundfile.SoundFile):  # type: ignore[misc]
+        """soundfile seeks again after each read of a seekable file, which in FLAC costs as much as a crop."""
+
+        def seekable(self) -> bool:
+            return False
+
+    return ForwardSound
+
+
+def _open_for_one_read(path: str) -> Any:
+    return _forward_sound_class()(path if os.name == "nt" else os.fsencode(path))
 
 
 def mp3_preroll(channels: int, rate: int) -> int:
@@ -73,12 +87,22 @@ class SoundfileAudio(DecodedAudio):
         if spare_bytes is not None and spare_bytes < 0 and frames < sound.frames:
             raise EOFError(f"is truncated: it holds {frames:,} of its {sound.frames:,} frames")
         self.info = Info((sound.channels, frames), FLOAT32, sound.samplerate)
+        # An unused handle serves the first read. It lies in a list, from which only one thread can pop it.
+        self._unused: Slot[list[Any]] = Slot()
+        self._unused.value = None
+        if self.length_is_stated:
+            DESCRIPTORS.admit(self._unused)
+            self._unused.value = [sound]
+
+    def _fresh_sound(self) -> Any:
+        try:
+            return (self._unused.value or []).pop()
+        except IndexError:
+            return _open_for_one_read(self._file.path)
 
     @staticmethod
     def _blocks(sound: Any) -> Iterator[Array]:
-        # Larger than what is kept, because MP3 samples go wrong at the seam between two reads.
-        block_frames = min(sound.frames, MAX_KEPT_BYTES // 4 + 1)
-        while len(block := sound.read(block_frames, "float32", always_2d=True)):
+        while len(block := sound.read(_BLOCK_FRAMES, "float32", always_2d=True)):
             yield block.T
 
     def _decode_from(self, start: int) -> int:
@@ -95,7 +119,7 @@ class SoundfileAudio(DecodedAudio):
         dtype = self.exact_dtype if self.pcm_bits or exact else FLOAT32
         with (
             muted_stderr() if self._is_mp3 else contextlib.nullcontext(),
-            open_sound(self._file.path) as sound,
+            self._fresh_sound() as sound,
         ):
             if first:
                 sound.seek(first)
@@ -151,13 +175,12 @@ def describe_with_soundfile(file: File) -> SoundfileAudio | None:
         raise EOFError("is truncated: it is shorter than its header states")
     with contextlib.nullcontext() if head[:4] in (b"fLaC", b"OggS") else muted_stderr():
         try:
-            sound = open_sound(file.path)
+            sound = _open_for_one_read(file.path)
         except soundfile.SoundFileError:
             return None
-        with sound:
-            _check_complete(file, sound)
-            if sound.frames >= _UNKNOWN_FRAMES_FROM or (not sound.frames and file.size_bytes > 4096):
-                return None
-            audio = SoundfileAudio(file, sound)
-            # soundfile stops at its own estimate of an MP3's length, even where the audio goes on.
-            return audio if audio.length_is_stated or audio.info.shape[1] < sound.frames else None
+        _check_complete(file, sound)
+        if sound.frames >= _UNKNOWN_FRAMES_FROM or (not sound.frames and file.size_bytes > 4096):
+            return None
+        audio = SoundfileAudio(file, sound)
+        # soundfile stops at its own estimate of an MP3's length, even where the audio goes on.
+        return audio if audio.length_is_stated or audio.info.shape[1] < sound.frames else None

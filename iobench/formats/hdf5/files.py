@@ -170,6 +170,7 @@ class Hdf5File(Container):
         self._file = file = File(path)
         self.h5 = Held(LIBRARY_HANDLES, lambda: _open_unchanged(file))
         self._has_user_block = bool(self.h5.get().userblock_size)
+        self._stamp = file.stamp
 
     def attrs(self) -> dict[str, Any]:
         return _attrs(self.h5.get)
@@ -200,28 +201,46 @@ class Hdf5File(Container):
                 self._list_group(node, f"{name}/", [*ancestors, group], listing)
             elif isinstance(node, h5py.h5d.DatasetID):
                 try:
-                    if node.shape is None:
+                    if (shape := node.shape) is None:
                         raise ValueError("has a null dataspace, which holds no array")
-                    array_info((), _decode_type(node.get_type().encode())[0])
+                    dtype, is_plain = _decode_type(node.get_type().encode())
+                    array_info((), dtype)
                     listing.names.append(name)
                 except (TypeError, ValueError) as error:
                     listing.skipped[name] = str(error)
+                    continue
+                if is_plain and self._has_own_offsets(node) and (offset := node.get_offset()) is not None:
+                    listing.hints[name] = " ".join(map(str, (self._stamp, dtype.str, offset, *shape)))
+
+    def _has_own_offsets(self, dataset: Any) -> bool:
+        """An external link leads into another file, and the offsets of a user block vary by version."""
+        return not self._has_user_block and dataset.fileno == self.h5.get().id.fileno
+
+    def _lookup(self, name: str) -> Lookup:
+        return functools.partial(_look_up, weakref.ref(self), self._file, name)
+
+    def _contiguous(self, name: str, offset: int, shape: Shape, dtype: DType) -> StoredArray:
+        return ContiguousArray(
+            self._file, offset, shape, dtype, attrs=functools.partial(_attrs, self._lookup(name))
+        )
+
+    def open_hinted(self, name: str, hint: str) -> StoredArray:
+        """Looking a dataset up again would cost several times what reading a crop of it does."""
+        stamp, dtype, offset, *shape = hint.split()
+        if stamp != self._stamp:
+            return self.open(name)
+        return self._contiguous(name, int(offset), tuple(map(int, shape)), np.dtype(dtype))
 
     def open(self, name: str) -> StoredArray:
         import h5py
 
-        root = self.h5.get().id
-        dataset = h5py.h5d.open(root, os.fsencode(name))
-        lookup = functools.partial(_look_up, weakref.ref(self), self._file, name)
+        dataset, lookup = h5py.h5d.open(self.h5.get().id, os.fsencode(name)), self._lookup(name)
         dtype, is_plain = _decode_type(dataset.get_type().encode())
-        # An external link leads into another file, and the offsets of a user block vary by version.
-        if is_plain and not self._has_user_block and dataset.fileno == root.fileno:
+        if is_plain and self._has_own_offsets(dataset):
             shape = dataset.shape
             offset = dataset.get_offset()
             if offset is not None:
-                return ContiguousArray(
-                    self._file, offset, shape, dtype, attrs=functools.partial(_attrs, lookup)
-                )
+                return self._contiguous(name, offset, shape, dtype)
             settings = dataset.get_create_plist()
             if _has_plain_chunks(dataset, settings, shape, dtype.itemsize):
                 return _PlannedChunks(lookup, self._file, shape, dtype, settings)
