@@ -31,7 +31,6 @@ CaveatKind = Literal[
     "unreadable",
     "masks",
     "noisy",
-    "few-rounds",
     "unsettled",
 ]
 
@@ -212,7 +211,7 @@ class Caveat(Record):
 class Measurements(Record):
     """All that a verdict is drawn from."""
 
-    schema_version: int = Field(SCHEMA, alias="schema")
+    schema_version: int = Field(default=SCHEMA, alias="schema")
     machine: Machine
     dataset: DatasetFacts
     workload: Workload
@@ -244,7 +243,8 @@ class Result(Measurements):
             stored = json.loads(Path(path).read_bytes())
             if stored["schema"] > SCHEMA:
                 raise Error(
-                    f"{path}: has schema {stored['schema']}, and this iobench reads up to {SCHEMA}; upgrade it"
+                    f"{path}: has schema {stored['schema']}, and this "
+                    f"iobench reads up to {SCHEMA}; upgrade it"
                 )
             return cls.model_validate(stored)
         except OSError as error:

@@ -130,3 +130,15 @@ def test_the_built_in_audio_formats_conform(tmp_path, suffix):
     expected = soundfile.read(path, dtype="float32")[0].T
     options = {"tolerance": 1e-4 * (suffix in ("ogg", "mp3")), "truncation": suffix not in ("wav", "ogg")}
     check_format(registry.by_suffix(path.name), path, expected, sample_rate=16000, **options)
+
+
+def test_an_installed_plugin_works_in_dataset_run_and_convert(with_plugin, grids):
+    code = """
+        import sys, iobench
+        source, result = sys.argv[1], sys.argv[1] + ".zarr"
+        iobench.convert(source, result)
+        measured = {trial.contender for trial in iobench.run(source, (4, 9), budget=5).trials}
+        print(iobench.Dataset(source)[2][3, 4].item(), iobench.array(result, "1.grid")[5, 6])
+        print({"plain-read", "iobench"} <= measured)
+    """
+    assert with_plugin(code, grids) == f"{VALUES[3, 4] + 2} {VALUES[5, 6] + 1}\nTrue\n"

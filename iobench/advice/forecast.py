@@ -90,7 +90,7 @@ class Forecast:
         )
 
     def rounds(self, setup: Setup) -> dict[int, float]:
-        """Return each round's samples per second at the full size. A steady measurement overrules the model."""
+        """Return each round's rate at the full size. A steady measurement overrules the model."""
         rates = self._forecast_rounds(setup, 1)
         steady = self._steady(setup.contender)
         if steady and (forecast := self._forecast_rounds(Setup(setup.contender, steady.workers), 1)):
@@ -137,10 +137,10 @@ class Forecast:
         )
 
     def curve(self, setup: Setup) -> list[CurvePoint]:
-        """Carry a setup from well below the dataset's size, over its own cliff, to ten times that size."""
+        """Carry a setup from well below the dataset's size, to ten times that and over its own cliff."""
         contender, dataset = self.contenders[setup.contender], self.measured.dataset
         cliff = self.measured.workload.memory_bytes / max(1, contender.size_bytes)
-        near_cliff = [cliff * factor for factor in (1, 1.1, 1.25, 1.5, 2) if cliff * factor < 10]
+        near_cliff = [cliff * factor for factor in (1, 1.1, 1.25, 1.5, 2, 3, 5)]
         growths = {*np.geomspace(min(0.1, cliff / 2), 10, _CURVE_POINTS).tolist(), 1, *near_cliff}
         points = []
         for growth in sorted(growths):

@@ -54,7 +54,7 @@ class Ladder:
         return (self.forecast.outlook(setup).utilisation or 0) >= FED_UTILISATION
 
     def best(self, roles: tuple[str, ...], reference: Setup) -> Setup | None:
-        """Of the setups that tie with the fastest, take the simplest: listed first, with the fewest workers."""
+        """Of those that tie with the fastest, take the simplest: listed first, with the fewest workers."""
         contenders = self.forecast.contenders
         gains = {
             setup: typical(ratios)
@@ -74,7 +74,7 @@ class Ladder:
         if len(ratios) < self.least_rounds:
             return False
         gain = estimate(ratios)
-        # With a known step, the last stretch up to a busy accelerator is worth less than 1.3x and still wanted.
+        # The last stretch up to a busy accelerator is worth less than 1.3x, and still wanted.
         feeds = self.is_fed(setup) and not self.is_fed(rival) and gain.low > 1.03
         return feeds or (gain.value >= ADVISE_FROM and gain.low > CERTAIN_FROM)
 

@@ -17,7 +17,10 @@ def shared_memory_remark(measured: Measurements, workers: int) -> str | None:
     if not workers or free_bytes is None:
         return None
     need_bytes = (_BATCHES_PER_WORKER * workers + workload.gpus) * workload.batch_size * workload.sample_bytes
-    sizes = f"{workers} workers need about {format_bytes(need_bytes)} of /dev/shm, which has {format_bytes(free_bytes)}"
+    sizes = (
+        f"{workers} workers need about {format_bytes(need_bytes)} of "
+        f"/dev/shm, which has {format_bytes(free_bytes)}"
+    )
     if need_bytes <= free_bytes:
         return f"{sizes}: enough."
     return f"{sizes}: too little. In Docker, start with --shm-size={-(-2 * need_bytes // 2**30)}g."
@@ -40,7 +43,8 @@ def _on_memory(forecast: Forecast, now: Setup) -> str | None:
     fitting_s = steps * forecast.step_period_s(now, warm.samples_per_s)
     return (
         f"The data outgrows the cache at {memory}. With {format_bytes(dataset.size_bytes)} of free memory an "
-        f"epoch would take {format_seconds(fitting_s)} instead of {format_seconds(forecast.outlook(now).epoch_s)}."
+        f"epoch would take {format_seconds(fitting_s)} instead of "
+        f"{format_seconds(forecast.outlook(now).epoch_s)}."
     )
 
 
@@ -59,11 +63,17 @@ def _on_data(measured: Measurements) -> Iterator[str]:
     dataset, workload = measured.dataset, measured.workload
     if len(dataset.sample_rates) > 1:
         rates = ", ".join(f"{rate:,}" for rate in dataset.sample_rates[:4])
-        yield f"The clips have several rates ({rates} Hz). If you resample on every read, do it once: --sample-rate."
+        yield (
+            f"The clips have several rates ({rates} Hz). If you resample "
+            "on every read, do it once: --sample-rate."
+        )
     if workload.baseline == "librosa":
         yield "librosa was timed at the files' own rate. Without sr=None it also resamples on every read."
     if dataset.unseekable_share:
-        yield f"{dataset.unseekable_share:.0%} of the items cannot seek, so a crop decodes all that lies before it."
+        yield (
+            f"{dataset.unseekable_share:.0%} of the items cannot seek, "
+            "so a crop decodes all that lies before it."
+        )
     if dataset.chunks and (dataset.chunk_amplification or 0) > _WASTEFUL_CHUNKS:
         yield (
             f"Chunks of {'x'.join(map(str, dataset.chunks))} do not fit the read: each sample decodes "

@@ -48,7 +48,8 @@ def _why_unknown(forecast: Forecast) -> str:
     ):
         return (
             f"The data ({format_bytes(measured.dataset.size_bytes)}) outgrows the cache "
-            f"({format_bytes(measured.workload.memory_bytes)}), so cold reads decide, and none could be measured."
+            f"({format_bytes(measured.workload.memory_bytes)}), so cold "
+            "reads decide, and none could be measured."
         )
     return "The budget ended before enough had been measured. Run it again with a larger --budget."
 
@@ -94,7 +95,8 @@ def _cause(forecast: Forecast, start: Setup, steps: list[Step]) -> tuple[Bottlen
     cold = forecast.trial(start, "cold")
     if cold and forecast.cached_share(start.contender) < 1 and disk_share >= _DISK_SHARE:
         reason = (
-            f"The data ({format_bytes(dataset.size_bytes)}) outgrows the cache ({format_bytes(workload.memory_bytes)}),"
+            f"The data ({format_bytes(dataset.size_bytes)}) outgrows the "
+            f"cache ({format_bytes(workload.memory_bytes)}),"
             f" so {disk_share:.0%} of loading is waiting for the disk."
         )
         if (cold.disk_bytes_per_sample or 0) > 2 * cold.wanted_bytes_per_sample:
@@ -103,7 +105,7 @@ def _cause(forecast: Forecast, start: Setup, steps: list[Step]) -> tuple[Bottlen
                 f"{format_bytes(cold.disk_bytes_per_sample or 0)}."
             )
         return "disk", reason
-    if steps and steps[0].action == "workers":
+    if steps and steps[0].action == "workers" and steps[0].after.workers == steps[-1].after.workers:
         if not start.workers:
             return (
                 "workers",
@@ -123,7 +125,10 @@ def _why_nothing(forecast: Forecast, now: Outlook) -> str:
     if workload.step_time_s is None:
         return f"It delivers {rate} samples/s, and nothing that was tried is clearly faster."
     asked = format_number(workload.batch_size * workload.gpus / workload.step_time_s)
-    return f"The loader can deliver {rate} samples/s, and the model asks for {asked}. Look at the model's own step."
+    return (
+        f"The loader can deliver {rate} samples/s, and the model asks for {asked}. Any idle time is "
+        "in the step itself or in augmentation; iobench.watch tells which."
+    )
 
 
 def _headline(cause: Bottleneck, now: Outlook, steps: list[Step]) -> str:
@@ -134,7 +139,7 @@ def _headline(cause: Bottleneck, now: Outlook, steps: list[Step]) -> str:
             return f"Loading is not your problem: {busy}. Change nothing."
         cure = f"training can go {gain}x as fast" if gain else "nothing that was tried clearly helps"
         return f"Loading is your problem: {busy}, and {cure}."
-    condition = f"It holds training back if a step takes under {format_seconds(now.limit_step_s)}"
+    condition = f"Today it holds training back if a step takes under {format_seconds(now.limit_step_s)}"
     if cause == "none":
         return f"Change nothing: loading is as fast as it gets here. {condition}."
     opening = (
@@ -166,7 +171,8 @@ def _step(forecast: Forecast, rung: Rung, before: Outlook, earlier_speedup: floa
         epochs = quote.duration_s / saved_s if saved_s > 0 else None
         payback = "" if epochs is None else f"; paid back after {format_number(epochs)} epochs"
         details.append(
-            f"{format_bytes(contender.size_bytes)} in {quote.files:,} files, about {format_seconds(quote.duration_s)}"
+            f"{format_bytes(contender.size_bytes)} in {quote.files:,} files, "
+            f"about {format_seconds(quote.duration_s)}"
             f"{'; paid back within the first epoch' if epochs and epochs < 1 else payback}."
         )
     for setup in forecast.setups:

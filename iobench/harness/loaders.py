@@ -40,7 +40,7 @@ class Loader:
         return {"stack": self.stack, "pad": pad_collate, "list": list}[self.arena.stacking](samples)  # type: ignore[operator]
 
     def release(self, *, mappings: bool) -> None:
-        """Forget what a loader of the whole dataset would not still have, and any mapping before an eviction."""
+        """Forget what a loader of the whole dataset would have lost, and mappings before an eviction."""
 
 
 class _Replay(Dataset):
@@ -152,7 +152,7 @@ class LibraryLoader(Loader):
         ):
             return torch.from_numpy(values)  # already a copy
         sample = (np.empty if boxes[0] == wanted else np.zeros)(box_shape(wanted), dtype)
-        copy_samples(sample[(*whole(values.shape), ...)], values)
+        copy_samples(sample[whole(values.shape)] if values.ndim else sample, values)
         return torch.from_numpy(sample)
 
     def load(self, requests: Sequence[Request]) -> Sequence[Any]:

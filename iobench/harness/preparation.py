@@ -42,8 +42,10 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Lineup:
     sample_s = max(workload.sample_bytes / _PLAIN_DISK_BYTES_PER_S, decoded_bytes / _DECODED_BYTES_PER_S)
     if (needed_s := 3 * _LEAST_VISITS * sample_s) > max(budget_s, _DEFAULT_BUDGET_S / 2):
         raise Error(
-            f"{source.path}: one sample reads about {format_bytes(max(workload.sample_bytes, decoded_bytes))}, too "
-            f"much to measure in {budget_s:.0f} s; give a smaller --crop, or --budget {math.ceil(needed_s / 60) + 1}min"
+            f"{source.path}: one sample reads about "
+            f"{format_bytes(max(workload.sample_bytes, decoded_bytes))}, too "
+            f"much to measure in {budget_s:.0f} s; give a smaller --crop, "
+            f"or --budget {math.ceil(needed_s / 60) + 1}min"
         )
     most_bytes = min(
         SAMPLE_BYTES * min(1, budget_s / _DEFAULT_BUDGET_S), _convertible_bytes(overview, budget_s / 25)
@@ -58,7 +60,10 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Lineup:
             Caveat(kind="masks", text="Images were timed without their _seg masks, which count in the sizes.")
         )
     if glance.errors:
-        text = f"{len(glance.errors)} of the items seen cannot be read and were left out, such as {glance.errors[0]}"
+        text = (
+            f"{len(glance.errors)} of the items seen cannot be read and "
+            f"were left out, such as {glance.errors[0]}"
+        )
         lineup.caveats.append(Caveat(kind="unreadable", text=text))
     return lineup
 
@@ -107,7 +112,7 @@ def dataset_facts(lineup: Lineup) -> DatasetFacts:
         dtypes=sorted({info.dtype.name for info in infos}),
         sample_rates=sorted({info.sample_rate for info in infos if info.sample_rate}),
         typical_shape=list(typical.shape),
-        chunks=array.chunks and list(array.chunks),
+        chunks=list(array.chunks) if array.chunks else None,
         chunk_amplification=chunk_amplification(overview, lineup.crop),
         unseekable_share=1 - float(overview.glance.survey.facts["seekable"].mean()),
         in_memory=limits.is_in_memory(data_file(lineup)),

@@ -134,7 +134,8 @@ class Footprint:
         array = self._source.array(request.position)
         box = box_of(request, self._crop, array)
         while isinstance(array, View):
-            array, box = array.base, array.base_box(box)
+            box = array.base_box(box)
+            array = array.base
         if not isinstance(array, ChunkedArray):
             return []
         sides = [chunk * count for chunk, count in zip(array.chunks, array.chunks_per_shard)]

@@ -5,8 +5,8 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from iobench.harness.referee import Referee
 from iobench.intervals import estimate
 from iobench.results import Cache, Caveat, CurvePoint, Emulation, Repeat, Trial
 
-Setup = tuple[str, int]
+Setup: TypeAlias = tuple[str, int]
 _FIRST_VISIT_S = 60  # librosa compiles for 20 s on its first call
 _STEADY_LIMIT_S = 600
 _CURVE_SHARES = (1 / 16, 1 / 4, 1)
@@ -37,6 +37,7 @@ class Rounds:
         self._timings: dict[tuple[str, int, Cache], dict[int, Timing]] = defaultdict(dict)
         self._costs_s: dict[Setup, float] = {}
         self._checked: set[str] = set()
+        self._failed: set[Setup] = set()
         self.count = 0
         self.cold = True
         self.rest = (0.0, 0.0)
@@ -62,7 +63,8 @@ class Rounds:
         order = Order(
             name, workers, self.count, self._seconds, check=is_first, rest_cpu_s=rest[0], rest_idle_s=rest[1]
         )
-        order = dataclasses.replace(order, **details)
+        # Workers need longer passes, or filling and draining their queues would weigh too much.
+        order = dataclasses.replace(order, **{"seconds": self._seconds * (1.5 if workers else 1), **details})
         order = dataclasses.replace(order, cold=order.cold and self.cold and contender.role != "ceiling")
         timeout_s = timeout_s or max(
             10, self._budget_s / 3, _FIRST_VISIT_S * (is_first and contender.role == "baseline")
@@ -72,21 +74,37 @@ class Rounds:
             return answer
         if workers and (name, 0, "warm") in self._timings and "other values" not in answer:
             text = f"{name} failed with {workers} workers: {answer}"
-            self._costs_s[setup] = -1
+            self._failed.add(setup)
         else:
             text = f"{name} was dropped: {answer}"
             self._lineup.contenders[name] = contender.model_copy(update={"dropped": answer})
         self._lineup.caveats.append(Caveat(kind="dropped", text=text))
         return {}
 
-    def play(self, setups: Iterable[Setup], label: str, *, cold: bool = True, keep_s: float = 0) -> None:
-        """Visit each setup once, in random order, until only `keep_s` of the budget is left."""
-        order = [setup for setup in dict.fromkeys(setups) if self._costs_s.get(setup, 0) >= 0]
+    def enter(self, name: str) -> str:
+        """Tell the server of a contender that has joined the lineup since the briefing."""
+        self._referee.enter(name, self._lineup.entries[name])
+        return name
+
+    def play(
+        self,
+        setups: Sequence[Setup],
+        label: str,
+        *,
+        cold: bool = True,
+        keep_s: float = 0,
+        optional: Sequence[Setup] | None = None,
+    ) -> None:
+        """Visit each setup once, in random order, until only `keep_s` of the budget is left.
+
+        Given `optional` ones, only those are left out then.
+        """
+        order = [setup for setup in dict.fromkeys([*setups, *(optional or ())]) if setup not in self._failed]
         random.Random(self.count).shuffle(order)
         for setup in order:
             started_s = time.perf_counter()
-            if self.left_s < keep_s:
-                break
+            if self.left_s < keep_s and (optional is None or setup in optional):
+                continue
             was_checked = setup[0] in self._checked
             timings = self._visit(setup, label, cold=cold)
             if timings and was_checked:
@@ -106,7 +124,7 @@ class Rounds:
 
         def more(part: str) -> float:
             medians = [statistics.median(getattr(t, part) / t.samples for t in side) for side in (own, plain)]
-            return max(0.0, medians[0] - medians[1])  # type: ignore[no-any-return]
+            return max(0.0, medians[0] - medians[1])
 
         rest_s = more("seconds")
         self.rest = (min(rest_s, more("cpu_s")), max(0, rest_s - more("cpu_s")))
@@ -142,7 +160,7 @@ class Rounds:
                 timings = {
                     cache: _total(self._timings.get((*setup, cache), {}).values())
                     for cache in ("cold", "warm")
-                }  # type: ignore[arg-type]
+                }
             elif self.left_s > keep_s and share * len(self._lineup.entries[setup[0]].cells) >= 2 * max(
                 1, setup[1]
             ):

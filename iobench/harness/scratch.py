@@ -52,10 +52,9 @@ def destination_for(dataset: str, scratch: str, suffix: str) -> str:
 
 
 @contextlib.contextmanager
-def scratch_folder(place: str | None) -> Iterator[str | None]:
-    folder = place and tempfile.mkdtemp(prefix="iobench-scratch-", dir=place)
+def scratch_folder(place: str) -> Iterator[str]:
+    folder = tempfile.mkdtemp(prefix="iobench-scratch-", dir=place)
     try:
         yield folder
     finally:
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)

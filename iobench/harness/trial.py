@@ -89,7 +89,7 @@ class Visit:
         reference.release(mappings=True)
 
     def _batch_size(self, count: int, rate: float) -> int:
-        """The user's batch, unless the sample, the time or shared memory is too small for two in each worker."""
+        """The user's batch, unless sample, time or shared memory is too small for two in each worker."""
         arena = self._arena
         size = min(arena.batch_size, max(_LEAST_BATCH, int(rate / self._lanes * self._order.seconds / 2)))
         if self._order.workers:
@@ -213,7 +213,8 @@ class Visit:
             else:
                 positions = self._generator.integers(count, size=4096)
             yield from (
-                Request(int(position), self._generator.random(axes).tolist()) for position in positions
+                Request(int(position), self._generator.random((int(axes),)).tolist())
+                for position in positions
             )
 
     def _steady(self) -> Timing:

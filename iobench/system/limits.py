@@ -1,12 +1,10 @@
-"""The memory, CPUs and disk that this process really has. In a container psutil reports the host's."""
+"""The memory, CPUs and disk that this process really has. In a container the host's are not it."""
 
 import math
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 
@@ -32,9 +30,18 @@ def _words(path: Path) -> list[str]:
         return []
 
 
+def _available_bytes() -> int:
+    words = _words(Path("/proc/meminfo"))
+    if "MemAvailable:" in words:
+        return 1024 * int(words[words.index("MemAvailable:") + 1])
+    import psutil
+
+    return int(psutil.virtual_memory().available)
+
+
 def cache_memory_bytes(root: Path = Path("/")) -> int:
     """Return the memory that the page cache can grow to."""
-    available = int(psutil.virtual_memory().available)
+    available = _available_bytes()
     for folder in _cgroup_folders("memory", root):
         words = _words(folder / "memory.stat")
         usage = dict(zip(words[::2], map(int, words[1::2])))
@@ -70,9 +77,11 @@ def free_inodes(folder: str) -> int | None:
 
 
 def file_system(path: str) -> str:
-    real = Path(os.path.realpath(path))
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if real.is_relative_to(mount.mountpoint)]
-    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else "unknown"
+    """Return the type of the last of the innermost mounts above a path. Only Linux is asked."""
+    real, words = Path(os.path.realpath(path)), _words(Path("/proc/self/mounts"))
+    mounts = [(point.replace("\\040", " "), kind) for point, kind in zip(words[1::6], words[2::6])]
+    above = [(point, kind) for point, kind in reversed(mounts) if real.is_relative_to(point)]
+    return max(above, key=lambda mount: len(mount[0]), default=("", "unknown"))[1]
 
 
 def is_in_memory(path: str) -> bool:

@@ -1,0 +1,152 @@
+"""Whole runs on tiny data. They assert what is reported and left behind, never a speed."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+import iobench
+from iobench.system.cache import can_evict
+from iobench.system.limits import is_in_memory
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    return tmp_path / "scratch"
+
+
+@pytest.fixture
+def on_disk(tmp_path):
+    if not can_evict() or is_in_memory(str(tmp_path)):
+        pytest.skip("nothing can be cold here")
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
+
+
+def kinds(result):
+    return {caveat.kind for caveat in result.caveats}
+
+
+def test_a_run_proves_its_cold_trials_and_prints_commands_that_work(on_disk, tmp_path, scratch, rng):
+    folder = tmp_path / "<b>[red]=1+1 $(x)'"
+    folder.mkdir()
+    for number in range(8):
+        rng.integers(0, 9, (40, 64, 64), np.int16).tofile(folder / f"{number}.bin")
+    before, options = snapshot(folder), {"dtype": "int16", "shape": (-1, 64, 64)}
+    result = iobench.run(
+        folder, (8, 16, 16), memory="1M", budget=12, scratch=scratch, step_time="1ms", **options
+    )
+    assert (snapshot(folder), os.listdir(scratch)) == (before, [])
+    assert result.verdict.bottleneck not in ("unknown", "none") or result.verdict.now.utilisation >= 0.9
+    assert not [contender for contender in result.contenders if contender.dropped]
+    cold = [trial for trial in result.trials if trial.cache == "cold"]
+    assert {"numpy", "iobench"} <= {trial.contender for trial in cold}
+    assert all(trial.cache_check == "verified" and trial.disk_bytes_per_sample > 0 for trial in cold)
+    assert {point.measured for point in result.curve} == {True, False}
+    assert result.workload.assumed == ["batch_size", "workers", "baseline", "sampler", "epoch_samples"]
+    stored = json.loads(result.to_json())
+    assert stored["schema"] == 1
+    assert {"format", "reader", "baseline", "dataset_bytes", "samples_per_s", "measured"} <= set(
+        stored["curve"][0]
+    )
+
+    conversion = next(contender for contender in result.contenders if contender.role == "convert")
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(conversion.quote.command, shell=True, check=True, env={**os.environ, "PATH": path})
+    iobench.verify(folder, shlex.split(conversion.quote.command)[3])
+    for contender in (conversion, next(c for c in result.contenders if c.role == "reader")):
+        exec(contender.code.replace("{workers}", "num_workers=0"), names := {})
+        assert next(iter(names["loader"])).shape[1:] == (8, 16, 16)
+
+
+def test_real_recordings_get_a_verdict_with_verified_cold_trials(on_disk, corpus, scratch):
+    result = iobench.run(corpus / "datasets/fsdd", "0.25s", budget=12, scratch=scratch)
+    assert result.verdict.bottleneck != "unknown"
+    assert {trial.cache_check for trial in result.trials if trial.cache == "cold"} == {"verified"}
+
+
+def test_a_dataset_in_memory_gets_no_cold_figure_and_a_fair_copy(on_disk, clips, scratch):
+    if not is_in_memory("/dev/shm"):
+        pytest.skip("there is no tmpfs here")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        subprocess.run(["cp", "-r", clips, folder], check=True)
+        result = iobench.run(folder, "0.25s", budget=8, scratch=scratch)
+    assert {trial.cache for trial in result.trials} == {"warm"}
+    assert any("nothing can be cold" in caveat.text for caveat in result.caveats)
+    assert [contender.dropped for contender in result.contenders if contender.role == "copy"] == [None]
+
+
+def test_an_eviction_that_fails_is_reported_and_decides_nothing(on_disk, tmp_path, scratch, rng):
+    np.save(tmp_path / "a.npy", rng.random((2000, 256)))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    assert mapped.sum() > 0
+    result = iobench.run(tmp_path / "a.npy", rows=True, memory="1M", budget=6, scratch=scratch)
+    assert {t.cache_check for t in result.trials if t.cache == "cold" and t.baseline} == {"failed"}
+    assert (result.verdict.bottleneck, "no-cold" in kinds(result)) == ("unknown", True)
+
+
+def test_the_users_function_is_split_and_no_evict_spares_the_cache(clips, tmp_path, scratch, monkeypatch):
+    code = (
+        "import time, soundfile\ndef load(path):\n    time.sleep(0.02)\n "
+        "   return soundfile.read(path)[0][:9]\n"
+    )
+    (tmp_path / "mine.py").write_text(code)
+    monkeypatch.chdir(tmp_path)
+    result = iobench.run(
+        clips, "0.25s", baseline="mine:load", evict=False, budget=10, scratch=scratch, batch_size=2
+    )
+    assert result.rest_s_per_sample > 0
+    assert {trial.cache for trial in result.trials} == {"warm"}
+    assert "reading-only" not in kinds(result)
+    with pytest.raises(iobench.Error, match=r"mine:missing cannot be run.*missing"):
+        iobench.run(clips, baseline="mine:missing", budget=3, scratch=scratch)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_no_file_and_no_process(ending, clips, scratch):
+    command = [sys.executable, "-m", "iobench", "run", clips, "--scratch", scratch]
+    with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        assert any("screening" in line for line in run.stderr)
+        assert os.listdir(scratch)
+        children = run.children(recursive=True)
+        run.send_signal(ending)
+        assert "Traceback" not in run.stderr.read()
+    assert os.listdir(scratch) == []
+    assert children
+    assert psutil.wait_procs(children, timeout=10)[1] == []
+
+
+def test_a_scratch_folder_inside_the_dataset_is_refused(clips):
+    with pytest.raises(iobench.Error, match="outside the dataset"):
+        iobench.run(clips, scratch=clips / "id0")
+
+
+def test_items_too_large_for_the_budget_get_the_budget_that_they_need(tmp_path):
+    np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "f4", (1000, 1000, 1000))
+    with pytest.raises(iobench.Error, match=r"huge\.npy: one sample reads about 4 GB.*--budget \d+min"):
+        iobench.run(tmp_path / "huge.npy", crop=":")
+
+
+def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nfor name in ('pread', 'preadv', 'posix_fadvise', 'fork'):\n    vars(os).pop(name, None)\n"
+    )
+    code = f"""if True:
+        import sys, iobench
+        sys.modules["resource"] = None
+        result = iobench.run({str(clips)!r}, "0.25s", budget=10, scratch={str(scratch)!r})
+        print(*{{trial.cache for trial in result.trials}}, result.verdict.bottleneck != "unknown")
+    """
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "warm True\n"
