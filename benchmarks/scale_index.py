@@ -1,6 +1,6 @@
 """How long a million items take to open, and how large their index is.
 
-python benchmarks/scale_index.py [--count N] [--scratch DIR] [--no-folder]
+python -m benchmarks.scale_index [--count N] [--scratch DIR] [--no-folder] [--publish]
 """
 
 import argparse
@@ -12,6 +12,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
+
+from benchmarks import common
 
 LISTS = {
     "paths.txt": ("", "{path}"),
@@ -43,7 +45,7 @@ def measure(path):
 def report(path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
         count, open_s, pickled_mb, grown_mb = fresh_process.submit(measure, path).result()
-    print(f"{path.name:14}{count:>10,}{open_s:>9.2f}{pickled_mb:>12.0f}{grown_mb:>13.0f}", flush=True)
+    return path.name, f"{count:,}", f"{open_s:.1f} s", f"{pickled_mb:.0f} MB", f"{grown_mb:.0f} MB"
 
 
 def main():
@@ -53,21 +55,24 @@ def main():
     parser.add_argument(
         "--no-folder", action="store_true", help="skip the folder, which needs an inode a file"
     )
+    parser.add_argument("--publish", action="store_true", help="write the table to docs/performance.md")
     arguments = parser.parse_args()
-    print(f"{'source':14}{'items':>10}{'open s':>9}{'pickled MB':>12}{'resident MB':>13}")
+    rows = []
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         for name, (header, line) in LISTS.items():
             with open(path := Path(scratch, name), "w") as stream:
                 stream.write(header)
                 stream.writelines(line.format_map(entry) + "\n" for entry in entries(arguments.count))
-            report(path)
+            rows.append(report(path))
         if not arguments.no_folder:
             for entry in entries(arguments.count):
                 path = Path(scratch, "folder", entry["path"])
                 if path.name == "00000.wav":
                     path.parent.mkdir(parents=True)
                 open(path, "w").close()
-            report(Path(scratch, "folder"))
+            rows.append(report(Path(scratch, "folder")))
+    header = ("Source", "Items", "Opens in", "Index", "The process grows by")
+    common.publish("index", common.table(header, rows))
 
 
 if __name__ == "__main__":

@@ -8,14 +8,15 @@ from typing import Any, Unpack
 
 from iobench.conversion import planning
 from iobench.conversion.checking import check_result, merged
-from iobench.conversion.comparing import compare
-from iobench.conversion.job import Job, check_destination, check_room, is_free
+from iobench.conversion.comparing import compare, compare_sidecars
+from iobench.conversion.destination import check_name, check_place, check_room, is_free, nearest_folder
+from iobench.conversion.job import Job
 from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
 from iobench.conversion.settings import Changes, Settings, dtype_name, target_name
 from iobench.conversion.trial import Glance, convert_sample, first_values
 from iobench.conversion.workers import Workers
 from iobench.crops import Crop, CropLike
-from iobench.errors import Error, UsageError, blame
+from iobench.errors import Error, blame
 from iobench.formats.writers import TARGETS
 from iobench.reader import Reader, source_of
 from iobench.sources.converted import ConvertedCatalog
@@ -65,8 +66,7 @@ def convert(
         codec and codec.lower(),
         pack,
     )
-    if suggested in TARGETS and TARGETS[suggested].format_name != settings.target.format_name:
-        raise UsageError(f"{dst}: is named like {suggested}, but the target is {settings.to}")
+    check_name(destination, settings.target)
     source, workers = source_of(src, options), Workers(jobs, executor)
     if dry_run:
         return _estimate(source, destination, settings, workers.jobs)
@@ -76,14 +76,12 @@ def convert(
 
 def _estimate(source: Source, destination: str, settings: Settings, jobs: int) -> Conversion:
     """Convert a sample on the destination's file system, and remove it again."""
-    check_destination(source, destination)
+    check_place(source.path, destination)
     if not is_free(destination):
         raise Error(f"{destination}: already exists")
     glance = Glance.of(source, settings, _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
     sample, sample_bytes = glance.sample(_DRY_RUN_BYTES, settings.crop)
-    parent = os.path.dirname(destination)
-    while not os.path.isdir(parent):
-        parent = os.path.dirname(parent)
+    parent = nearest_folder(destination)
     try:
         with tempfile.TemporaryDirectory(prefix=".iobench-", dir=parent) as folder:
             trial = convert_sample(glance, sample, sample_bytes, settings, folder, destination, jobs)
@@ -93,7 +91,7 @@ def _estimate(source: Source, destination: str, settings: Settings, jobs: int) -
     arrays = source.whole_arrays()
     plan = glance.plan(settings, destination, len(glance.survey))
     notes = planning.losses_foreseen(
-        arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings))
+        arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings.target))
     )
     notes += [f"Cannot be read: {error}" for error in glance.errors[:3]]
     if source.options.dtype:
@@ -136,6 +134,8 @@ def verify(
             )
             changes = Changes(**header["request"]["changes"]) if header else Changes()
             problems |= compare(source, result, changes, left_out, workers, report)
+            if converted:
+                problems |= compare_sidecars(source, converted)
     if problems:
         raise VerificationError(result.path, problems)
     notes = [f"Left out as corrupt when it was converted: {key}" for key in left_out]
@@ -144,5 +144,6 @@ def verify(
 
 def _described_as_before(options: SourceArguments, header: dict[str, Any]) -> Any:
     """The source options of the conversion apply unless others are given."""
-    earlier = {name: header["request"][name] for name in SourceArguments.__annotations__} if header else {}
+    request = header.get("request", {})
+    earlier = {name: request[name] for name in SourceArguments.__annotations__ if name in request}
     return {**earlier, **SourceOptions.parse(options).given()}

@@ -33,7 +33,8 @@ def cast(values: Array, dtype: DType, loss: Loss, *, is_audio: bool) -> Array:
 
 
 def _cast_step(values: Array, dtype: DType, loss: Loss, is_audio: bool) -> Array:
-    exact = values.astype(np.float64)
+    # float64 would round 64-bit integers, and so hide the error.
+    exact = values.astype(np.longdouble if values.dtype.kind in "iu" and values.itemsize == 8 else np.float64)
     if is_audio:
         copy_samples(exact, values)
     scale = 2.0 ** (8 * dtype.itemsize - 1) if is_audio and dtype.kind == "i" else 1.0

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,15 @@ from iobench.sources.manifest import OWN_ARRAY, checksum
 _SPAN_ELEMENTS = 2**22
 _MISMATCH = "does not match its checksum"
 
-Piece = tuple[str, str, Box, int]
-"""An item's key, its stored array's name, a box of that array, and the box's checksum."""
+
+class Piece(NamedTuple):
+    """The part of an item that one checksum covers."""
+
+    key: str
+    array_name: str
+    dtype: str
+    box: Box
+    checksum: int
 
 
 def _read(array: StoredArray, box: Box) -> Array:
@@ -33,9 +41,10 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
     """Neighbours in a pack are read together."""
     span: list[Piece] = []
     for piece in pieces:
-        _, name, box, _ = piece
         if span and not (
-            name == span[0][1] and len(box) == 1 and box[0].stop - span[0][2][0].start <= _SPAN_ELEMENTS
+            piece.array_name == span[0].array_name
+            and len(piece.box) == 1
+            and piece.box[0].stop - span[0].box[0].start <= _SPAN_ELEMENTS
         ):
             yield span
             span = []
@@ -58,11 +67,11 @@ def check_pieces(store: Store, pieces: list[Piece], files: list[tuple[str, int]]
     pending = list(_spans(pieces))[::-1]
     while pending:
         span = pending.pop()
-        key, name, first, _ = span[0]
-        box = first if len(span) == 1 else (slice(first[0].start, span[-1][2][0].stop),)
+        key, name, dtype, first, _ = span[0]
+        box = first if len(span) == 1 else (slice(first[0].start, span[-1].box[0].stop),)
         try:
             if name not in opened:
-                opened = {name: store.open(name)}
+                opened = {name: store.open(name, dtype)}
             values = _read(opened[name], box)
         except Exception as error:
             if len(span) > 1:
@@ -70,8 +79,8 @@ def check_pieces(store: Store, pieces: list[Piece], files: list[tuple[str, int]]
             else:
                 problems[key] = str(blame("cannot be read", error))
             continue
-        for key, _, part, expected in span:
-            if checksum(values[(*shift(part, box), ...)]) != expected:
+        for key, _, _, part, expected in span:
+            if checksum(values[shift(part, box)]) != expected:
                 where = ", ".join(f"{axis.start}:{axis.stop}" for axis in part)
                 problems.setdefault(key, f"{_MISMATCH} in {name or 'the array'}[{where}]")
     store.close()
@@ -90,7 +99,7 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
         result.manifest.strings("file_names"),
     )
     for name in result.manifest.header["checksums"]:
-        column(name)
+        column(name)  # raises if it is damaged
     arrays = result.columns["array"]
     ndims = np.where(result.columns["start"] == OWN_ARRAY, result.columns["ndim"], 1)
     total_bytes, total_elements = (
@@ -107,12 +116,11 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
             for row in rows_of(tasks, task):
                 item = int(items[row])
                 box = tuple(map(slice, starts[row, : ndims[item]].tolist(), stops[row].tolist()))
-                pieces.append(
-                    (result.keys.at(item), result.array_names.at(arrays[item]), box, int(hashes[row]))
-                )
+                name, dtype = result.array_names.at(arrays[item]), result.array_dtypes.at(arrays[item])
+                pieces.append(Piece(result.keys.at(item), name, dtype, box, int(hashes[row])))
             named = [(files.at(row), int(file_hashes[row])) for row in rows_of(file_tasks, task)]
             yield (
-                (task, sum(math.prod(box_shape(piece[2])) for piece in pieces)),
+                (task, sum(math.prod(box_shape(piece.box)) for piece in pieces)),
                 (result.store, pieces, named),
             )
 

@@ -10,12 +10,17 @@ import numpy as np
 from iobench.conversion.casting import Loss, cast
 from iobench.conversion.chunking import grow
 from iobench.conversion.outcomes import Progress
+from iobench.conversion.planning import sidecar_files
 from iobench.conversion.reading import ExactReader
 from iobench.conversion.settings import Changes
+from iobench.conversion.survey import attrs_as_json
 from iobench.conversion.workers import Workers
+from iobench.conversion.writing import file_checksum
 from iobench.errors import Error, TruncatedWarning
-from iobench.items import Array, Box, whole
+from iobench.formats.writers import TARGETS
+from iobench.items import Array, whole
 from iobench.ranges.grid import tiles
+from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.source import Source
 
 _SLAB_BYTES = 32 * 2**20
@@ -34,15 +39,18 @@ def _differences(expected: Array, found: Array) -> Array | None:
 
 def _compare_item(
     source: ExactReader, result: ExactReader, position: int, may_cast: bool, share: slice
-) -> Iterator[tuple[Box, Array | str]]:
+) -> Iterator[Array | str]:
+    """Yield what differs: in words, or as the places of the values."""
     info, stored = source.info(position), result.source.array(position)
     for aspect in ("shape", "sample_rate", *["dtype"] * (not may_cast)):
-        if getattr(info, aspect) != getattr(stored.info, aspect):
-            yield (
-                (),
-                f"has the {aspect.replace('_', ' ')} {getattr(stored.info, aspect)}, not {getattr(info, aspect)}",
-            )
+        wanted, actual = getattr(info, aspect), getattr(stored.info, aspect)
+        if wanted != actual:
+            yield f"has the {aspect.replace('_', ' ')} {actual}, not {wanted}"
             return
+    if not share.start and not info.sample_rate and isinstance(result.source.catalog, ConvertedCatalog):
+        before, after = (attrs_as_json(reader.source, position, []) for reader in (source, result))
+        if before != after:
+            yield "has other attributes"
     unit = tuple(max(1, side) for side in (stored.chunks or (1,) * len(info.shape)))
     if info.sample_rate:
         unit = (info.shape[0], 1)
@@ -62,7 +70,7 @@ def _compare_item(
             cast(values, dtype, Loss(), is_audio=bool(info.sample_rate)) for values in (expected, found)
         )
         if (places := _differences(expected, found)) is not None:
-            yield slab, places + [axis.start for axis in slab or (slice(0, 1),)]
+            yield places + [axis.start for axis in slab or (slice(0, 1),)]
 
 
 def compare_items(
@@ -74,7 +82,7 @@ def compare_items(
     with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
         for position, key in enumerate(source.catalog.keys):
             try:
-                for _, difference in _compare_item(*readers, position, changes.cast is not None, share):
+                for difference in _compare_item(*readers, position, changes.cast is not None, share):
                     if isinstance(difference, str):
                         problems[key] = difference
                     elif by_rows:
@@ -112,6 +120,21 @@ def _partners(source: Source, result: Source, left_out: dict[str, str], problems
     if (np.diff(partners[partners >= 0]) < 0).any():
         problems["the order of the items"] = "differs"
     return partners
+
+
+def compare_sidecars(source: Source, result: ConvertedCatalog) -> dict[str, str]:
+    """Compare the files that a conversion copies with the checksums of their copies."""
+    manifest, problems = result.manifest, {}
+    if result.array_names == [""]:
+        return {}
+    copied = dict(zip(manifest.strings("file_names"), manifest.column("file_hash").tolist()))
+    for name, path in sidecar_files(source, TARGETS[manifest.header["request"]["to"]]).items():
+        try:
+            if copied.get(name) != file_checksum(path):
+                problems[f"file {name}"] = "differs" if name in copied else "is missing"
+        except OSError as error:
+            problems[f"file {name}"] = f"cannot be read in the source: {error.strerror}"
+    return problems
 
 
 def compare(

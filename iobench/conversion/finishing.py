@@ -45,7 +45,7 @@ class Written:
             )
             starts.append(pad_rows([check[1] for check in checks], 0))
             stops.append(pad_rows([check[2] for check in checks], 1))
-            written.files += [(task, *file) for file in record["files"]]
+            written.files += [(task, array, name, digest) for array, name, digest in record["files"]]
             written.bad.update(record["bad"])
             error, clipped = record["loss"]
             written.loss = Loss(max(written.loss.largest_error, error), written.loss.clipped_values + clipped)
@@ -66,7 +66,9 @@ def finish(
     """Complete the result, and open it. `sidecars` maps names in the result to the files to copy there."""
     target, survey = plan.settings.target, plan.survey
     kept = np.setdiff1d(np.arange(len(survey)), list(written.bad))
-    arrays, array_numbers = np.unique(plan.array_numbers[kept], return_inverse=True)
+    arrays, firsts, array_numbers = np.unique(
+        plan.array_numbers[kept], return_index=True, return_inverse=True
+    )
     dropped = set(np.setdiff1d(plan.array_numbers, arrays).tolist())
     for number in dropped:
         target.discard(site, plan.array(number))
@@ -86,6 +88,7 @@ def finish(
     columns = {
         "keys": manifest.text_column(keys),
         "array_names": manifest.text_column(plan.array_names.take(arrays)),
+        "array_dtypes": manifest.text_column(survey.dtype(item).name for item in kept[firsts].tolist()),
         "array": array_numbers.astype(np.int32),
         "start": plan.starts[kept],
         "shape": survey.shapes[kept],

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import logging
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ import numpy as np
 
 from iobench.conversion import planning
 from iobench.conversion.checking import check_result, merged
+from iobench.conversion.comparing import compare_sidecars
+from iobench.conversion.destination import check_place, check_room, is_free, measure
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
 from iobench.conversion.plan import Plan
@@ -23,50 +24,19 @@ from iobench.conversion.survey import Survey, survey_items
 from iobench.conversion.workers import Workers
 from iobench.conversion.writing import WriteTask, write_blocks
 from iobench.errors import Error, blame
-from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.converted import ConvertedCatalog, is_listed
 from iobench.sources.options import SourceOptions
 from iobench.sources.source import Source
-from iobench.system.cache import files_below
-from iobench.system.limits import free_inodes
-from iobench.units import format_bytes
 from iobench.version import __version__
 
 _SURVEY_ITEMS_RANGE = (16, 512)
-_SPARE_SHARE = 1.02
 
 
-def check_destination(source: Source, destination: str) -> None:
-    real_source, real_destination = os.path.realpath(source.path), os.path.realpath(destination)
-    if os.path.join(real_destination, "").startswith(os.path.join(real_source, "")) or real_source.startswith(
-        os.path.join(real_destination, "")
-    ):
-        raise Error(
-            f"{destination}: overlaps the source {source.path}, which is never written; choose another place"
-        )
-
-
-def is_free(destination: str) -> bool:
-    return not os.path.lexists(destination) or (os.path.isdir(destination) and not os.listdir(destination))
-
-
-def check_room(destination: str, size_bytes: float, files: int) -> None:
-    folder = os.path.dirname(destination)
-    while not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    free_bytes, inodes = shutil.disk_usage(folder).free, free_inodes(folder)
-    if size_bytes * _SPARE_SHARE > free_bytes:
-        raise Error(
-            f"{destination}: needs about {format_bytes(size_bytes)} of space, and {format_bytes(free_bytes)} is free"
-        )
-    if inodes is not None and files > inodes:
-        raise Error(
-            f"{destination}: needs {files:,} more files, and the file system has {inodes:,} inodes free"
-        )
-
-
-def measure(path: str) -> tuple[int, int]:
-    sizes = [os.path.getsize(file) for file in files_below(path)]
-    return sum(sizes), len(sizes)
+def _without_paths(source: Source, position: int, error: str) -> tuple[str, str]:
+    """Return an item's key and its error. Results are passed on, so they do not say where the source lay."""
+    key, path = source.catalog.keys[position], source.catalog.origin(position).path
+    reason = error.removeprefix(f"{source.catalog.where(position)}: ").removeprefix(f"{path}: ")
+    return key, f"{key}: {reason.replace(path, os.path.basename(path))}"
 
 
 @dataclass
@@ -85,20 +55,23 @@ class Job:
         self._staging = Staging(self.destination, self.settings.target.suffix)
         self._notes: list[str] = []
         request = {**dataclasses.asdict(self.settings), **dataclasses.asdict(self.source.options)}
-        self._request = json.loads(json.dumps({**request, "root": None, "iobench version": __version__}))
+        self._request = json.loads(json.dumps({**request, "root": None}))  # data may move
 
     def run(self) -> Conversion:
         started_s = time.perf_counter()
-        check_destination(self.source, self.destination)
+        check_place(self.source.path, self.destination)
         try:
             self._stamp = planning.source_stamp(self._arrays)
             header = None if is_free(self.destination) else self._earlier_result()
             with self._staging.locked():
-                if header is None and is_free(self.destination):
-                    header = self._convert()
-                else:
-                    header = header or self._earlier_result()
-                    self._staging.clear()
+                try:
+                    if header is None and is_free(self.destination):
+                        header = self._convert()
+                    else:
+                        header = header or self._earlier_result()
+                        self._staging.clear()
+                finally:
+                    self.workers.abandon()  # while the lock is still held
             size_bytes, files = measure(self.destination)
         except BadItemError as error:
             raise Error(f"{error}\nMend or remove it, or add --skip-bad to leave it out.") from error
@@ -123,7 +96,8 @@ class Job:
     def _note(self, *notes: str | None) -> None:
         for note in filter(None, notes):
             self._notes.append(note)
-            logging.getLogger("iobench").info("%s", note)
+            if self.full_bytes is None:  # a trial's notes are not about the user's result
+                logging.getLogger("iobench").info("%s", note)
 
     def _earlier_result(self) -> dict[str, Any]:
         """Running a finished conversion again only checks it."""
@@ -138,14 +112,17 @@ class Job:
         ):
             what = "a conversion of another source, or with other options" if header else "something else"
             raise Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
-        if problems := check_result(result, self.workers, self.progress):
-            raise VerificationError(self.destination, merged(problems))
+        problems = merged(check_result(result, self.workers, self.progress))
+        result.close()
+        if problems := problems | compare_sidecars(self._arrays, result):
+            raise VerificationError(self.destination, problems)
         self._note("It was converted already, and still matches its checksums.")
         return header
 
     def _convert(self) -> dict[str, Any]:
         source, staging, journal = self._arrays, self._staging, self._staging.journal
-        self._note(staging.begin(self._request, self._stamp, self.restart))
+        request = {**self._request, "iobench version": __version__}  # another one may plan other tasks
+        self._note(staging.begin(request, self._stamp, self.restart))
         survey, parts = self._survey()
         plan = planning.make_plan(
             source, survey, self.settings, self.destination, by_rows=self.source.options.rows
@@ -154,7 +131,7 @@ class Job:
         if journal.get("codec") is None:
             journal.put("codec", planning.try_codecs(source, plan))
         plan.codec, size_ratio = journal.get("codec")
-        sidecars = {} if plan.is_bare else planning.sidecar_files(source, self.settings)
+        sidecars = {} if plan.is_bare else planning.sidecar_files(source, self.settings.target)
         self._note(*planning.losses_foreseen(source, plan, parts, len(sidecars)))
         used_bytes, used_files = measure(str(staging.folder))
         needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
@@ -170,10 +147,11 @@ class Job:
             "request": self._request,
             "source": self._stamp,
             "pattern": source.options.pattern,
+            "listed": is_listed(source.path, source.catalog),
             "renamed": plan.renames or source.catalog.renamed,
             "items": source.count - len(bad),
             "layout": plan.describe(),
-            "skipped": {source.catalog.keys[position]: error for position, error in sorted(bad.items())},
+            "skipped": dict(_without_paths(source, *entry) for entry in sorted(bad.items())),
             **dataclasses.asdict(written.loss),
         }
         self.progress("finishing", 0, 1)
@@ -191,24 +169,16 @@ class Job:
         step = int(np.clip(source.count // 64, *_SURVEY_ITEMS_RANGE))
         firsts = range(0, source.count, step)
         missing = [first for first in firsts if journal.get(f"survey-{first}") is None]
+        positions, changes = range(source.count), self.settings.changes
         tasks = (
-            (
-                first,
-                (
-                    source.take(range(first, min(first + step, source.count))),
-                    first,
-                    self.settings.changes,
-                    self.skip_bad,
-                ),
-            )
+            (first, (source.take(positions[first : first + step]), first, changes, self.skip_bad))
             for first in missing
         )
-        for done, (first, part) in enumerate(
-            self.workers.run(survey_items, tasks), len(firsts) - len(missing) + 1
-        ):
+        surveyed = self.workers.run(survey_items, tasks)
+        for done, (first, part) in enumerate(surveyed, len(firsts) - len(missing) + 1):
             journal.put(f"survey-{first}", part)
             self.progress("reading headers", min(done * step, source.count), source.count)
-        parts = []
+        parts: list[dict[str, Any]] = []
 
         def records() -> Iterator[dict[str, Any]]:
             for first in firsts:

@@ -122,7 +122,7 @@ class Plan:
         )
         if is_small.sum() >= packs_from and not has_own_grid:
             return is_small
-        return is_audio & settings.target.is_container  # type: ignore[no-any-return]
+        return is_audio & settings.target.is_container
 
     def _name_arrays(self) -> Strings:
         target = self.settings.target

@@ -1,5 +1,6 @@
 """Looking at a source to settle a plan: its layout, its codec, and what the result will not hold."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -18,6 +19,7 @@ from iobench.conversion.survey import Survey, with_cast
 from iobench.errors import Error, TruncatedWarning
 from iobench.formats import codecs, registry
 from iobench.formats.base import Container
+from iobench.formats.writers.base import Target
 from iobench.sources.catalog import Skipped
 from iobench.sources.folders import walk
 from iobench.sources.ids import case_fields, item_id
@@ -31,6 +33,7 @@ _TRIAL_DECODED_BYTES = 256 * 2**20
 # A codec is taken where it stores this much less than the one that decodes faster.
 _WORTHWHILE_SAVING = {"lz4": 1.3, "zstd": 1.6}
 _SIDECAR_SUFFIX = ".pkl"
+_CONTAINERS_SEEN = 256
 
 
 def source_stamp(source: Source) -> str:
@@ -64,9 +67,9 @@ def holds_cases(source: Source) -> bool:
         return True
 
 
-def sidecar_files(source: Source, settings: Settings) -> dict[str, str]:
+def sidecar_files(source: Source, target: Target) -> dict[str, str]:
     """Return the `.pkl` files that trainers keep beside their arrays. They are copied, never loaded."""
-    if settings.target.is_container or not os.path.isdir(source.path) or registry.by_content(source.path):
+    if target.is_container or not os.path.isdir(source.path) or registry.by_content(source.path):
         return {}
     names = (name for name, _ in walk(source.path, Skipped()) if name.lower().endswith(_SIDECAR_SUFFIX))
     return {name: os.path.join(source.path, name) for name in names}
@@ -80,6 +83,9 @@ def make_plan(source: Source, survey: Survey, settings: Settings, destination: s
         survey = with_cast(survey, settings.changes.cast, is_mask)
     if (settings.changes.sample_rate or settings.changes.mono) and not survey.facts["sample_rate"].any():
         raise Error(f"{source.path}: holds no audio to resample or mix down")
+    for name, labels in source.catalog.labels.items():
+        if labels.dtype.kind == "T" and any("\0" in label for label in labels):
+            raise Error(f"{source.path}: the label {name!r} holds a NUL character, which no target can store")
     is_file = destination.lower().endswith(target.suffix)
     if is_file and not target.is_container and source.count > 1:
         raise Error(f"{destination}: {source.count:,} items need a folder, not one {target.suffix} file")
@@ -89,7 +95,7 @@ def make_plan(source: Source, survey: Survey, settings: Settings, destination: s
 
 
 def try_codecs(source: Source, plan: Plan) -> tuple[str, float]:
-    """Compress chunks from all over the data. Return the codec to use and the share of the size that it leaves."""
+    """Compress chunks from all over the data. Return the codec to use, and the size ratio that it gives."""
     settings, survey = plan.settings, plan.survey
     if not settings.target.is_chunked or not plan.total_bytes or settings.codec == "none":
         return "none", settings.target.expected_size_ratio
@@ -144,6 +150,8 @@ def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], cop
         notes.append(
             "Attributes and affines are kept in iobench's index only; other programs will not see them."
         )
+    if not target.is_audio and survey.facts["sample_rate"].any():
+        notes.append("Sample rates are kept in iobench's index only; other programs will not see them.")
     if _has_group_attrs(source):
         notes.append("The attributes of groups are not carried over; those of arrays are.")
     passed_over = Skipped(
@@ -160,9 +168,10 @@ def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], cop
 
 
 def _has_group_attrs(source: Source) -> bool:
-    origin = source.catalog.origin(0)
-    try:
-        opened = origin.format.open(origin.path) if origin.name else None
-        return isinstance(opened, Container) and bool(opened.attrs().keys() - {GROUP})
-    except Exception:  # the survey has named it
-        return False
+    origins = map(source.catalog.origin, range(0, source.count, -(-source.count // _CONTAINERS_SEEN)))
+    for path, format in {origin.path: origin.format for origin in origins if origin.name}.items():
+        with contextlib.suppress(Exception):  # the survey has named it
+            opened = format.open(path)
+            if isinstance(opened, Container) and opened.attrs().keys() - {GROUP}:
+                return True
+    return False

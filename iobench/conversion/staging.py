@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from iobench.conversion.destination import is_free
 from iobench.errors import Error
 from iobench.formats.writers.base import Site
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
@@ -97,17 +98,17 @@ class Staging:
 
     def publish(self) -> None:
         """The result takes its name in one step, after its index."""
+        if not is_free(self.destination):
+            raise Error(
+                f"{self.destination}: appeared during the conversion; move it and run the command again"
+            )
+        if os.path.isdir(self.destination):  # with the index beside it, it would open as the result
+            os.rmdir(self.destination)
         staged_index, index = f"{self.site.result}.{SIDECAR}", f"{self.destination}.{SIDECAR}"
         if os.path.exists(staged_index):
             os.replace(staged_index, index)
         elif os.path.exists(index):  # left by an earlier result of this name
             os.remove(index)
-        if os.path.isdir(self.destination):
-            os.rmdir(self.destination)
-        elif os.path.lexists(self.destination):
-            raise Error(
-                f"{self.destination}: appeared during the conversion; move it and run the command again"
-            )
         os.rename(self.site.result, self.destination)
         sync(os.path.dirname(self.destination))
         self.clear()

@@ -48,17 +48,19 @@ class Survey:
         return tuple(self.shapes[item, : self.facts["ndim"][item]].tolist())
 
     def dtype(self, item: int) -> DType:
-        return np.dtype(self.facts["dtype"][item].decode())
+        code: str = self.facts["dtype"][item].decode()
+        return np.dtype(code)
 
     def info(self, item: int) -> Info:
         return Info(self.shape(item), self.dtype(item), int(self.facts["sample_rate"][item]) or None)
 
     def elements(self) -> Array:
-        return self.shapes.prod(axis=1)  # type: ignore[no-any-return]
+        return np.asarray(self.shapes.prod(axis=1))
 
     def sizes_bytes(self) -> Array:
         codes, inverse = np.unique(self.facts["dtype"], return_inverse=True)
-        return self.elements() * np.array([np.dtype(code.decode()).itemsize for code in codes])[inverse]  # type: ignore[no-any-return]
+        widths = np.array([np.dtype(code.decode()).itemsize for code in codes])
+        return np.asarray(self.elements() * widths[inverse])
 
     def take(self, items: Array) -> "Survey":
         return Survey(self.positions[items], self.facts[items], self.shapes[items], self.attrs.take(items))
@@ -102,14 +104,19 @@ def _plain(value: Any) -> Any:
     raise TypeError
 
 
-def _attrs_as_json(attrs: dict[str, Any], lost: list[str]) -> str:
+def attrs_as_json(source: Source, position: int, lost: list[str]) -> str:
+    """Return an item's attributes, and add to `lost` the names of those that are not plain values."""
+    try:
+        attrs = source.catalog.attrs(position)
+    except Exception as error:
+        raise source.failure(position, error) from error
     kept = {}
     for name, value in attrs.items():
         try:
             kept[str(name)] = json.loads(json.dumps(value, default=_plain))
         except (TypeError, ValueError):
             lost.append(str(name))
-    return json.dumps(kept) if kept else ""
+    return json.dumps(kept, sort_keys=True) if kept else ""
 
 
 def survey_items(source: Source, first: int, changes: Changes, skip_bad: bool) -> dict[str, Any]:
@@ -123,9 +130,7 @@ def survey_items(source: Source, first: int, changes: Changes, skip_bad: bool) -
         for position in range(source.count):
             try:
                 array = adapt(source.array(position), changes.sample_rate, changes.mono)
-                attrs = (
-                    "" if source.array(position).info.sample_rate else _attrs_of(source, position, lost_attrs)
-                )
+                attrs = "" if array.info.sample_rate else attrs_as_json(source, position, lost_attrs)
             except Error as error:
                 if not skip_bad:
                     raise BadItemError(str(error)) from error
@@ -137,13 +142,6 @@ def survey_items(source: Source, first: int, changes: Changes, skip_bad: bool) -
     source.close()
     truncated = sorted({str(warning.message) for warning in caught if warning.category is TruncatedWarning})
     return {"rows": rows, "bad": bad, "lost_attrs": sorted(set(lost_attrs)), "truncated": truncated}
-
-
-def _attrs_of(source: Source, position: int, lost: list[str]) -> str:
-    try:
-        return _attrs_as_json(source.catalog.attrs(position), lost)
-    except Exception as error:
-        raise source.failure(position, error) from error
 
 
 def with_cast(survey: Survey, cast: str | None, is_mask: Array) -> Survey:
@@ -158,7 +156,7 @@ def with_cast(survey: Survey, cast: str | None, is_mask: Array) -> Survey:
     has_signals = is_audio.any() or any(known.kind == "f" for known in stored.values())
     chosen = is_audio.copy()
     for code, known in stored.items():
-        # Integers beside floats are ids or masks. On their own they are the data, unless a float would round them.
+        # Integers beside floats are ids or masks. Alone they are the data, unless a float would round them.
         narrows = dtype.kind != "f" and (dtype.itemsize <= known.itemsize or len(stored) == 1)
         if known.kind == "f" or (
             known.kind in "iu" and not has_signals and (narrows or np.can_cast(known, dtype))

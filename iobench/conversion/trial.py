@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from iobench.sources.source import Source
 
 _GLANCE_ITEMS = 32
 _MOST_PLANNED_ARRAYS = 2000
-# Measured by benchmarks/conversion.py: further jobs share the disk and the coordinator.
+# An assumption: further jobs share the disk and the coordinator.
 _JOB_EFFICIENCY = 0.7
 
 
@@ -32,7 +33,7 @@ class Glance:
     source: Source
     survey: Survey
     """In random order."""
-    parts: list[dict[str, list[object]]]
+    parts: list[dict[str, Any]]
     seconds_per_item: float
 
     @classmethod
@@ -54,7 +55,7 @@ class Glance:
 
     @property
     def errors(self) -> list[str]:
-        return [error for part in self.parts for _, error in part["bad"]]  # type: ignore[misc, has-type]
+        return [error for part in self.parts for _, error in part["bad"]]
 
     @property
     def scale(self) -> float:
@@ -67,17 +68,20 @@ class Glance:
         return int(self.survey.sizes_bytes().sum() * self.scale)
 
     def sample(self, most_bytes: int, crop: Crop) -> tuple[Source, int]:
-        """Return whole arrays of about this size in all, and their size. Large ones are cut along one axis."""
+        """Return arrays of about this size in all, and their size. Large ones are cut along one axis."""
         arrays, sizes = self.source.whole_arrays(), self.survey.sizes_bytes()
         most_item_bytes = most_bytes // min(2, len(sizes))
-        items, axes, lengths, total_bytes = [], [], [], 0
+        items: list[int] = []
+        axes, lengths, total_bytes = [], [], 0
         for item, size_bytes in enumerate(sizes.tolist()):
             info = self.survey.info(item)
             axis, length = _cut(info, crop, most_item_bytes, self.source.options.rows)
             size_bytes = size_bytes * length // max(1, info.shape[axis]) if info.shape else size_bytes
             if items and total_bytes + size_bytes > 1.05 * most_bytes:
                 break
-            items.append(item), axes.append(axis), lengths.append(length)  # type: ignore[func-returns-value]
+            items.append(item)
+            axes.append(axis)
+            lengths.append(length)
             total_bytes += size_bytes
         order = np.argsort(self.survey.positions[items])
         catalog = arrays.catalog.take(self.survey.positions[items][order])

@@ -16,6 +16,7 @@ Tag = TypeVar("Tag")
 # Starting processes takes about this long, so shorter jobs are done before they could help.
 _START_UP_S = 0.25
 _HEAVY_BYTES = 128 * 2**20
+_ABANDON_S = 30
 
 
 def _become_worker(parent_id: int) -> None:
@@ -44,6 +45,8 @@ class Workers:
         self._executor = None if isinstance(executor, str) else executor
         self._stop: Callable[[], Any] = lambda: None
         self._inline_s = 0.0
+        self._owns_pool = False
+        self._running: dict[Future[Any], Any] = {}
 
     def __enter__(self) -> "Workers":
         if self._scheduler:
@@ -58,7 +61,17 @@ class Workers:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.abandon()
         self._stop()
+
+    def abandon(self) -> None:
+        """End the tasks in flight, so that none writes on after an error."""
+        running, self._running = self._running, {}
+        if running and self._owns_pool:
+            self._stop()
+            self._executor, self._owns_pool, self._stop = None, False, lambda: None
+        else:
+            wait([future for future in running if not future.cancel()], _ABANDON_S)
 
     def _start_pool(self) -> None:
         # loky, unlike multiprocessing, needs neither a fork nor a guard in the caller's script.
@@ -67,13 +80,13 @@ class Workers:
         pool = self._executor = loky.ProcessPoolExecutor(
             self.jobs, initializer=_become_worker, initargs=(os.getpid(),)
         )
-        self._stop = lambda: pool.shutdown(kill_workers=True)
+        self._owns_pool, self._stop = True, lambda: pool.shutdown(kill_workers=True)
 
     def run(
         self, function: Callable[..., Any], tasks: Iterable[tuple[Tag, tuple[Any, ...]]], size_bytes: int = 0
     ) -> Iterator[tuple[Tag, Any]]:
         """Yield each task's tag and result as it finishes, with a bounded number in flight."""
-        running: dict[Future[Any], Tag] = {}
+        running = self._running = {}
 
         def finished() -> Iterator[tuple[Tag, Any]]:
             done = wait(running, return_when=FIRST_COMPLETED).done

@@ -126,7 +126,8 @@ class _Writer:
 def write_blocks(task: WriteTask) -> dict[str, Any]:
     """Return, as plain JSON, the checksums taken from the source and those of the finished files."""
     writer, site = _Writer(task), task.site
-    touched, files = [], []
+    touched: list[str] = []
+    files = []
     with warnings.catch_warnings(action="ignore", category=TruncatedWarning):  # the survey has noted them
         for block in task.blocks:
             slabs = (

@@ -40,12 +40,14 @@ class Store:
             return Origin(self.format, self.path, name)
         return Origin(self.format, os.path.join(self.path, name) if name else self.path)
 
-    def open(self, name: str) -> StoredArray:
+    def open(self, name: str, dtype: str | None = None) -> StoredArray:
+        """Checksums cover bytes alone, so a header that reads them as another dtype is caught here."""
         opened = self._container or self.format.open(self.origin(name).path)
-        if isinstance(opened, StoredArray):
-            return opened
-        self._container = opened
-        return opened.open(name)
+        if not isinstance(opened, StoredArray):
+            self._container, opened = opened, opened.open(name)
+        if dtype and opened.exact_dtype != dtype:
+            raise ValueError(f"has the dtype {opened.exact_dtype}, but was converted with {dtype}")
+        return opened
 
     def column(self, name: str) -> Array:
         if self.sidecar:
@@ -62,7 +64,7 @@ class Store:
 
 def _sidecar_column(sidecar: str, name: str) -> Array:
     with np.load(sidecar) as columns:
-        return columns[name]  # type: ignore[no-any-return]
+        return np.asarray(columns[name])
 
 
 class ConvertedCatalog(Catalog):
@@ -75,6 +77,7 @@ class ConvertedCatalog(Catalog):
         self.keys = self.manifest.strings("keys")
         self.labels = self.manifest.labels()
         self.array_names = self.manifest.strings("array_names")
+        self.array_dtypes = self.manifest.strings("array_dtypes")
         self.columns = {name: self.manifest.column(name) for name in _ITEM_COLUMNS}
         self._attrs = self.manifest.strings("attrs")
         self._packs: dict[int, StoredArray] = {}
@@ -82,7 +85,9 @@ class ConvertedCatalog(Catalog):
     def open(self, position: int) -> StoredArray:
         array, start, ndim, shapes, rate, pcm_bits = self.columns.values()
         number, first = array.item(position), start.item(position)
-        base = self._packs.get(number) or self.store.open(self.array_names.at(number))
+        base = self._packs.get(number) or self.store.open(
+            self.array_names.at(number), self.array_dtypes.at(number)
+        )
         shape = tuple(shapes[position, : ndim.item(position)].tolist())
         if first != OWN_ARRAY:
             self._packs[number] = base
@@ -104,7 +109,7 @@ class ConvertedCatalog(Catalog):
         return f"{self.store.path}/{self.keys.at(position)}"
 
     def attrs(self, position: int) -> dict[str, Any]:
-        return json.loads(self._attrs.at(position) or "{}")  # type: ignore[no-any-return]
+        return dict(json.loads(self._attrs.at(position) or "{}"))
 
     def take(self, positions: Array) -> Catalog:
         part = copy.copy(self)
@@ -112,7 +117,7 @@ class ConvertedCatalog(Catalog):
         part.labels = self.labels.take(positions)
         part.columns = {name: column[positions] for name, column in self.columns.items()}
         arrays, part.columns["array"] = np.unique(part.columns["array"], return_inverse=True)
-        part.array_names = self.array_names.take(arrays)
+        part.array_names, part.array_dtypes = self.array_names.take(arrays), self.array_dtypes.take(arrays)
         return part
 
     def close(self) -> None:
@@ -121,6 +126,13 @@ class ConvertedCatalog(Catalog):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_packs": {}}
+
+
+def is_listed(path: str, catalog: Catalog) -> bool:
+    """Whether a file list chose these items, directly or before a conversion."""
+    if isinstance(catalog, ConvertedCatalog):
+        return bool(catalog.manifest.header["listed"])
+    return os.path.isfile(path) and catalog.origin(0).path != path
 
 
 def find_sidecar(path: str) -> str | None:

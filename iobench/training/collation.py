@@ -1,5 +1,6 @@
 """Collate functions, and the memory that a batch is read into."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,21 +9,30 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from iobench.errors import Error
 from iobench.items import DType, Shape, allocate
 
 # Once this process has collated without a copy, its batches are read straight into shared memory.
 _collates_in_place = False
+_UNCLAIMED = "_iobench_unclaimed"
+
+
+def as_batch(batch: torch.Tensor) -> torch.Tensor:
+    """Let `collate` hand out this tensor, once, in place of a copy of its rows. Any other may be in use."""
+    setattr(batch, _UNCLAIMED, True)
+    return batch
 
 
 def new_batch(shape: Shape, dtype: DType, what: str, *, leaves_as_is: bool) -> torch.Tensor:
-    if (leaves_as_is or _collates_in_place) and math.prod(shape) and get_worker_info() is not None:
-        storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)  # type: ignore[no-untyped-call]
-        return torch.from_numpy(np.empty(0, dtype)).set_(storage, 0, shape)
-    return torch.from_numpy(allocate(shape, dtype, what))
+    size_bytes = math.prod(shape) * dtype.itemsize
+    if (leaves_as_is or _collates_in_place) and size_bytes and get_worker_info() is not None:
+        storage = torch.UntypedStorage._new_shared(size_bytes)  # type: ignore[no-untyped-call]
+        return as_batch(torch.from_numpy(np.empty(0, dtype)).set_(storage, 0, shape))  # type: ignore[call-overload]
+    return as_batch(torch.from_numpy(allocate(shape, dtype, what)))
 
 
 def _common_batch(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """Return the tensor whose rows these are, in order and unaltered in shape."""
+    """Claim the fresh batch whose rows these are, in order and unaltered in shape."""
     batch = tensors[0]._base
     if batch is None or batch.shape[:1] != (len(tensors),) or not batch.is_contiguous():
         return None
@@ -38,7 +48,7 @@ def _common_batch(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
             and tensor.dtype == batch.dtype
         ):
             return None
-    return batch
+    return batch if vars(batch).pop(_UNCLAIMED, False) else None
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -63,17 +73,27 @@ def pad_collate(samples: Sequence[Any], pad: float | Mapping[str, float] = 0) ->
     batch: dict[str, Any] = {}
     for name, first in samples[0].items():
         values = [sample[name] for sample in samples]
-        if not isinstance(first, torch.Tensor) or not first.ndim:
+        if not isinstance(first, torch.Tensor | np.ndarray) or not first.ndim:
             batch[name] = collate(values)
             continue
         shapes = [tuple(value.shape) for value in values]
         if shapes.count(shapes[0]) == len(shapes):
             batch[name] = collate(values)
         else:
-            largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
             filler = pad.get(name, 0) if isinstance(pad, Mapping) else pad
-            batch[name] = torch.full((len(values), *largest), filler, dtype=first.dtype)
-            for row, value in zip(batch[name], values):
-                row[tuple(map(slice, value.shape))] = value
+            batch[name] = _padded(name, list(map(torch.as_tensor, values)), filler)
         batch[f"{name}_shape"] = torch.tensor(shapes)
+    return batch
+
+
+def _padded(name: str, values: list[torch.Tensor], filler: float) -> torch.Tensor:
+    if len({value.ndim for value in values}) > 1:
+        raise Error(f"the field {name!r} cannot be padded: its samples differ in their number of axes")
+    dtype = functools.reduce(torch.promote_types, {value.dtype for value in values})  # as torch.stack does
+    if not (dtype.is_floating_point or dtype.is_complex) and torch.tensor(filler).to(dtype).item() != filler:
+        raise Error(f"the field {name!r} has the dtype {dtype}, which cannot hold the pad value {filler}")
+    largest = [max(sizes) for sizes in zip(*(value.shape for value in values))]
+    batch = torch.full((len(values), *largest), filler, dtype=dtype)
+    for row, value in zip(batch, values):
+        row[tuple(map(slice, value.shape))] = value
     return batch

@@ -5,6 +5,7 @@ import logging
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import ismethod
 from typing import Any, Literal, NamedTuple, Unpack
 
 import numpy as np
@@ -18,7 +19,7 @@ from iobench.ranges.files import FileChangedError
 from iobench.reader import Reader, source_of
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.sources.source import Source
-from iobench.training.collation import collate, new_batch
+from iobench.training.collation import as_batch, collate, new_batch
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field
 from iobench.training.placement import Pad, Picker, overhangs, padded_read, picked_boxes, place_together
 
@@ -38,6 +39,20 @@ def _parse_pad(pad: Any) -> Any:
     if pad is None or pad == "wrap" or isinstance(pad, numbers.Number):
         return pad
     raise UsageError(f"pad is a number, 'wrap' or None, not {pad!r}")
+
+
+def _group_fields(crops: dict[str, Any]) -> list[tuple[Picker | None, list[str]]]:
+    """Fields with shapes or durations share a place, and so do fields with the same callable."""
+    pickers = {name: None if isinstance(crop, Crop) else crop for name, crop in crops.items()}
+    groups: list[tuple[Picker | None, list[str]]] = []
+    for name, picker in pickers.items():
+        # A callable need not be hashable, and each mention of a method makes a new object.
+        group = next((g for g in groups if g[0] is picker or (ismethod(picker) and g[0] == picker)), None)
+        if group:
+            group[1].append(name)
+        else:
+            groups.append((picker, [name]))
+    return groups
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -71,14 +86,18 @@ class Dataset(torch.utils.data.Dataset[Any]):
         def opened(field: PathLike | Reader) -> Source:
             return dataclasses.replace(source_of(field, options), sample_rate=sample_rate, mono=mono)
 
-        is_fields = isinstance(source, Mapping)
-        sources = {name: opened(field) for name, field in source.items()} if is_fields else opened(source)  # type: ignore[union-attr, arg-type]
-        self._table = table = SampleTable.of(sources, keys)
+        self._table = table = SampleTable.of(
+            {name: opened(field) for name, field in source.items()}
+            if isinstance(source, Mapping)
+            else opened(source),
+            keys,
+        )
         if label is not None and "label" in table.sources:
             raise UsageError("a field that is called 'label' would be overwritten by label=")
         self._crops = by_field(
             crop, table.sources, None, "crop", lambda c: c if callable(c) else Crop.parse(c)
         )
+        self._groups = _group_fields(self._crops)
         self._pads = by_field(pad, table.sources, 0, "pad", _parse_pad)
         self._label = label if label is None or callable(label) else table.labels(label)
         self._length, self._transform, self._seed, self._on_error = length, transform, seed, on_error
@@ -123,16 +142,17 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _samples(self, indices: Sequence[Any], *, stacks: bool = False) -> list[Any]:
         if len(indices) == 0:
             return []
+        # Each attempt draws afresh: a failed one has used up the numbers of seeded samples.
         draws = self._draw(indices)
         try:
             try:
                 samples = self._load(draws, stacks and self._transform is None)
             except FileChangedError:  # its header is read afresh
-                samples = self._load(draws, False)
+                samples = self._load(self._draw(indices), False)
         except Error:
             if self._on_error == "raise":
                 raise
-            samples = [self._load_or_substitute(*draw) for draw in zip(*draws)]
+            samples = [self._load_or_substitute(*draw) for draw in zip(*self._draw(indices))]
         return samples if self._transform is None else list(map(self._transform, samples))
 
     def _draw(self, indices: Sequence[Any]) -> Draws:
@@ -168,7 +188,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         table = self._table
         positions = {name: table.items(name, draws.rows) for name in table.sources}
         if table.is_plain and (gathered := self._gather(positions[SINGLE_FIELD], draws)) is not None:
-            fields: dict[str, Sequence[Any]] = {SINGLE_FIELD: torch.from_numpy(gathered).unbind()}
+            fields: dict[str, Sequence[Any]] = {SINGLE_FIELD: as_batch(torch.from_numpy(gathered)).unbind()}
         else:
             arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
             boxes = self._place(draws, positions, arrays)
@@ -212,16 +232,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _place(
         self, draws: Draws, positions: dict[str, list[int]], arrays: dict[str, list[StoredArray]]
     ) -> dict[str, Sequence[Box]]:
-        """Fields with shapes or durations share a place, and so do fields with the same callable."""
-        groups: dict[Any, list[str]] = {}
-        for name, crop in self._crops.items():
-            groups.setdefault(None if isinstance(crop, Crop) else crop, []).append(name)
         boxes: dict[str, Sequence[Box]] = {}
-        for picker, names in groups.items():
+        for picker, names in self._groups:
             shapes = [[array.info.shape for array in arrays[name]] for name in names]
             lengths = [
                 [self._crop_lengths(name, *item) for item in zip(positions[name], arrays[name])]
-                for name in (() if picker else names)
+                for name in (names if picker is None else ())
             ]
             if len(lengths) == 1:
                 boxes[names[0]] = list(map(place, lengths[0], shapes[0], draws.fractions))
@@ -229,9 +245,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
             placed = []
             for number, sample_shapes in enumerate(zip(*shapes)):
                 key = self._table.keys.at(draws.rows[number])
-                region = picker and picker(key, sample_shapes[0], draws.generators[number])
+                region = None if picker is None else picker(key, sample_shapes[0], draws.generators[number])
                 try:
-                    if picker:
+                    if picker is not None:
                         placed.append(picked_boxes(region, sample_shapes))
                     else:
                         sample_lengths = [field[number] for field in lengths]

@@ -1,15 +1,15 @@
 """Which items make up each sample."""
 
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from iobench.errors import Error, UsageError
+from iobench.errors import Error, IndexingError, UsageError
 from iobench.items import Array
-from iobench.sources.ids import case_fields, pair
+from iobench.sources.converted import is_listed
+from iobench.sources.ids import case_fields, file_stem, pair
 from iobench.sources.keys import Keys, Strings
 from iobench.sources.source import Source
 
@@ -45,6 +45,9 @@ class SampleTable:
     def _subset(self, keys: Iterable[str | int]) -> "SampleTable":
         if isinstance(keys, str):
             raise UsageError(f"keys takes a list of keys, not the one string {keys!r}")
+        keys = sorted(keys) if isinstance(keys, Set) else list(keys)  # a set's order differs between ranks
+        if keys and isinstance(keys[0], bool | np.bool_):
+            raise UsageError("keys takes keys or positions, not a mask; np.flatnonzero gives its positions")
         name, first = next(iter(self.sources.items()))
         if self.positions is None:
             rows = np.fromiter(map(first.position, keys), np.int64)
@@ -60,14 +63,21 @@ class SampleTable:
         return SampleTable(self.sources, chosen, positions, self.is_plain)
 
     def _row(self, key: str | int, first: Source, row_of: Array) -> int:
-        row = self.keys.find(key) if isinstance(key, str) else range(len(self.keys))[key]
-        if row is None and (row := int(row_of[first.position(key)])) < 0:
+        if not isinstance(key, str):
+            if not -len(self.keys) <= key < len(self.keys):
+                raise IndexingError(f"{first.path}: has no sample {key}; it has {len(self.keys):,}")
+            return key % len(self.keys)
+        row = self.keys.find(key)
+        if row is None:
+            row = int(row_of[first.position(key)])
+        if row < 0:
             raise Error(f"{first.path}: {key!r} is not a sample's id; they look like {self.keys[0]!r}")
         return row
 
     def _check_pairs(self, *, every_item: bool) -> None:
-        # A list or a subset chooses among the other fields' items. Folders have to agree.
-        every_item = every_item and os.path.isdir(next(iter(self.sources.values())).path)
+        # A list or a subset chooses among the other fields' items. Anything else has to agree.
+        first = next(iter(self.sources.values())).whole_arrays()
+        every_item = every_item and not is_listed(first.path, first.catalog)
         for name, positions in (self.positions or {}).items():
             source = self.sources[name]
             if len(lacking := np.flatnonzero(positions < 0)):
@@ -78,19 +88,17 @@ class SampleTable:
                 )
             if every_item and len(spare := np.setdiff1d(np.arange(source.count), positions)):
                 raise Error(
-                    f"{source.path}: {source.catalog.keys[int(spare[0])]!r} of the field {name!r} has no partner "
-                    f"({len(spare):,} in all); choose the samples with keys= if that is meant"
+                    f"{source.path}: {source.catalog.keys[int(spare[0])]!r} of the field {name!r} "
+                    f"has no partner ({len(spare):,} in all); choose the samples with keys= if that is meant"
                 )
 
     def items(self, name: str, rows: list[int]) -> list[int]:
-        return rows if self.positions is None else self.positions[name][rows].tolist()  # type: ignore[no-any-return]
+        return rows if self.positions is None else self.positions[name][rows].tolist()
 
     def labels(self, label: str | Mapping[str, Any] | Sequence[Any] | Array) -> Array:
         """Return a label for each sample."""
         if isinstance(label, Mapping):
-            if (unknown := next((key for key in self.keys if key not in label), None)) is not None:
-                raise Error(f"label has no entry for {unknown!r}")
-            return _compact([label[key] for key in self.keys])
+            return _compact(self._looked_up(label))
         if isinstance(label, str):
             name, column = self._column(label)
         else:
@@ -99,7 +107,21 @@ class SampleTable:
                 return column
             if len(column) != self.sources[name].count:
                 raise UsageError(f"label has {len(column):,} entries for {self.sources[name].count:,} items")
+            order = np.arange(len(column)) if self.positions is None else self.positions[name]
+            if len(order) == len(column) and (order != np.arange(len(order))).any():
+                raise UsageError(
+                    "label could be in the source's order or in that of keys=; give a dict by key instead"
+                )
         return column if self.positions is None else column[self.positions[name]]
+
+    def _looked_up(self, label: Mapping[str, Any]) -> list[Any]:
+        keys: Sequence[str] = self.keys
+        if self.is_plain and self.sources[SINGLE_FIELD].catalog.renamed:  # the label may know the old keys
+            old_keys = {file_stem(key): key for key in label}
+            keys = [key if key in label else old_keys.get(file_stem(key), key) for key in keys]
+        if (unknown := next((key for key in keys if key not in label), None)) is not None:
+            raise Error(f"label has no entry for {unknown!r}")
+        return [label[key] for key in keys]
 
     def _column(self, label: str) -> tuple[str, Array]:
         for name, source in self.sources.items():
@@ -115,7 +137,10 @@ class SampleTable:
 
 
 def _compact(values: Any) -> Array:
-    column = np.asarray(values)
+    try:
+        column = np.asarray(values)
+    except ValueError:
+        raise UsageError("the labels differ in shape; give label a function of the key instead") from None
     return column.astype(np.dtypes.StringDType()) if column.dtype.kind == "U" else column
 
 

@@ -33,8 +33,8 @@ def place_together(
         for _, _, length, size in members:
             if abs(size * unit / length - coarse_size) > (0 if length == unit else _SLACK_STEPS):
                 raise Error(
-                    f"fields with the shapes {list(shapes)} cannot be cropped at the same place; leave a field "
-                    "out of a crop dict to take it whole, or give it a callable"
+                    f"fields with the shapes {list(shapes)} cannot be cropped at the same place; "
+                    "leave a field out of a crop dict to take it whole, or give it a callable"
                 )
         room = max(0, min((size - length) * unit // length for _, _, length, size in members))
         step = int(fractions[-1 - turn] * (room + 1))

@@ -90,7 +90,7 @@ class Target(ABC):
 
     @abstractmethod
     def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
-        """Write a block. Return the files touched, each with whether it is now a finished file of the result."""
+        """Write a block. Return the files touched, each with whether it is a finished part of the result."""
 
     def discard(self, site: Site, array: ArrayPlan) -> None:
         with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""HDF5. A file has one writer and does not survive a crash, so tasks encode parts that are joined at the end."""
+"""HDF5. A file has one writer and does not survive a crash, so tasks encode parts, which are joined last."""
 
 import json
 import os

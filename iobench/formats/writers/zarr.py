@@ -1,4 +1,4 @@
-"""zarr. Chunks and shards are assembled here, several times faster than by zarr-python, which writes the metadata."""
+"""zarr. Chunks and shards are assembled here, for speed; zarr-python writes the metadata."""
 
 import math
 import shutil

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+CONSTRAINTS ?= -c constraints.txt
+
+.PHONY: demo test lint bench test-newest
+
+demo: $(VENV)/.installed
+	$(BIN)/iobench demo
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the reader table in docs/performance.md. Needs about 12 GB of disk and a quiet machine.
+bench: $(VENV)/.installed
+	$(BIN)/pip install -q $(CONSTRAINTS) --group bench
+	$(BIN)/pytest -q benchmarks --benchmark-quiet --publish
+
+# The tests on another Python, with the newest libraries that it gets: make test-newest NEWEST=python3.14
+NEWEST ?= python3.13
+test-newest:
+	$(MAKE) test PYTHON=$(NEWEST) VENV=.venv-newest CONSTRAINTS=
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q $(CONSTRAINTS) -e '.[medical,dask]' --group dev
+	touch $@

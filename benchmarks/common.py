@@ -1,0 +1,100 @@
+"""What the benchmarks share: their data, memory pressure, and their tables in docs/performance.md."""
+
+import contextlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+import iobench
+from iobench.synthetic import synthesize
+from iobench.system.cache import evict, files_below
+from iobench.system.limits import file_system, usable_cpus
+
+PERFORMANCE_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PATCH = (96, 128, 128)
+
+_BALLAST = """
+import sys, numpy, psutil
+held = []
+while (spare := psutil.virtual_memory().available - int(sys.argv[1])) > 2**24:
+    held.append(numpy.ones(min(spare, 2**28), "u1"))
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def data_folder():
+    """A temporary folder, or `IOBENCH_BENCH_DIR`, whose data is kept for the next run."""
+    if kept := os.environ.get("IOBENCH_BENCH_DIR"):
+        os.makedirs(kept, exist_ok=True)
+        yield Path(kept)
+    else:
+        with tempfile.TemporaryDirectory(prefix="iobench-bench-") as folder:
+            yield Path(folder)
+
+
+def made(path, make):
+    """Return `path`, calling `make(path)` unless an earlier run has finished doing so."""
+    marker = path.with_name(f".{path.name}.made")
+    if not marker.exists():
+        remove(path)
+        make(path)
+        evict(files_below(str(path)))
+        marker.touch()
+    return path
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def speech(folder, count, formats=("wav",)):
+    name = f"speech-{count}-{'-'.join(formats)}"
+    return made(folder / name, lambda path: synthesize("speech", path, count=count, formats=list(formats)))
+
+
+def volumes(folder, count):
+    settings = {"count": count, "shape": (192, 512, 512), "masks": False}
+    return made(folder / f"ct-{count}", lambda path: synthesize("ct", path, **settings))
+
+
+@contextlib.contextmanager
+def ballast(free_bytes):
+    """Hold all memory but `free_bytes` in a process of our own."""
+    command = [sys.executable, "-c", _BALLAST, str(int(free_bytes))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        yield
+
+
+def machine(folder, *packages):
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = "".join(f", {name} {metadata.version(name)}" for name in packages)
+    return (
+        f"{usable_cpus()} cores ({processor[1] if processor else platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {file_system(str(folder))}, Linux "
+        f"{platform.release().partition('-')[0]}. iobench {iobench.__version__}, Python "
+        f"{platform.python_version()}{versions}."
+    )
+
+
+def table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def publish(name, text, *, write=None):
+    """Print a section. With `--publish`, also put it between its markers in docs/performance.md."""
+    print(text, flush=True)
+    if "--publish" in sys.argv if write is None else write:
+        before, _, rest = PERFORMANCE_PAGE.read_text().partition(f"<!-- {name} -->")
+        after = rest.partition(f"<!-- /{name} -->")[2]
+        PERFORMANCE_PAGE.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")

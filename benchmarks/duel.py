@@ -1,0 +1,139 @@
+"""Contenders that serve the same requests, interleaved round by round."""
+
+import gc
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+
+from benchmarks import device
+from iobench.ranges import files
+from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.system.cache import evict, files_below, resident_share
+
+ROUNDS = 11
+_LIMIT_EVERY = 3
+
+
+@dataclass
+class Contender:
+    name: str
+    data: Path
+    start: Callable
+    """Returns the function that reads one batch of requests. Runs outside the timer."""
+    restarts: str = "never"
+    """`always` for first visits; `cold` where mappings have to be closed before an eviction."""
+    tolerance: float = 0
+    whole_round: bool = False
+    """Whether the function takes all batches and yields them, as a DataLoader does."""
+
+
+@dataclass
+class Duel:
+    """The first contender is iobench, whose output the others must equal."""
+
+    contenders: list
+    draw: Callable
+    """From a generator to one round's batches of requests."""
+    cache: str
+    with_limit: bool = False
+    checks_output: bool = True
+    seconds: dict = field(default_factory=lambda: defaultdict(list))
+    cpu_s: dict = field(default_factory=lambda: defaultdict(list))
+    limit_shares: list = field(default_factory=list)
+
+    def __post_init__(self):
+        self._running = {}
+        self._rng = np.random.default_rng(0)
+        self._files = {c.data: list(files_below(str(c.data))) for c in self.contenders}
+        if self.checks_output:
+            self._check()
+        for paths in self._files.values() if self.cache == "warm" else ():
+            for path in paths:
+                with open(path, "rb", buffering=0) as stream:
+                    while stream.read(2**20):
+                        pass
+        self.round()  # discarded
+        self.seconds.clear(), self.cpu_s.clear(), self.limit_shares.clear()
+
+    def _check(self):
+        batch = self.draw(self._rng)[0]
+        expected = self.contenders[0].start()(batch)
+        for contender in self.contenders[1:]:
+            for ours, theirs in zip(expected, contender.start()(batch), strict=True):
+                np.testing.assert_allclose(np.reshape(theirs, ours.shape), ours, 0, contender.tolerance)
+
+    def _ready(self, contender):
+        if contender.restarts == "always":
+            self._running.pop(contender.name, None)
+        if self.cache == "cold":
+            for other in self.contenders:
+                if other.restarts == "cold":
+                    self._running.pop(other.name, None)
+            DESCRIPTORS.empty(), LIBRARY_HANDLES.empty(), gc.collect(0)
+        if contender.name not in self._running:
+            self._running[contender.name] = contender.start()
+        if self.cache == "cold":
+            paths = self._files[contender.data]
+            evict(paths, sync=False)
+            assert resident_share(paths[:: -(-len(paths) // 16)]) < 0.02
+        return self._running[contender.name]
+
+    def _time(self, contender, batches):
+        read = self._ready(contender)
+        cpu_before_s, started_s = _cpu_s(contender.whole_round), time.perf_counter()
+        for _ in read(batches) if contender.whole_round else map(read, batches):
+            pass
+        self.seconds[contender.name].append(time.perf_counter() - started_s)
+        self.cpu_s[contender.name].append(_cpu_s(contender.whole_round) - cpu_before_s)
+
+    def round(self):
+        batches = self.draw(self._rng)
+        self.samples = sum(map(len, batches))
+        number = len(self.seconds[self.contenders[0].name])
+        for contender in random.Random(number).sample(self.contenders, len(self.contenders)):
+            self._time(contender, batches)
+        if self.with_limit and self.cache == "cold" and device.has_fio() and number % _LIMIT_EVERY == 1:
+            self.limit_shares.append(
+                device.limit_s(self._ranges(batches)) / self.seconds[self.contenders[0].name][-1]
+            )
+
+    def _ranges(self, batches):
+        """The byte ranges that iobench asks the kernel for in a cold round."""
+        ranges, read = [], self._ready(self.contenders[0])
+        announce = files.will_need
+
+        def record(descriptor, offset, size):
+            ranges.append((str(Path(f"/proc/self/fd/{descriptor}").readlink()), offset, size))
+            announce(descriptor, offset, size)
+
+        with mock.patch.object(files, "will_need", record):
+            for batch in batches:
+                read(batch)
+        return ranges
+
+    def rate(self, name):
+        return self.samples / statistics.median(self.seconds[name])
+
+    def ratio(self, peers, clock="seconds"):
+        """Return the median paired ratio against the best of these peers, and that peer."""
+        times = getattr(self, clock)
+        ours = times[self.contenders[0].name]
+        return min((statistics.median(np.divide(times[peer], ours)), peer) for peer in peers)
+
+    def close(self):
+        self._running.clear()
+        gc.collect()
+
+
+def _cpu_s(with_workers):
+    """A live worker's time has not reached this process yet."""
+    workers = psutil.Process().children() if with_workers else ()
+    return sum(sum(worker.cpu_times()[:2]) for worker in workers) + time.process_time()

@@ -1,0 +1,53 @@
+"""Rows and token windows of 4 KiB from one memmap of 2 GiB, in batches of 256."""
+
+import mmap
+
+import numpy as np
+import pytest
+
+import iobench
+from benchmarks import common
+from benchmarks.duel import Contender
+from iobench.synthetic import synthesize
+
+WIDTH, BATCH, BATCHES = 2048, 256, 4
+TOKENS = 2**30
+
+
+class Batch(list):
+    """Requests, with the same choice as the array that a memmap takes."""
+
+    indices: np.ndarray
+
+
+@pytest.mark.parametrize("kind", ["rows", "token windows"])
+def test_one_large_memmap(compete, folder, kind):
+    path = common.made(folder / "tokens", lambda path: synthesize("tokens", path, count=TOKENS)) / "train.bin"
+    options = {"rows": True, "shape": (-1, WIDTH)} if kind == "rows" else {}
+
+    def draw(rng):
+        batches = []
+        for indices in rng.integers(TOKENS // WIDTH if options else TOKENS - WIDTH, size=(BATCHES, BATCH)):
+            batches.append(
+                Batch((at, None) if options else (0, slice(at, at + WIDTH)) for at in indices.tolist())
+            )
+            batches[-1].indices = indices
+        return batches
+
+    def start(advice):
+        with open(path, "rb") as stream:
+            mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        mapping.madvise(advice)
+        tokens = np.frombuffer(mapping, np.uint16)
+        rows = (
+            tokens.reshape(-1, WIDTH) if options else np.lib.stride_tricks.sliding_window_view(tokens, WIDTH)
+        )
+        return lambda batch: rows[batch.indices]
+
+    contenders = [
+        Contender("iobench", path, lambda: iobench.open(path, dtype="uint16", **options).read_batch),
+        Contender("plain", path, lambda: start(mmap.MADV_NORMAL), "cold"),
+        Contender("random", path, lambda: start(mmap.MADV_RANDOM), "cold"),
+    ]
+    rows = [("`memmap[indices]`", ["plain"], 15, 0.7), ("the same with `MADV_RANDOM`", ["random"], 3, None)]
+    compete(f"4 KiB {kind} of one memmap", contenders, draw, rows, with_limit=True)

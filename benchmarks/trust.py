@@ -1,0 +1,146 @@
+"""Whether `iobench run` can be believed: repeatability, promises, false alarms, fio, and its own cost.
+
+    python -m benchmarks.trust [--publish]
+
+Takes about twenty minutes and needs fio.
+"""
+
+import collections
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+
+import iobench
+from benchmarks import common, device, following
+from iobench.crops import Crop
+from iobench.harness import preparation
+from iobench.harness.referee import Referee
+from iobench.harness.rounds import Rounds
+from iobench.harness.workload import Flags
+from iobench.reader import source_of
+from iobench.results import Result
+from iobench.system.cache import evict
+
+RUNS = 10
+_PIECE_BYTES = 2**20
+
+
+def watched_run(folder, path, *flags):
+    """Run the command. Return its result, its seconds, and the peak memory of all its processes."""
+    started_s, peak_bytes = time.perf_counter(), 0
+    command = [sys.executable, "-m", "iobench", "run", path, *flags, "--json", folder / "result.json"]
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as run:
+        while run.poll() is None:
+            with contextlib.suppress(OSError, psutil.Error):
+                peak_bytes = max(peak_bytes, sum(map(_anonymous_bytes, (run, *run.children(recursive=True)))))
+            time.sleep(1)
+    return Result.load(folder / "result.json"), time.perf_counter() - started_s, peak_bytes
+
+
+def _anonymous_bytes(process):
+    with open(f"/proc/{process.pid}/smaps_rollup") as rollup:
+        return 1024 * sum(
+            int(line.split()[1]) for line in rollup if line.startswith(("Pss_Anon", "Pss_Shmem"))
+        )
+
+
+def repeated(folder):
+    volumes = common.volumes(folder, 50)
+    with common.ballast(2.3e9):
+        runs = [watched_run(folder, volumes, "--crop", "96,128,128") for _ in range(RUNS)]
+        results = [result for result, _, _ in runs]
+        counts = collections.Counter(" + ".join(step.action for step in r.verdict.steps) for r in results)
+        yield (
+            f"Steps in {RUNS} runs on CT, 5 times the cache",
+            "; ".join(f"{s}: {n}" for s, n in counts.most_common()),
+        )
+        for action in ("workers", "reader", "convert"):
+            if gains := [step.speedup for r in results for step in r.verdict.steps if step.action == action]:
+                yield f"The gain of `{action}` where advised", f"{min(gains):.1f}x to {max(gains):.1f}x"
+        lasts = [(result, result.verdict.steps[-1]) for result in results]
+        common_title = statistics.mode(step.title for _, step in lasts)
+        result, step = next(last for last in lasts if last[1].title == common_title)
+        dataset = following.UsersDataset(volumes, following.with_memmap)
+        loaders = [following.users_loader(dataset, result, 0), following.follow(step, dataset, result)]
+        before, after = following.interleaved(loaders, rounds=3, settle_s=5, measure_s=6)
+    promises = [step.total_speedup for _, step in lasts]
+    close = sum(abs(promise * before / after - 1) <= 0.25 for promise in promises)
+    promised = f"{min(promises):.1f}x to {max(promises):.1f}x"
+    yield (
+        "Promised in all, against delivered",
+        f"{promised} against {after / before:.1f}x; {close} of {RUNS} within 25%",
+    )
+    yield "The longest of those runs, and the most memory", _cost(*runs)
+
+    converted = step.command.split()[3]
+    again = iobench.run(converted, common.PATCH, memory="2G").verdict
+    yield "Steps on the converted copy itself", " + ".join(step.action for step in again.steps) or "none"
+    following.remove_result(step)
+
+
+def _cost(*runs):
+    return f"{max(run[1] for run in runs):.0f} s, {max(run[2] for run in runs) / 1e6:,.0f} MB"
+
+
+def a_million_files(folder):
+    """The list names 2,048 real clips over and over, which a run cannot tell from a million."""
+    clips = common.speech(folder, 2048)
+    keys = list(iobench.open(clips).keys)
+    (folder / "million.txt").write_text("\n".join(keys[line % len(keys)] for line in range(10**6)))
+    yield (
+        "A run on a list of a million clips",
+        _cost(watched_run(folder, folder / "million.txt", "--root", clips)),
+    )
+
+
+def read_whole(path):
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return len(os.pread(descriptor, _PIECE_BYTES, 0))
+    finally:
+        os.close(descriptor)
+
+
+def against_fio(folder):
+    def write(path):
+        path.mkdir()
+        for number in range(256):
+            np.save(path / f"{number}.npy", np.random.default_rng(number).random(_PIECE_BYTES // 8 - 16))
+
+    pieces = common.made(folder / "pieces", write)
+    paths, baseline, fio_rates = list(map(str, pieces.iterdir())), "benchmarks.trust:read_whole", []
+    with contextlib.closing(Referee()) as referee:
+        lineup = preparation.prepare(source_of(pieces, {}), Flags(Crop(), baseline=baseline), 60)
+        lineup.add_readers(steady=False)
+        referee.brief(preparation.arena_of(lineup))
+        rounds = Rounds(lineup, referee, 60, time.perf_counter() + 600, lambda activity: None)
+        for _ in range(RUNS):
+            rounds.play([(baseline, 0)], "")
+            evict(paths)
+            fio_rates.append(
+                len(paths) / device.replay([(p, 0, _PIECE_BYTES) for p in paths], "--ioengine=psync")
+            )
+    cold = next(trial for trial in rounds.trials() if trial.cache == "cold")
+    ours = statistics.median(repeat.samples / repeat.seconds for repeat in cold.repeats)
+    theirs = statistics.median(fio_rates)
+    yield "Cold buffered reads of 1 MiB files, one at a time", f"{ours:,.0f}/s against fio's {theirs:,.0f}/s"
+
+
+def main():
+    rows = []
+    with common.data_folder() as folder:
+        for check in (against_fio, a_million_files, repeated):
+            for row in check(folder):
+                print(*row, sep=" | ", flush=True)
+                rows.append(row)
+    common.publish("trust", common.table(("Check", "Found"), rows))
+
+
+if __name__ == "__main__":
+    main()

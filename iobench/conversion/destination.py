@@ -1,0 +1,70 @@
+"""Whether a result can go where it is asked to."""
+
+import os
+import shutil
+from pathlib import PurePath
+
+from iobench.errors import Error, UsageError
+from iobench.formats import registry
+from iobench.formats.writers import TARGETS
+from iobench.formats.writers.base import Target
+from iobench.sources import lists
+from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
+from iobench.system.cache import files_below
+from iobench.system.limits import free_inodes
+from iobench.units import format_bytes
+
+_SPARE_SHARE = 1.02
+
+
+def check_name(destination: str, target: Target) -> None:
+    """Refuse a name under which the result would not open as what it is."""
+    path = PurePath(destination)
+    if path.name.endswith(SIDECAR) or any(part.endswith(PARTIAL_SUFFIX) for part in path.parts):
+        raise UsageError(f"{destination}: iobench uses such names itself; choose another")
+    suffix, format = path.suffix.lower(), registry.by_suffix(path.name)
+    is_misleading = suffix != target.suffix and any(suffix == other.suffix for other in TARGETS.values())
+    if target.is_single_file:
+        is_misleading |= suffix in lists.SUFFIXES or (
+            format is not None and format.name != target.format_name
+        )
+    if is_misleading:
+        raise UsageError(f"{destination}: is named like a {suffix} file, but the target is {target.name}")
+
+
+def check_place(source: str, destination: str) -> None:
+    first, second = PurePath(os.path.realpath(source)), PurePath(os.path.realpath(destination))
+    if first.is_relative_to(second) or second.is_relative_to(first):
+        raise Error(
+            f"{destination}: overlaps the source {source}, which is never written; choose another place"
+        )
+    if os.path.ismount(destination):
+        raise Error(f"{destination}: is a mount point, which cannot be replaced; name a new folder inside it")
+
+
+def is_free(destination: str) -> bool:
+    return not os.path.lexists(destination) or (os.path.isdir(destination) and not os.listdir(destination))
+
+
+def nearest_folder(destination: str) -> str:
+    return next(str(folder) for folder in PurePath(destination).parents if os.path.isdir(folder))
+
+
+def check_room(destination: str, size_bytes: float, files: int) -> None:
+    folder = nearest_folder(destination)
+    free_bytes, inodes = shutil.disk_usage(folder).free, free_inodes(folder)
+    if size_bytes * _SPARE_SHARE > free_bytes:
+        raise Error(
+            f"{destination}: needs about {format_bytes(size_bytes)} of space, "
+            f"and {format_bytes(free_bytes)} is free"
+        )
+    if inodes is not None and files > inodes:
+        raise Error(
+            f"{destination}: needs {files:,} more files, and the file system has {inodes:,} inodes free"
+        )
+
+
+def measure(path: str) -> tuple[int, int]:
+    """Return the bytes and the number of files at and below a path."""
+    sizes = [os.path.getsize(file) for file in files_below(path)]
+    return sum(sizes), len(sizes)

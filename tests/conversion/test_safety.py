@@ -1,0 +1,295 @@
+"""A result is complete or absent, whatever happens on the way, and damage to it is found."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import h5py
+import numpy as np
+import pytest
+import soundfile
+
+import iobench
+from iobench.conversion import job
+
+TARGETS = ["zarr", "zarr2", "hdf5", "npy", "blosc2", "wav", "flac"]
+
+
+@pytest.fixture(autouse=True)
+def small_tasks(monkeypatch):
+    monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
+    monkeypatch.setattr("iobench.conversion.plan._BLOCK_BYTES_RANGE", (40_000, 40_000))
+    monkeypatch.setattr("iobench.conversion.workers.usable_cpus", lambda: 1)
+
+
+@pytest.fixture
+def result(tmp_path):
+    return tmp_path / "result"
+
+
+def interrupt(source, result, *arguments, **options):
+    def progress(stage, done, total):
+        if stage == "writing" and done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        iobench.convert(source, result, *arguments, progress=progress, **options)
+
+
+def flip(path, place):
+    data = bytearray(path.read_bytes())
+    data[place] ^= 0x10
+    path.write_bytes(data)
+
+
+def largest_file(result):
+    files = [path for path in (result, *result.rglob("*")) if path.is_file()]
+    return max(files, key=lambda path: path.stat().st_size * ("iobench" not in path.name))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_resuming_redoes_only_what_is_missing(target, clips, result, monkeypatch):
+    written, write = [], job.write_blocks
+
+    def counted(task):
+        written.extend((block.array.name, str(block.box)) for block in task.blocks)
+        return write(task)
+
+    monkeypatch.setattr(job, "write_blocks", counted)
+    interrupt(clips, result, target)
+    before = len(written)
+    for path in (result, f"{result}.iobench-partial"):
+        with pytest.raises(iobench.Error, match="unfinished"):
+            iobench.open(path)
+    assert "Resumed unfinished work." in iobench.convert(clips, result, target).notes
+    assert 0 < before < len(written) == len(set(written))
+    assert iobench.verify(clips, result).items == 12
+    assert sorted(os.listdir(result.parent)) == ["clips", "result"]
+
+
+def test_other_options_do_not_resume(clips, result):
+    interrupt(clips, result)
+    with pytest.raises(iobench.Error, match="codec changed"):
+        iobench.convert(clips, result, codec="zstd")
+    assert "zstd" in iobench.convert(clips, result, codec="zstd", restart=True).layout
+
+
+def test_a_changed_source_starts_afresh(clips, result):
+    interrupt(clips, result)
+    flip(clips / "id0/00.wav", -1)
+    assert "source has changed" in iobench.convert(clips, result).notes[0]
+    iobench.verify(clips, result)
+
+
+def test_a_source_that_changes_midway_is_not_published(clips, result):
+    def progress(stage, done, total):
+        if stage == "finishing":
+            flip(clips / "id0/00.wav", -1)
+
+    with pytest.raises(iobench.Error, match="changed during"):
+        iobench.convert(clips, result, progress=progress)
+    assert not result.exists()
+
+
+@pytest.mark.parametrize("target", ["zarr", "wav"])
+def test_finished_work_that_was_damaged_is_written_again(target, clips, result):
+    interrupt(clips, result, target)
+    flip(largest_file(result.with_name("result.iobench-partial")), 200)
+    with pytest.raises(iobench.Error, match="did not read back"):
+        iobench.convert(clips, result, target)
+    assert not result.exists()
+    iobench.convert(clips, result, target)
+    iobench.verify(clips, result)
+
+
+def test_a_finished_conversion_is_only_checked_even_after_an_upgrade(clips, result, monkeypatch):
+    iobench.convert(clips, result)
+    monkeypatch.setattr(job, "__version__", "99")
+    assert "converted already" in iobench.convert(clips, result).notes[0]
+    with pytest.raises(iobench.Error, match="other options"):
+        iobench.convert(clips, result, codec="zstd")
+
+
+def test_two_conversions_cannot_write_one_destination(clips, result):
+    def progress(stage, done, total):
+        with pytest.raises(iobench.Error, match="another conversion"):
+            iobench.convert(clips, result)
+
+    iobench.convert(clips, result, progress=progress)
+    iobench.verify(clips, result)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("clips", "overlaps"),
+        ("clips/inside", "overlaps"),
+        ("link/inside", "overlaps"),
+        (".", "overlaps"),
+        ("taken", "already"),
+        ("taken/notes", "already"),
+        ("out.npy", "named like"),
+        ("out.txt", "named like"),
+        ("out.iobench-partial", "such names"),
+    ],
+)
+def test_a_wrong_destination_is_refused_untouched(name, cause, dry_run, clips, tmp_path):
+    (tmp_path / "link").symlink_to(clips)
+    (tmp_path / "taken").mkdir()
+    (tmp_path / "taken/notes").write_text("mine")
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(iobench.Error, match=cause):
+        iobench.convert(clips, tmp_path / name, "hdf5", dry_run=dry_run)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+@pytest.mark.parametrize("lacking", ["space", "inodes"])
+def test_too_little_room_is_said_before_the_start(lacking, dry_run, clips, result, monkeypatch):
+    usage = shutil.disk_usage(clips)._replace(free=50_000)
+    if lacking == "space":
+        monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
+    else:
+        monkeypatch.setattr("iobench.conversion.destination.free_inodes", lambda folder: 3)
+    with pytest.raises(iobench.Error, match=lacking):
+        iobench.convert(clips, result, "wav", dry_run=dry_run)
+    assert os.listdir(result.parent) == ["clips"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_corrupt_items_stop_the_job_or_are_listed(target, clips, result, tmp_path, rng):
+    soundfile.write(broken := clips / "id1/body.flac", rng.uniform(-1, 1, 60_000), 8000)
+    flip(broken, 100_000)
+    with pytest.raises(iobench.Error, match=r"(?s)body\.flac.*--skip-bad"):
+        iobench.convert(clips, result, target)
+    (clips / "id0/header.wav").write_bytes(b"RIFF and no more")
+    with pytest.raises(iobench.Error, match=r"(?s)header\.wav.*--skip-bad"):
+        iobench.convert(clips, result, target)
+    assert not result.exists()
+    done = iobench.convert(clips, result, target, skip_bad=True)
+    assert list(done.skipped) == ["id0/header.wav", "id1/body.flac"]
+    assert len(iobench.open(result)) == done.items == 12
+    assert len(iobench.verify(clips, result).notes) == 2
+    stored = b"".join(path.read_bytes() for path in (result, *result.rglob("*")) if path.is_file())
+    assert bytes(tmp_path) not in stored
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.h5", "x.npy", "x.b2nd", "x.nii.gz", "x.zarr/zarr.json"])
+@pytest.mark.parametrize("contents", [b"", b"not what its name says"])
+def test_a_corrupt_container_is_not_passed_over(name, contents, clips, result):
+    (clips / name).parent.mkdir(exist_ok=True)
+    (clips / name).write_bytes(contents)
+    with pytest.raises(iobench.Error, match=name.partition("/")[0]):
+        iobench.convert(clips, result)
+
+
+@pytest.mark.parametrize("damage", ["flipped", "deleted"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_verify_finds_damage_with_and_without_the_source(target, damage, clips, result):
+    iobench.convert(clips, result, target)
+    path = largest_file(result)
+    if damage == "flipped":
+        flip(path, path.stat().st_size // 2)
+    elif target == "hdf5":
+        os.truncate(path, path.stat().st_size - 100)
+    else:
+        path.unlink()
+    for paths in ([result], [clips, result]):
+        with pytest.raises(iobench.Error, match="result" if target == "hdf5" else r"id\d/\d\d\."):
+            iobench.verify(*paths)
+
+
+def test_a_header_with_another_dtype_is_found(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(-50_000, 0, dtype=np.int32))
+    iobench.convert(tmp_path / "a.npy", result := tmp_path / "b.npy")
+    result.write_bytes(result.read_bytes().replace(b"<i4", b"<u4", 1))
+    with pytest.raises(iobench.Error, match="converted with int32"):
+        iobench.verify(result)
+
+
+def test_verify_names_each_item_attribute_and_sidecar_that_differs(cases, result):
+    with h5py.File(cases / "case_4.h5", "w") as file:
+        file["data"], file["seg"] = [1.0], [1]
+    iobench.convert(cases, result, "blosc2")
+    flip(cases / "case_1.npy", -1)
+    flip(cases / "case_2.pkl", 0)
+    with h5py.File(cases / "case_4.h5", "r+") as file:
+        file["data"].attrs["unit"] = "mm"
+    np.save(cases / "extra.npy", [1])
+    with pytest.raises(iobench.Error) as raised:
+        iobench.verify(cases, result)
+    assert set(raised.value.problems) == {"case_1.npy", "file case_2.pkl", "case_4.h5/data", "extra.npy"}
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_a_cast_reports_its_cost_and_leaves_masks_and_ids(pack, tmp_path, result):
+    (source := tmp_path / "source").mkdir()
+    np.save(source / "a.npy", np.float32([0.25, -40_000, 33_000, 7]))
+    np.save(source / "a_seg.npy", np.float32([0, 1]))
+    np.save(source / "ids.npy", np.int64([2**40]))
+    done = iobench.convert(source, result, cast="int16", pack=pack)
+    assert (done.largest_error, done.clipped_values) == (40_000 - 32_768, 2)
+    reader = iobench.open(result)
+    assert [reader.info(item).dtype for item in range(3)] == ["int16", "float32", "int64"]
+    assert reader.read(0).tolist() == [0, -32_768, 32_767, 7]
+    iobench.verify(source, result)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs extended precision")
+def test_rounding_a_long_integer_is_reported(tmp_path, result):
+    np.save(tmp_path / "a.npy", np.int64([2**60 + 1]))
+    assert iobench.convert(tmp_path / "a.npy", result, cast="float64").largest_error == 1
+
+
+@pytest.mark.parametrize("target", ["zarr", "flac"])
+def test_resampling_and_mixing_report_their_error_and_verify(target, tmp_path, result, rng):
+    soundfile.write(source := tmp_path / "loud.wav", rng.choice([-1, 1.0], (90_000, 2)), 16_000)
+    done = iobench.convert(source, result, target, sample_rate=11_025, mono=True, cast="int16")
+    assert done.largest_error > 0.5
+    assert done.clipped_values > 0
+    expected = iobench.Dataset(source, sample_rate=11_025, mono=True)[0].clamp(-1, 1)
+    np.testing.assert_allclose(iobench.open(result).read(0), expected, atol=1e-4)
+    iobench.verify(source, result)
+
+
+def test_what_a_target_cannot_hold_is_said_beforehand(cases, clips, result):
+    with pytest.raises(iobench.Error, match="not audio"):
+        iobench.convert(cases, result, "wav")
+    assert "case_0.pkl" in " ".join(iobench.convert(cases, result, dry_run=True).notes)
+    assert "Sample rates" in " ".join(iobench.convert(clips, result, "npy", dry_run=True).notes)
+    soundfile.write(clips / "float.wav", [0.1], 8000, "FLOAT")
+    with pytest.raises(iobench.Error, match=r"float\.wav.*--cast"):
+        iobench.convert(clips, result, "flac")
+    assert sorted(os.listdir(result.parent)) == ["cases", "clips"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_dry_run_foretells_the_result(target, clips, result):
+    estimate = iobench.convert(clips, result, target, dry_run=True)
+    assert os.listdir(result.parent) == ["clips"]
+    done = iobench.convert(clips, result, target)
+    assert (estimate.items, estimate.layout) == (done.items, done.layout)
+    assert estimate.size_bytes == pytest.approx(done.size_bytes, rel=0.1)
+    assert estimate.files == pytest.approx(done.files, abs=2)
+
+
+def test_a_dry_run_shows_values_of_a_headerless_source(tmp_path, result):
+    np.arange(100, dtype=np.uint16).tofile(tmp_path / "train.bin")
+    notes = iobench.convert(tmp_path / "train.bin", result, dtype="uint16", dry_run=True).notes
+    assert "[0 1 2 3 4 5]" in notes[-1]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_any_executor_serves_and_none_of_its_tasks_outlives_an_error(target, clips, result):
+    class Recording(ThreadPoolExecutor):
+        def submit(self, *arguments):
+            futures.append(super().submit(*arguments))
+            return futures[-1]
+
+    futures = []
+    with Recording(2) as executor:
+        interrupt(clips, result, target, executor=executor, jobs=3)
+        assert all(future.done() for future in futures)
+        iobench.convert(clips, result, target, executor=executor, jobs=3)
+    assert iobench.verify(clips, result).items == 12

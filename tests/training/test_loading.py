@@ -1,0 +1,112 @@
+"""The Dataset inside a DataLoader: randomness, workers and collating."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, default_collate
+
+import iobench
+from iobench import Dataset, collate, pad_collate
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
+
+
+@pytest.fixture
+def ramps(tmp_path):
+    """A crop's first value tells its item (the millions) and its place."""
+    for number in range(8):
+        np.save(tmp_path / f"{number}.npy", 10**6 * number + np.arange(100_000, dtype=np.int32))
+    return tmp_path
+
+
+def firsts(loader):
+    return torch.cat(list(loader))[:, 0].tolist()
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+def test_crops_are_fresh_each_epoch_and_follow_manual_seed(workers, ramps):
+    def two_epochs():
+        torch.manual_seed(0)
+        loader = DataLoader(Dataset(ramps, crop=4), 2, collate_fn=collate, **workers)
+        return firsts(loader) + firsts(loader)
+
+    values = two_epochs()
+    assert [value // 10**6 for value in values] == [*range(8)] * 2
+    assert len({value % 10**6 for value in values}) == 16
+    assert two_epochs() == values
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_seeded_samples_are_the_same_in_workers_after_the_parent_has_read(method, ramps):
+    dataset = Dataset(ramps, crop=4, seed=3, length=10)
+    expected = [int(sample[0]) for sample in dataset]
+    loader = DataLoader(dataset, 3, num_workers=1, multiprocessing_context=method, collate_fn=collate)
+    assert firsts(loader) == expected
+
+
+def test_threads_get_the_same_samples(clips):
+    dataset = Dataset(clips, crop="0.7s", seed=0)
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(dataset.__getitem__, [list(range(12))] * 20))
+    assert all(torch.equal(batch, dataset[:]) for batch in batches)
+
+
+@pytest.mark.parametrize("length", [None, 8])
+def test_ranks_with_one_torch_seed_get_different_crops(length, ramps):
+    dataset, values = Dataset(ramps, crop=4, length=length), []
+    for rank in range(2):
+        torch.manual_seed(0)
+        values += firsts(DataLoader(dataset, 2, sampler=DistributedSampler(dataset, 2, rank)))
+    assert len({value % 10**6 for value in values}) == 8
+    assert length or len({value // 10**6 for value in values}) == 8
+
+
+def test_subsets_and_concatenations_keep_their_samples(ramps):
+    dataset = Dataset(ramps, crop=4, seed=0)
+    every = dataset[:][:, 0].tolist()
+    assert firsts(DataLoader(Subset(dataset, [5, 2, 2]), 2)) == [every[5], every[2], every[2]]
+    assert firsts(DataLoader(ConcatDataset([dataset, dataset]), 3, collate_fn=collate)) == every * 2
+
+
+def test_a_sampler_may_yield_groups(ramps):
+    dataset = Dataset(ramps, crop=4, label=range(8))
+    (batch,) = DataLoader(dataset, 3, sampler=[[0, 1], [6, 4], [3, 3]], collate_fn=collate)
+    assert (batch["data"][..., 0] // 10**6).tolist() == batch["label"].tolist() == [[0, 1], [6, 4], [3, 3]]
+
+
+@pytest.mark.parametrize(
+    "alter",
+    [list, lambda rows: rows[::-1], lambda rows: rows[:2], lambda rows: [row[1:] for row in rows]],
+    ids=["as read", "reversed", "fewer", "sliced"],
+)
+def test_collate_equals_the_default(alter, ramps):
+    samples = alter(Dataset(ramps, crop=4).__getitems__([0, 1, 2]))
+    assert torch.equal(collate(samples), default_collate(samples))
+
+
+def test_collate_shares_only_a_fresh_batch_and_only_once(ramps):
+    samples = Dataset(ramps, crop=4).__getitems__([0, 1, 2])
+    batch = collate([{"input": sample, "target": sample} for sample in samples])
+    assert batch["input"].data_ptr() == samples[0].data_ptr() != batch["target"].data_ptr()
+    own = torch.zeros(3, 4)
+    collate(list(own)).add_(1)
+    assert not own.any()
+
+
+def test_pad_collate_pads_each_field_and_keeps_the_shapes():
+    samples = [{"ids": torch.tensor([7] * n), "mel": np.ones((n, 2)), "name": str(n)} for n in (1, 2)]
+    batch = pad_collate(samples, pad={"ids": -1})
+    assert batch["ids"].tolist() == [[7, -1], [7, 7]]
+    assert batch["mel"].sum((1, 2)).tolist() == [2, 4]
+    assert batch["mel_shape"].tolist() == [[1, 2], [2, 2]]
+    assert batch["name"] == ["1", "2"]
+
+
+def test_pad_collate_changes_no_value():
+    assert pad_collate([torch.tensor([1, 2]), torch.tensor([0.5])])["data"].tolist() == [[1, 2], [0.5, 0]]
+    tokens = [torch.ones(n, dtype=torch.uint16) for n in (1, 2)]
+    assert pad_collate(tokens, pad=9)["data"].tolist() == [[1, 9], [1, 1]]
+    with pytest.raises(iobench.Error, match="cannot hold"):
+        pad_collate(tokens, pad=-1)
