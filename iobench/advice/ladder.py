@@ -10,6 +10,7 @@ from iobench.intervals import Estimate, estimate, typical
 Action = Literal["workers", "reader", "convert", "copy"]
 ADVISE_FROM, CERTAIN_FROM = 1.3, 1.1
 FED_UTILISATION = 0.9
+MOST_PAYBACK_EPOCHS = 300
 TIE = 1.15
 CONFIRMING_ROUNDS = 3
 _RUNGS: tuple[tuple[Action, tuple[str, ...]], ...] = (
@@ -78,6 +79,11 @@ class Ladder:
         feeds = self.is_fed(setup) and not self.is_fed(rival) and gain.low > 1.03
         return feeds or (gain.value >= ADVISE_FROM and gain.low > CERTAIN_FROM)
 
+    def _pays_back(self, setup: Setup, current: Setup) -> bool:
+        quote = self.forecast.contenders[setup.contender].quote
+        saved_s = self.forecast.outlook(current).epoch_s - self.forecast.outlook(setup).epoch_s
+        return quote is None or quote.duration_s <= MOST_PAYBACK_EPOCHS * saved_s
+
     def climb(self) -> Iterator[Rung]:
         """Yield the best setup of each rung, whether or not it earns a place in the advice."""
         current = self.start
@@ -90,7 +96,8 @@ class Ladder:
                 continue
             is_advised = self._beats(setup, current)
             if action in ("copy", "convert"):  # it has to earn its disk against every way that needs none
-                is_advised = is_advised and all(self._beats(setup, rival) for rival in rivals)
+                beats_all = all(self._beats(setup, rival) for rival in rivals)
+                is_advised = is_advised and beats_all and self._pays_back(setup, current)
             yield Rung(action, setup, estimate(self.ratios(setup, current)), is_advised)
             rivals += filter(None, [self.best(("reader",) if action == "reader" else roles, current)])
             if is_advised:

@@ -44,7 +44,7 @@ def _cast_step(values: Array, dtype: DType, loss: Loss, is_audio: bool) -> Array
         result = np.where(outside, np.copysign(largest, exact), exact).astype(dtype)
     else:
         limits = np.iinfo(dtype)
-        rounded = values if values.dtype.kind in "iu" and not is_audio else np.rint(exact * scale)
+        rounded = values if values.dtype.kind in "iu" and not is_audio else np.rint(np.multiply(exact, scale))
         low, high = rounded < limits.min, rounded >= limits.max + 1
         outside = low | high | np.isnan(exact)
         result = np.where(outside, 0, rounded).astype(dtype)

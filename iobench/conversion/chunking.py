@@ -29,6 +29,13 @@ def chunks_touched(shape: Shape, read: Shape, chunks: Shape) -> float:
     )
 
 
+def _doubled(side: int, size: int, length: int) -> int:
+    """An axis that is read whole is split evenly, which leaves no padding to store and read."""
+    if length >= size:
+        return -(-size // max(1, size // (2 * side)))
+    return size if 3 * side > size else 2 * side
+
+
 @functools.lru_cache(maxsize=4096)
 def choose_chunks(shape: Shape, item_bytes: int, read: Shape, overhead_bytes: int) -> Shape:
     """Double one axis at a time while that makes a read cheaper: fewer chunks against more wasted bytes."""
@@ -41,7 +48,7 @@ def choose_chunks(shape: Shape, item_bytes: int, read: Shape, overhead_bytes: in
     chunks = (1,) * len(shape)
     while True:
         options = [
-            (*chunks[:axis], size if 3 * chunks[axis] > size else 2 * chunks[axis], *chunks[axis + 1 :])
+            (*chunks[:axis], _doubled(chunks[axis], size, read[axis]), *chunks[axis + 1 :])
             for axis, size in reversed(list(enumerate(shape)))
             if chunks[axis] < size
         ]

@@ -24,6 +24,7 @@ from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.source import Source
 
 _SLAB_BYTES = 32 * 2**20
+_RESAMPLING_TOLERANCE = 1e-5
 _TASK_ITEMS = 128
 _SHARES = 16
 
@@ -35,6 +36,16 @@ def _differences(expected: Array, found: Array) -> Array | None:
         return None
     differs = (first != second).reshape(-1, expected.dtype.itemsize).any(axis=1)
     return np.argwhere(differs.reshape(expected.shape or 1))
+
+
+def _audible_differences(expected: Array, found: Array) -> Array | None:
+    """The resampler's rounding depends on where its input was cut, and may tip a cast either way."""
+    if expected.dtype.kind == "i":
+        tolerance = max(1.0, _RESAMPLING_TOLERANCE * np.iinfo(expected.dtype).max)
+    else:
+        tolerance = max(_RESAMPLING_TOLERANCE, 2 * float(np.finfo(expected.dtype).eps))
+    places = np.argwhere(~np.isclose(expected.astype(np.float64), found, 0, tolerance, equal_nan=True))
+    return places if len(places) else None
 
 
 def _compare_item(
@@ -63,13 +74,14 @@ def _compare_item(
     )
     if not (stored.seekable and source.source.array(position).seekable):
         share = slice(0 if share.start else None)
+    is_resampled = info.sample_rate != source.source.array(position).info.sample_rate
     for slab in slabs[share]:
         (expected,), (found,) = source.read([position], [slab]), result.read([position], [slab])
         dtype = found.dtype if may_cast or found.dtype == expected.dtype else np.dtype(np.float64)
         expected, found = (
             cast(values, dtype, Loss(), is_audio=bool(info.sample_rate)) for values in (expected, found)
         )
-        if (places := _differences(expected, found)) is not None:
+        if (places := (_audible_differences if is_resampled else _differences)(expected, found)) is not None:
             yield places + [axis.start for axis in slab or (slice(0, 1),)]
 
 

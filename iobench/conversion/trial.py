@@ -1,6 +1,7 @@
 """Converting a sample of a dataset, and scaling what that took up to the whole."""
 
 import dataclasses
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from iobench.conversion import planning
+from iobench.conversion.destination import measure
 from iobench.conversion.job import Job
 from iobench.conversion.outcomes import Conversion
 from iobench.conversion.plan import Plan
@@ -18,6 +20,7 @@ from iobench.crops import Crop
 from iobench.errors import Error
 from iobench.items import Array, Info
 from iobench.sources.catalog import CutCatalog
+from iobench.sources.manifest import GROUP
 from iobench.sources.source import Source
 
 _GLANCE_ITEMS = 32
@@ -146,7 +149,8 @@ def convert_sample(
     converted = job.run()
     scale = glance.data_bytes / max(1, sample_bytes)
     files = plan.file_count() - 1
-    files = 1 + round(files * (count / len(plan.survey)))
+    index_files = measure(f"{path}/{GROUP}")[1] if os.path.isdir(f"{path}/{GROUP}") else 0
+    files = 1 + index_files + round(files * (count / len(plan.survey)))
     duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
     whole = dataclasses.replace(
         converted,

@@ -22,6 +22,7 @@ from iobench.version import __version__
 
 _DEFAULT_BUDGET_S = 60
 _GLANCE_ITEMS = 4000
+_LEAST_SAMPLE_BYTES = 8 * 10**6
 _LEAST_VISITS = 100
 _PLAIN_DISK_BYTES_PER_S = 500e6
 _DECODED_BYTES_PER_S = 200e6
@@ -79,7 +80,8 @@ def _convertible_bytes(overview: Overview, seconds: float) -> float:
     for position, size_bytes in zip(glance.survey.positions.tolist(), sizes.tolist()):
         if size_bytes < 2**26 and time.perf_counter() - started_s < seconds / 10:
             read_bytes += arrays.take([position]).read_exact(0).nbytes
-    return read_bytes * seconds / (2 * (time.perf_counter() - started_s)) if read_bytes else math.inf
+    rate = read_bytes / (time.perf_counter() - started_s) if read_bytes else math.inf
+    return max(rate * seconds / 2, _LEAST_SAMPLE_BYTES)
 
 
 def arena_of(lineup: Lineup) -> Arena:

@@ -1,5 +1,6 @@
 """The catalog of items that are files, or arrays inside files."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -108,15 +109,12 @@ class FileCatalog(Catalog):
 
     def origin(self, position: int) -> Origin:
         origin = self._listed_origin(position)
-        if origin.format.holds_many:
-            try:
-                store = self._store(position)
-            except Exception:  # reading the item reports it
-                return origin
+        with contextlib.suppress(Exception):  # reading the item reports it
+            store = self._store(position) if origin.format.holds_many else None
             if isinstance(store, ConvertedCatalog):
                 return store.origin(self._inside(store, position))
-            if isinstance(store, Container) and not origin.name and len(names := store.listing().names) == 1:
-                return origin._replace(name=names[0])
+            if isinstance(store, Container) and not origin.name:
+                return origin._replace(name=_only_name(store))
         return origin
 
     def where(self, position: int) -> str:

@@ -11,6 +11,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from iobench.errors import Error
 from iobench.items import DType, Shape, allocate
+from iobench.training.handover import shared_batch
 
 # Once this process has collated without a copy, its batches are read straight into shared memory.
 _collates_in_place = False
@@ -26,8 +27,7 @@ def as_batch(batch: torch.Tensor) -> torch.Tensor:
 def new_batch(shape: Shape, dtype: DType, what: str, *, leaves_as_is: bool) -> torch.Tensor:
     size_bytes = math.prod(shape) * dtype.itemsize
     if (leaves_as_is or _collates_in_place) and size_bytes and get_worker_info() is not None:
-        storage = torch.UntypedStorage._new_shared(size_bytes)  # type: ignore[no-untyped-call]
-        return as_batch(torch.from_numpy(np.empty(0, dtype)).set_(storage, 0, shape))  # type: ignore[call-overload]
+        return as_batch(shared_batch(shape, dtype))
     return as_batch(torch.from_numpy(allocate(shape, dtype, what)))
 
 

@@ -205,3 +205,7 @@ def test_a_result_survives_its_file(tmp_path):
     result = conclude(measured(PATCHES, size=100 * GB))
     result.save(tmp_path / "result.json")
     assert Result.load(tmp_path / "result.json") == result
+
+
+def test_a_conversion_that_never_pays_back_is_not_advised():
+    assert actions(conclude(measured(SPEAKERS, epoch_samples=100)).verdict) == ["workers", "reader"]

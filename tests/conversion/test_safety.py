@@ -190,7 +190,7 @@ def test_verify_finds_damage_with_and_without_the_source(target, damage, clips, 
     iobench.convert(clips, result, target)
     path = largest_file(result)
     if damage == "flipped":
-        flip(path, path.stat().st_size // 2)
+        flip(path, 20 if target == "zarr2" else path.stat().st_size // 2)  # not in a last chunk's padding
     elif target == "hdf5":
         os.truncate(path, path.stat().st_size - 100)
     else:
@@ -256,7 +256,7 @@ def test_resampling_and_mixing_report_their_error_and_verify(target, tmp_path, r
 def test_what_a_target_cannot_hold_is_said_beforehand(cases, clips, result):
     with pytest.raises(iobench.Error, match="not audio"):
         iobench.convert(cases, result, "wav")
-    assert "case_0.pkl" in " ".join(iobench.convert(cases, result, dry_run=True).notes)
+    assert ".pkl and 1 more" in " ".join(iobench.convert(cases, result, dry_run=True).notes)
     assert "Sample rates" in " ".join(iobench.convert(clips, result, "npy", dry_run=True).notes)
     soundfile.write(clips / "float.wav", [0.1], 8000, "FLOAT")
     with pytest.raises(iobench.Error, match=r"float\.wav.*--cast"):

@@ -110,3 +110,34 @@ def test_pad_collate_changes_no_value():
     assert pad_collate(tokens, pad=9)["data"].tolist() == [[1, 9], [1, 1]]
     with pytest.raises(iobench.Error, match="cannot hold"):
         pad_collate(tokens, pad=-1)
+
+
+def with_a_view(samples):
+    batch = collate(samples)
+    return (batch[:, :2], batch) if batch[0, 0] % 2 else (batch[:, :2], None)
+
+
+def test_a_worker_refills_only_batches_that_nothing_refers_to(ramps):
+    dataset = Dataset(ramps, crop=64, length=400, seed=0)
+    expected = list(DataLoader(dataset, 4))
+    keepers = [lambda b: b, lambda b: b[1:], lambda b: b.numpy()]
+    kept = []
+    for number, batch in enumerate(DataLoader(dataset, 4, num_workers=2, collate_fn=collate)):
+        assert type(batch) is torch.Tensor
+        assert torch.equal(batch, expected[number])
+        kept.append(keepers[number % 7](batch) if number % 7 < 3 else None)
+    for number, survivor in enumerate(kept):
+        assert survivor is None or np.array_equal(survivor, keepers[number % 7](expected[number]))
+    pairs = list(DataLoader(dataset, 4, num_workers=2, collate_fn=with_a_view))
+    for (view, batch), right in zip(pairs, expected, strict=True):
+        assert torch.equal(view, right[:, :2])
+        assert batch is None or torch.equal(batch, right)
+
+
+def count_buffers(samples):
+    return collate(samples), id(getattr(samples[0]._base, "buffer", None))
+
+
+def test_a_worker_needs_only_a_few_buffers_for_an_epoch(ramps):
+    loader = DataLoader(Dataset(ramps, crop=64, length=400), 4, num_workers=1, collate_fn=count_buffers)
+    assert 2 < len({buffer for _, buffer in loader}) <= 6

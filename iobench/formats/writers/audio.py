@@ -32,7 +32,7 @@ class WavTarget(Target):
 
         path = site.path(array.name)
         with (
-            site.creating(path) as temporary,
+            site.creating_by_library(path) as temporary,
             soundfile.SoundFile(
                 temporary, "w", array.sample_rate, array.shape[0], **self._encoding(array)
             ) as sound,

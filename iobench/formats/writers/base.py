@@ -54,6 +54,18 @@ class Site:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(temporary)
 
+    @contextlib.contextmanager
+    def creating_by_library(self, path: str) -> Iterator[str]:
+        """C libraries hide why a write failed, or that it did. Writing one more block tells."""
+        with self.creating(path) as temporary:
+            try:
+                yield temporary
+            finally:
+                with open(temporary, "ab") as stream:
+                    size_bytes = stream.tell()
+                    stream.write(bytes(4096))
+                    stream.truncate(size_bytes)
+
 
 class Target(ABC):
     name: str

@@ -26,7 +26,7 @@ class Blosc2Target(Target):
         }
         grid = {"chunks": array.slab, "blocks": array.chunks} if array.shape and all(array.shape) else {}
         path = site.path(array.name)
-        with site.creating(path) as temporary:
+        with site.creating_by_library(path) as temporary:
             stored = blosc2.empty(
                 array.shape, array.dtype, urlpath=temporary, mode="w", cparams=compression, **grid
             )

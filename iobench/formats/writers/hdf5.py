@@ -1,8 +1,10 @@
 """HDF5. A file has one writer and does not survive a crash, so tasks encode parts, which are joined last."""
 
+import contextlib
+import io
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -30,6 +32,47 @@ def _is_contiguous(array: ArrayPlan) -> bool:
     )
 
 
+class _Stream(io.FileIO):
+    """Keeps a failed write from HDF5, which could then not close the file and would crash the process."""
+
+    _failure: OSError | None = None
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> None:
+        try:
+            if self._failure is None:
+                action(*arguments)
+        except OSError as error:
+            self._failure = error
+
+    def _write_all(self, data: memoryview) -> None:
+        while data:
+            data = data[super().write(data) :]
+
+    def write(self, data: Any) -> int:
+        self._attempt(self._write_all, memoryview(data))
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        self._attempt(super().truncate, size)
+        return size or 0
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+
+@contextlib.contextmanager
+def _writing(path: str, mode: str) -> Iterator[tuple[Any, _Stream]]:
+    import h5py
+
+    with _Stream(path, "w+" if mode == "w" else mode) as stream:
+        try:
+            with h5py.File(stream, mode, libver=_LIBRARY_VERSIONS) as file:
+                yield file, stream
+        finally:
+            stream.raise_failure()
+
+
 class Hdf5Target(Target):
     name = format_name = "hdf5"
     suffix = ".h5"
@@ -55,40 +98,38 @@ class Hdf5Target(Target):
         """Its parts are never joined."""
 
     def describe(self, site: Site, arrays: Iterable[ArrayPlan]) -> list[str]:
-        import h5py
-
-        with h5py.File(site.result, "w", libver=_LIBRARY_VERSIONS, locking=False) as file:
+        with _writing(site.result, "w") as (file, stream):
             for array in arrays:
-                dataset = self._join(site, array, file)
+                dataset = self._join(site, array, file, stream)
                 for name, value in array.attrs.items():
                     _set_attribute(dataset, name, value)
         return []
 
     @staticmethod
-    def _join(site: Site, array: ArrayPlan, file: Any) -> Any:
+    def _join(site: Site, array: ArrayPlan, file: Any, stream: _Stream) -> Any:
         import hdf5plugin
 
         blocks = tiles(whole(array.shape), array.block)
         if _is_contiguous(array):
             dataset = file.create_dataset(array.name, array.shape, array.dtype)
             for block in blocks:
-                with open(_part_path(site, array, block), "rb") as stream:
+                stream.raise_failure()
+                with open(_part_path(site, array, block), "rb") as part:
                     for slab in tiles(block, array.slab):
                         values = np.empty(box_shape(slab), array.dtype)
-                        stream.readinto(values.reshape(-1).view(np.uint8).data)
+                        part.readinto(values.reshape(-1).view(np.uint8).data)
                         dataset[slab] = values
             return dataset
         blosc = {} if array.codec == "none" else hdf5plugin.Blosc(array.codec, BLOSC_LEVELS[array.codec])
         dataset = file.create_dataset(array.name, array.shape, array.dtype, chunks=array.chunks, **blosc)
         for block in blocks:
+            stream.raise_failure()
             for box, stored in read_shard(_part_path(site, array, block), array, block):
                 dataset.id.write_direct_chunk(tuple(axis.start for axis in box), stored)
         return dataset
 
     def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
-        import h5py
-
-        with h5py.File(site.result, "r+", libver=_LIBRARY_VERSIONS, locking=False) as file:
+        with _writing(site.result, "r+") as (file, _):
             for name, column in columns.items():
                 file[f"{group}/{name}"] = column
             file.attrs[group] = version
