@@ -1,6 +1,7 @@
 """The reader in workers, under limits, and on platforms without POSIX calls."""
 
 import multiprocessing
+import os
 import pickle
 import subprocess
 import sys
@@ -167,3 +168,16 @@ def test_what_listing_learnt_of_an_hdf5_file_is_not_trusted_once_it_is_rewritten
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file["before"], file["x"] = np.ones(999), np.arange(3.0) + 5
     assert reader.read("x").tolist() == [5, 6, 7]
+
+
+def test_heavy_reads_on_threads_equal_plain_ones_and_name_the_item_that_fails(tmp_path, rng):
+    volumes = rng.random((5, 40, 128, 128), np.float32)
+    for number, volume in enumerate(volumes):
+        np.save(tmp_path / f"{number}.npy", volume)
+    iobench.convert(tmp_path, result := f"{tmp_path}.zarr", codec="lz4")
+    requests = [(number, np.s_[3:, 1:]) for number in range(5)]
+    for path in (tmp_path, result):
+        np.testing.assert_array_equal(iobench.open(path).read_batch(requests), volumes[:, 3:, 1:])
+    os.truncate(f"{result}/3/c/0/0/0", 1000)
+    with pytest.raises(iobench.Error, match=r"zarr/3: is corrupt or truncated"):
+        iobench.open(result).read_batch(requests)

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -22,6 +23,8 @@ class StoredArray(ABC):
     codec: str | None = None
     seekable = True
     """False where a region costs about as much as the whole."""
+    threads_from_bytes: float = math.inf
+    """The size of a read from which it pays to run several at once, as its decoding releases the GIL."""
     fortran_order = False
     lossy = False
     pcm_bits = 0

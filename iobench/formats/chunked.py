@@ -36,6 +36,7 @@ def check_chunks(chunks: Sequence[int], dtype: DType) -> None:
 
 class ChunkedArray(PlannedArray):
     chunks: Shape
+    threads_from_bytes = 2**20
 
     def __init__(
         self,
@@ -65,7 +66,33 @@ class ChunkedArray(PlannedArray):
     def fill_value(self) -> Any:
         """Return what an absent chunk reads as, or raise if none may be absent."""
 
+    def _announce_run(self, wanted: slice) -> Finish | None:
+        """Uncompressed chunks of a flat array that follow each other in a shard are one read."""
+        (side,), (per_shard,), dtype = self.chunks, self.chunks_per_shard, self._stored_dtype
+        number, first = divmod(wanted.start // side, per_shard)
+        count = (wanted.stop - 1) // side - wanted.start // side + 1
+        shard = self.shard((number,)) if first + count <= per_shard else None
+        if shard is None:
+            return None
+        places = shard.table[first : first + count].tolist()
+        start, size = places[0][0], self._chunk_bytes
+        if start < 0 or places != [[offset, size] for offset in range(start, start + count * size, size)]:
+            return None
+        handle, start = shard.file.handle(), start + wanted.start % side * dtype.itemsize
+        size = (wanted.stop - wanted.start) * dtype.itemsize
+        handle.announce(start, size)
+
+        def finish(out: Array) -> None:
+            if out.dtype == dtype and out.flags.c_contiguous:
+                handle.read_into(start, out.view(np.uint8))
+            else:
+                out[...] = np.frombuffer(handle.read(start, size), dtype)
+
+        return finish
+
     def announce(self, box: Box) -> Finish:
+        if len(box) == 1 and not self._pipeline and (finish := self._announce_run(box[0])):
+            return finish
         plans = []
         for covers in product(*map(cover_axis, box, self.chunks, self.chunks_per_shard)):
             coordinates, within, sources, targets = zip(*covers)

@@ -15,7 +15,7 @@ class View(PlannedArray):
     def __init__(self, base: StoredArray, info: Info) -> None:
         self.base, self.info = base, info
         self.codec, self.seekable, self.lossy = base.codec, base.seekable, base.lossy
-        self.pcm_bits = base.pcm_bits
+        self.pcm_bits, self.threads_from_bytes = base.pcm_bits, base.threads_from_bytes
 
     @abstractmethod
     def base_box(self, box: Box) -> Box:

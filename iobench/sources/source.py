@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from iobench.formats.base import StoredArray
 from iobench.items import Array, Box, allocate, box_shape, whole
 from iobench.ranges.files import FileChangedError
 from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.ranges.threads import spread, thread_count
 from iobench.sources.catalog import Catalog, RowCatalog, Skipped
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.ids import file_stem, item_id
@@ -28,6 +30,8 @@ MAX_DESCRIBED = 32768
 _RECENTLY_DESCRIBED = 2048
 # A window's announced bytes must still be in the cache when they are read.
 _WINDOW_BYTES = 128 * 2**20
+
+_Request = tuple[int, StoredArray, Box, Array]
 
 
 @dataclass
@@ -169,22 +173,41 @@ class Source:
         outs: Sequence[Array],
     ) -> None:
         """The planned read: announce a window of requests, then read each into its result."""
-        window = DESCRIPTORS.capacity // 2
-        pending: list[tuple[int, Any, Array]] = []
-        pending_bytes = position = 0
-        last = len(positions) - 1
+        most_requests = DESCRIPTORS.capacity // 2
+        window: list[_Request] = []
+        window_bytes = 0
+        for request in zip(positions, arrays, boxes, outs):
+            if size_bytes := request[3].nbytes:
+                window.append(request)
+                window_bytes += size_bytes
+            if len(window) >= most_requests or window_bytes >= _WINDOW_BYTES:
+                self._fill_window(window)
+                window, window_bytes = [], 0
+        self._fill_window(window)
+
+    def _fill_window(self, window: list[_Request]) -> None:
+        is_heavy = len(window) > 1 and all(
+            out.nbytes >= array.threads_from_bytes for _, array, _, out in window
+        )
+        if is_heavy and thread_count() > 1:
+            finishes = self._spread(window, [partial(array.announce, box) for _, array, box, _ in window])
+            self._spread(window, [partial(finish, request[3]) for finish, request in zip(finishes, window)])
+            return
+        finishes, position = [], 0
         try:
-            for number, (position, array, box, out) in enumerate(zip(positions, arrays, boxes, outs)):
-                if out.size:
-                    pending.append((position, array.announce(box), out))
-                    pending_bytes += out.nbytes
-                if number == last or len(pending) >= window or pending_bytes >= _WINDOW_BYTES:
-                    for position, finish, result in pending:  # noqa: B007 (names the item in an error)
-                        finish(result)
-                    pending.clear()
-                    pending_bytes = 0
+            for position, array, box, _ in window:  # noqa: B007 (names the item in an error)
+                finishes.append(array.announce(box))
+            for (position, _, _, out), finish in zip(window, finishes):  # noqa: B007
+                finish(out)
         except Exception as error:
             raise self.failure(position, error) from error
+
+    def _spread(self, window: list[_Request], jobs: list[Any]) -> list[Any]:
+        results = spread(jobs)
+        for (position, *_), result in zip(window, results):
+            if isinstance(result, Exception):
+                raise self.failure(position, result) from result
+        return results
 
     def read(
         self, positions: Sequence[int], arrays: Sequence[StoredArray], boxes: Sequence[Box]

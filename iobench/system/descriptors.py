@@ -5,9 +5,10 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+READER_THREADS = "iobench-reader"
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 # Linux cuts a hint down to the device's largest request, which can be this small.
@@ -88,17 +89,33 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
-@contextlib.contextmanager
-def muted_stderr() -> Iterator[None]:
-    """Discard what a C library prints. Only the main thread does, as the descriptor is the process's."""
-    if threading.current_thread() is not threading.main_thread() or sys.__stderr__ is None:
-        yield
-        return
-    original, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(sink, 2)
-        yield
-    finally:
-        os.dup2(original, 2)
-        os.close(original)
-        os.close(sink)
+class _Muting:
+    """The first thread to enter redirects the descriptor, and the last to leave restores it."""
+
+    def __init__(self) -> None:
+        self._lock, self._depth, self._original = threading.Lock(), 0, -1
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._depth:
+                self._original, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+                os.dup2(sink, 2)
+                os.close(sink)
+            self._depth += 1
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._depth -= 1
+            if not self._depth:
+                os.dup2(self._original, 2)
+                os.close(self._original)
+
+
+_muting = _Muting()
+
+
+def muted_stderr() -> contextlib.AbstractContextManager[None]:
+    """Discard what a C library prints, but never behind the main thread's back."""
+    thread = threading.current_thread()
+    is_main_threads_work = thread is threading.main_thread() or thread.name.startswith(READER_THREADS)
+    return _muting if is_main_threads_work and sys.__stderr__ else contextlib.nullcontext()

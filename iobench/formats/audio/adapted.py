@@ -28,6 +28,7 @@ class AdaptedAudio(PlannedArray):
         self._from_rate, self._to_rate = from_rate, to_rate
         self.info = Info((1 if mono else channels, -(-frames * to_rate // from_rate)), FLOAT32, to_rate)
         self.seekable, self.lossy = base.seekable, base.lossy
+        self.threads_from_bytes = base.threads_from_bytes
 
     def announce(self, box: Box) -> Finish:
         wanted_channels, wanted = box

@@ -71,6 +71,8 @@ def _mp3_spare_bytes(file: File) -> int | None:
 
 
 class SoundfileAudio(DecodedAudio):
+    threads_from_bytes = 2**15
+
     def __init__(self, file: File, sound: Any) -> None:
         super().__init__(file)
         self.codec = sound.subtype.lower() if sound.format != "FLAC" else "flac"
