@@ -9,7 +9,7 @@ from typing import Unpack
 
 from iobench.advice import conclude
 from iobench.crops import Crop, CropLike
-from iobench.errors import TruncatedWarning, blame
+from iobench.errors import TruncatedWarning, UsageError, blame
 from iobench.harness import preparation
 from iobench.harness.candidates import add_conversions
 from iobench.harness.referee import Referee
@@ -48,6 +48,8 @@ def run(
 ) -> Report:
     """Measure how a dataset loads and what would load it faster. The arguments are `iobench run`'s flags."""
     started_s, budget_s = time.perf_counter(), parse_seconds(budget)
+    if steady and memory is not None:
+        raise UsageError("steady measures this machine's own memory, so it does not go with memory")
     flags = Flags(
         None if crop is None else Crop.parse(crop),
         batch_size,

@@ -168,7 +168,7 @@ def _add_copy(lineup: Lineup, place: str, folder: str) -> None:
     lineup.add(
         "a copy on the scratch disk",
         "copy",
-        Entry("iobench", Cells.of(copied, lineup.crop), original=copied),
+        Entry("iobench", Cells.of(copied, lineup.crop)),
         code=lineup.code(lineup.source.path, {**given, "root": destination})
         if is_list
         else lineup.code(destination, given),

@@ -16,6 +16,7 @@ from iobench.sources.files import FileCatalog
 from iobench.sources.source import Source
 from iobench.system.cache import files_below
 
+GLANCE_ITEMS = 4000
 _COUNTED_FILES = 20_000
 
 

@@ -16,6 +16,7 @@ from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Library
 from iobench.formats.views import View
 from iobench.harness.entries import Arena, Entry, Order
+from iobench.harness.inspection import GLANCE_ITEMS
 from iobench.harness.requests import Request
 from iobench.items import FLOAT32, Array, Box, Info, box_shape, whole
 from iobench.ranges.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
@@ -35,6 +36,9 @@ class Loader:
 
     def load(self, requests: Sequence[Request]) -> Sequence[Any]:
         raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Do once, outside any timer, what a real loader has done by its second epoch."""
 
     def collate(self, samples: Any) -> Any:
         return {"stack": self.stack, "pad": pad_collate, "list": list}[self.arena.stacking](samples)  # type: ignore[operator]
@@ -59,6 +63,10 @@ class IobenchLoader(Loader):
     def load(self, requests: Sequence[Request]) -> Sequence[Any]:
         return self._dataset.load(requests)
 
+    def prepare(self) -> None:
+        if self.arena.dataset_arrays <= MAX_DESCRIBED and not self.source.options.rows:
+            self.source.describe(range(self.source.count))
+
     def release(self, *, mappings: bool) -> None:
         DECODED_BYTES.empty()
         if self.arena.dataset_arrays > MAX_DESCRIBED:
@@ -71,7 +79,6 @@ class IobenchLoader(Loader):
 class _Route(NamedTuple):
     origin: Origin
     library: Library
-    keeps_open: bool
     views: list[View]
 
 
@@ -97,10 +104,21 @@ class LibraryLoader(Loader):
         self._libraries: dict[str, Library | None] = {}
         self._open: dict[tuple[str, str], Any] = {}
         self._lengths: dict[tuple[int, int | None], Any] = {}
-        whole_arrays = source.whole_arrays()
+        arrays = source.whole_arrays()
         self._has_views = source.options.rows or any(
-            isinstance(whole_arrays.array(position), View) for position in range(min(whole_arrays.count, 8))
+            isinstance(arrays.array(position), View) for position in range(arrays.count if arrays.count <= GLANCE_ITEMS else 8)
         )
+
+    def prepare(self) -> None:
+        if not self.source.options.rows:
+            self._routes = {position: self._route(position) for position in range(self.source.count)}
+
+    def _is_worth_keeping(self, library: Library, stored: Any) -> bool:
+        """A loader keeps a memmap that it returns to all the time, if it has the descriptors."""
+        if not isinstance(stored, np.memmap):
+            return library.keep_open
+        is_revisited = library.keep_open or self.source.options.rows or self.arena.dataset_arrays == 1
+        return is_revisited and self.arena.dataset_arrays <= DESCRIPTORS.capacity
 
     def _route(self, position: int) -> _Route:
         origin = self.source.catalog.origin(position)
@@ -113,23 +131,15 @@ class LibraryLoader(Loader):
         while isinstance(array, View):
             views.append(array)
             array = array.base
-        is_one_array = (
-            array is not None
-            and not array.info.sample_rate
-            and (self.source.options.rows or self.source.count == 1)
-        )
-        return _Route(origin, library, library.keep_open or is_one_array or self._is_one_memmap(), views)
-
-    def _is_one_memmap(self) -> bool:
-        return self.arena.dataset_arrays == 1 and not self.source.array(0).info.sample_rate
+        return _Route(origin, library, views)
 
     def _sample(self, position: int, fractions: list[float]) -> torch.Tensor:
         route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
-        origin, library, keeps_open, views = route
-        stored = self._open.get(origin[1:]) if keeps_open else None
+        origin, library, views = route
+        stored = self._open.get(origin[1:])
         if stored is None:
             stored = library.open(origin.path, origin.name)
-            if keeps_open:
+            if self._is_worth_keeping(library, stored):
                 self._open[origin[1:]] = stored
         info = views[0].info if views else Info(stored.shape, FLOAT32, getattr(stored, "sample_rate", None))
         kind = len(info.shape), info.sample_rate
@@ -167,7 +177,7 @@ class LibraryLoader(Loader):
             LIBRARY_HANDLES.empty()
 
 
-def import_function(name: str) -> Callable[..., Any]:
+def _import_function(name: str) -> Callable[..., Any]:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     return pkgutil.resolve_name(name)  # type: ignore[no-any-return]
@@ -176,8 +186,11 @@ def import_function(name: str) -> Callable[..., Any]:
 class FunctionLoader(Loader):
     """The user's `function(path)`. An array in a container adds its name, and a row its number."""
 
+    def prepare(self) -> None:
+        _import_function(self.reader)
+
     def load(self, requests: Sequence[Request]) -> Sequence[Any]:
-        function, catalog, samples = import_function(self.reader), self.source.catalog, []
+        function, catalog, samples = _import_function(self.reader), self.source.catalog, []
         for position, _ in requests:
             origin = catalog.origin(position)
             row = catalog.locate(position)[1:] if isinstance(catalog, RowCatalog) else ()

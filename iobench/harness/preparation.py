@@ -9,7 +9,7 @@ import numpy as np
 
 from iobench.errors import Error
 from iobench.harness.entries import Arena
-from iobench.harness.inspection import Overview
+from iobench.harness.inspection import GLANCE_ITEMS, Overview
 from iobench.harness.lineup import OWN_READ, SAMPLE_BYTES, Lineup, chunk_amplification, libraries_of
 from iobench.harness.workload import Flags, sample_shapes, settle
 from iobench.items import FLOAT32
@@ -21,7 +21,6 @@ from iobench.units import format_bytes
 from iobench.version import __version__
 
 _DEFAULT_BUDGET_S = 60
-_GLANCE_ITEMS = 4000
 _LEAST_SAMPLE_BYTES = 8 * 10**6
 _LEAST_VISITS = 100
 _PLAIN_DISK_BYTES_PER_S = 500e6
@@ -34,7 +33,7 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Lineup:
     cases = None if source.options.rows else case_fields(source.catalog.keys, source.path)
     if cases:
         source = source.take(cases[1]["data"])
-    overview = Overview.of(source, _GLANCE_ITEMS, budget_s / 40)
+    overview = Overview.of(source, GLANCE_ITEMS, budget_s / 40)
     glance, libraries = overview.glance, libraries_of(overview)
     workload, crop, stacking = settle(flags, overview, libraries[0].name if libraries else OWN_READ)
 

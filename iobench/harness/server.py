@@ -15,9 +15,8 @@ import numpy as np
 import torch
 
 from iobench.harness.entries import Arena, Order
-from iobench.harness.loaders import Loader, import_function, make_loader
+from iobench.harness.loaders import Loader, make_loader
 from iobench.harness.trial import Visit
-from iobench.sources.source import MAX_DESCRIBED
 
 
 def _describe(error: BaseException) -> str:
@@ -30,11 +29,8 @@ def _describe(error: BaseException) -> str:
 def _prepare(arena: Arena, name: str) -> Loader:
     """Pay once, here, for imports, compilation and the headers that a loader keeps over epochs."""
     entry = arena.entries[name]
-    if entry.loader == "function":
-        import_function(entry.reader)
     loader = make_loader(arena, entry, entry.cells.source)
-    if entry.loader == "iobench" and arena.dataset_arrays <= MAX_DESCRIBED and not loader.source.options.rows:
-        loader.source.describe(range(loader.source.count))
+    loader.prepare()
     if entry.loader == "library":
         make_loader(arena, entry, entry.cells.source).load(entry.cells.draw(1, np.random.default_rng(0)))
     loader.release(mappings=True)

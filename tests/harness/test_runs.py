@@ -132,6 +132,11 @@ def test_a_scratch_folder_inside_the_dataset_is_refused(clips):
         iobench.run(clips, scratch=clips / "id0")
 
 
+def test_steady_does_not_go_with_another_machines_memory(clips):
+    with pytest.raises(iobench.Error, match="this machine's own memory"):
+        iobench.run(clips, steady=True, memory="1G")
+
+
 def test_items_too_large_for_the_budget_get_the_budget_that_they_need(tmp_path):
     np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "f4", (1000, 1000, 1000))
     with pytest.raises(iobench.Error, match=r"huge\.npy: one sample reads about 4 GB.*--budget \d+min"):
