@@ -106,7 +106,8 @@ class LibraryLoader(Loader):
         self._lengths: dict[tuple[int, int | None], Any] = {}
         arrays = source.whole_arrays()
         self._has_views = source.options.rows or any(
-            isinstance(arrays.array(position), View) for position in range(arrays.count if arrays.count <= GLANCE_ITEMS else 8)
+            isinstance(arrays.array(position), View)
+            for position in range(arrays.count if arrays.count <= GLANCE_ITEMS else 8)
         )
 
     def prepare(self) -> None:
