@@ -15,7 +15,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_examples_run_in_order_in_an_empty_folder(page, tmp_path):
     (tmp_path / "examples.py").write_text("\n".join(examples(page)))
     (tmp_path / "empty").mkdir()

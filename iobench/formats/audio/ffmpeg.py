@@ -25,8 +25,10 @@ _DAMAGE_TOLERANCE_S = 0.25
 def open_stream(path: str) -> Iterator[Any]:
     import av
 
+    # Tags in another encoding must not stop a read. PyAV 19 has no such argument.
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(path, options=_OPTIONS, metadata_errors="ignore") as container:
+        with av.open(path, options=_OPTIONS, **tags) as container:
             if not container.streams.audio:
                 raise ValueError("holds no audio")
             stream = container.streams.audio[0]
