@@ -1,5 +1,6 @@
 """Doing what a verdict says, and measuring what comes of it with none of the harness's code."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import torch
 from benchmarks import common
 from benchmarks.common import PATCH
 
-ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
+ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 class UsersDataset(torch.utils.data.Dataset):

@@ -11,6 +11,7 @@ from typing import IO, Any, Literal
 
 import numpy as np
 
+from iobench.formats.archives import SharedZipFile
 from iobench.formats.base import Container, Format, HeaderFormat, Library, Listing, StoredArray
 from iobench.formats.contiguous import ContiguousArray
 from iobench.items import Array, Box, DType, Shape, array_info
@@ -106,7 +107,7 @@ class _DeflatedArray(StoredArray):
     seekable = False
     codec = "deflate"
 
-    def __init__(self, archive: Held[zipfile.ZipFile], member: zipfile.ZipInfo, file: File) -> None:
+    def __init__(self, archive: Held[SharedZipFile], member: zipfile.ZipInfo, file: File) -> None:
         self._archive, self._member, self._file = archive, member, file
         with archive.get().open(member) as stream:
             shape, _, dtype = _read_header(stream)
@@ -123,7 +124,7 @@ class _DeflatedArray(StoredArray):
 class _NpzFile(Container):
     def __init__(self, path: str) -> None:
         self._file = File(path)
-        self._archive = Held(LIBRARY_HANDLES, lambda: zipfile.ZipFile(path))
+        self._archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(path))
 
     def listing(self) -> Listing:
         listing = Listing()

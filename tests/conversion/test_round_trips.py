@@ -211,12 +211,12 @@ def test_the_same_dataset_call_gives_the_same_samples(target, cases, clips, tmp_
 
 @pytest.mark.filterwarnings("ignore::iobench.TruncatedWarning")
 @pytest.mark.parametrize("target", ["zarr", "hdf5"])
-def test_the_whole_corpus_converts_and_verifies(target, corpus, tmp_path):
+def test_the_whole_corpus_converts_and_verifies(target, corpus, expected_entries, tmp_path):
     done = iobench.convert(corpus, tmp_path / "result", target, skip_bad=True, jobs=1)
     refused = [json.loads((corpus / f"{name}.json").read_text()) for name in ("unreadable", "non_numeric")]
     assert set(done.skipped) <= {entry["path"] for entry in itertools.chain(*refused)}
     result = iobench.open(tmp_path / "result")
-    for entry in json.loads((corpus / "expected.json").read_text()):
+    for entry in expected_entries:
         key = "/".join(filter(None, (entry["path"], entry["key"])))
         assert "raw" in entry or list(result.info(key).shape) == entry["shape"]
     iobench.verify(corpus, tmp_path / "result", jobs=1)

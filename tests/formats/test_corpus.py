@@ -17,8 +17,8 @@ def entries(corpus, name):
 
 
 @pytest.mark.parametrize("folder", ["audio", "blosc2", "datasets", "hdf5", "nifti", "numpy", "zarr"])
-def test_every_expected_entry_comes_out_right(corpus, folder, rng):
-    expected = [entry for entry in entries(corpus, "expected.json") if entry["path"].startswith(folder)]
+def test_every_expected_entry_comes_out_right(corpus, expected_entries, folder, rng):
+    expected = [entry for entry in expected_entries if entry["path"].startswith(folder)]
     assert expected
     for path, group in itertools.groupby(expected, lambda entry: entry["path"]):
         group = list(group)

@@ -5,12 +5,12 @@ import json
 import os
 import posixpath
 import warnings
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from iobench.formats.archives import SharedZipFile
 from iobench.formats.base import Container, Listing, StoredArray
 from iobench.formats.chunked import check_chunks
 from iobench.formats.zarr.metadata import recognise
@@ -60,7 +60,7 @@ class ZarrStore(Container):
     def __init__(self, path: str) -> None:
         self._path = path
         self._library_store = Held(LIBRARY_HANDLES, lambda: _library_store(path))
-        self._archive = None if os.path.isdir(path) else Held(LIBRARY_HANDLES, lambda: zipfile.ZipFile(path))
+        self._archive = None if os.path.isdir(path) else Held(LIBRARY_HANDLES, lambda: SharedZipFile(path))
         # A store that was zipped from outside has its root one folder down.
         nodes = self._zipped_nodes()
         self._root = posixpath.commonpath(nodes) if nodes else ""
