@@ -126,7 +126,7 @@ def test_chunked_hdf5(compete, folder, npy):
 def test_the_advised_conversion(compete, folder, npy, memmaps):
     path = converted(
         folder, npy, "ct-plain.zarr", codec="none"
-    )  # what `iobench run` advises for these volumes
+    )  # what `iobench run` advises with little memory
 
     def write(b2nd):
         b2nd.mkdir()
