@@ -137,9 +137,7 @@ def main():
     rows = []
     with common.data_folder() as folder:
         for case in (speakers, patches, text_to_speech, voice_conversion, tagging):
-            for row in case(folder):
-                print(*row, sep=" | ", flush=True)
-                rows.append(row)
+            rows += common.announced(case(folder))
     common.publish("cases", common.table(("Case", "Bottleneck", "Advice", "Promised", "Measured"), rows))
 
 

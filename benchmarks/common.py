@@ -87,6 +87,13 @@ def machine(folder, *packages):
     )
 
 
+def announced(rows):
+    """Print each row as it is measured, for scripts that take long."""
+    for row in rows:
+        print(*row, sep=" | ", flush=True)
+        yield row
+
+
 def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 

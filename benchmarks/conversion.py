@@ -123,7 +123,7 @@ def main():
             common.publish("conversion", f"{speeds}\n\n{common.machine(folder, 'zarr', 'numcodecs', 'av')}")
         if "--speed-only" not in sys.argv:
             header = ("Source, converted to zarr", "Time", "Private memory of the largest process")
-            common.publish("conversion-scale", common.table(header, scale(folder)))
+            common.publish("conversion-scale", common.table(header, common.announced(scale(folder))))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,8 @@ def replay(ranges, *options):
         print(*lines, sep="\n", file=log, flush=True)
         command = ["fio", "--readonly", "--name=replay", f"--read_iolog={log.name}", "--output-format=json"]
         command += ["--invalidate=0", "--fadvise_hint=0", f"--bs={_LARGEST_READ}", *options]
+        # Some AMD processors copy eight times as slowly into a buffer that starts just past a page's start.
+        command += [f"--iomem_align={_PAGE if '--direct=1' in options else 64}"]
         output = subprocess.run(command, capture_output=True, check=True, preexec_fn=allow_all_files).stdout
     return json.loads(output[output.index(b"{") :])["jobs"][0]["read"]["runtime"] / 1000
 

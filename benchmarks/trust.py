@@ -8,6 +8,7 @@ Takes about twenty minutes and needs fio.
 import collections
 import contextlib
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -28,7 +29,7 @@ from iobench.results import Result
 from iobench.system.cache import evict
 
 RUNS = 10
-_PIECE_BYTES = 2**20
+_PIECES, _PIECE_BYTES = 128, 2**20
 
 
 def watched_run(folder, path, *flags):
@@ -110,23 +111,23 @@ def read_whole(path):
 def against_fio(folder):
     def write(path):
         path.mkdir()
-        for number in range(256):
+        for number in range(_PIECES):
             np.save(path / f"{number}.npy", np.random.default_rng(number).random(_PIECE_BYTES // 8 - 16))
 
-    pieces = common.made(folder / "pieces", write)
+    pieces = common.made(folder / f"pieces-{_PIECES}", write)
     paths, baseline, fio_rates = list(map(str, pieces.iterdir())), "benchmarks.trust:read_whole", []
     with contextlib.closing(Referee()) as referee:
         lineup = preparation.prepare(source_of(pieces, {}), Flags(Crop(), baseline=baseline), 60)
         lineup.add_readers(steady=False)
         referee.brief(preparation.arena_of(lineup))
-        rounds = Rounds(lineup, referee, 60, time.perf_counter() + 600, lambda activity: None)
+        rounds = Rounds(lineup, referee, 240, time.perf_counter() + 600, lambda activity: None)
         for _ in range(RUNS):
             rounds.play([(baseline, 0)], "")
             evict(paths)
-            fio_rates.append(
-                len(paths) / device.replay([(p, 0, _PIECE_BYTES) for p in paths], "--ioengine=psync")
-            )
+            ranges = [(path, 0, _PIECE_BYTES) for path in random.sample(paths, _PIECES)]
+            fio_rates.append(_PIECES / device.replay(ranges, "--ioengine=psync"))
     cold = next(trial for trial in rounds.trials() if trial.cache == "cold")
+    assert all(repeat.samples % _PIECES == 0 for repeat in cold.repeats), "a pass left files out"
     ours = statistics.median(repeat.samples / repeat.seconds for repeat in cold.repeats)
     theirs = statistics.median(fio_rates)
     yield "Cold buffered reads of 1 MiB files, one at a time", f"{ours:,.0f}/s against fio's {theirs:,.0f}/s"
@@ -136,9 +137,7 @@ def main():
     rows = []
     with common.data_folder() as folder:
         for check in (against_fio, a_million_files, repeated):
-            for row in check(folder):
-                print(*row, sep=" | ", flush=True)
-                rows.append(row)
+            rows += common.announced(check(folder))
     common.publish("trust", common.table(("Check", "Found"), rows))
 
 

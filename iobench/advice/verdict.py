@@ -201,9 +201,6 @@ def _doubts(verdict: Verdict) -> list[Caveat]:
     if verdict.now and not verdict.now.measured:
         text = "Figures at the full size are forecast from cold and warm trials; --steady measures them."
         doubts.append(Caveat(kind="forecast", text=text))
-    if any(step.action == "convert" and not step.after.measured for step in verdict.steps):
-        text = "A conversion is timed on a small, fresh sample, so beyond memory it may gain a third less."
-        doubts.append(Caveat(kind="forecast", text=text))
     if any(step.high > _NOISY_SPREAD * step.low for step in verdict.steps):
         doubts.append(
             Caveat(kind="noisy", text="The machine was noisy; a larger --budget narrows the intervals.")

@@ -14,8 +14,10 @@ from iobench.formats.base import StoredArray
 from iobench.items import Array, Box, box_shape, shift
 from iobench.sources.converted import ConvertedCatalog, Store
 from iobench.sources.manifest import OWN_ARRAY, checksum
+from iobench.system.cache import start_loading
 
 _SPAN_ELEMENTS = 2**22
+_LOADED_AHEAD_BYTES = 256 * 2**20
 _MISMATCH = "does not match its checksum"
 
 
@@ -55,14 +57,20 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
 
 def check_pieces(store: Store, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
     """A task: return what is wrong, by item or file."""
-    problems = {}
-    for name, expected in files:  # first, because reading them whole also fills the cache
-        path = f"{store.path}/{name}" if name else store.path
+    paths = [f"{store.path}/{name}" if name else store.path for name, _ in files]
+    start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
+    damaged_items, problems = _damaged_items(store, pieces), {}
+    for path, (name, expected) in zip(paths, files):
         try:
             if file_checksum(path) != expected:
                 problems[f"file {name}".strip()] = _MISMATCH
         except OSError as error:
             problems[f"file {name}".strip()] = error.strerror or str(error)
+    return problems | damaged_items
+
+
+def _damaged_items(store: Store, pieces: list[Piece]) -> dict[str, str]:
+    problems = {}
     opened: dict[str, StoredArray] = {}
     pending = list(_spans(pieces))[::-1]
     while pending:

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from iobench.conversion.casting import Loss, cast
-from iobench.conversion.chunking import grow
+from iobench.conversion.chunking import MAX_CHUNK_BYTES, grow
 from iobench.conversion.plan import Plan
 from iobench.conversion.reading import ExactReader
 from iobench.conversion.settings import CODECS, Settings
@@ -102,20 +102,19 @@ def try_codecs(source: Source, plan: Plan) -> tuple[str, float]:
     generator = np.random.default_rng(0)
     items = np.sort(generator.choice(len(survey), _TRIAL_CHUNKS, p=plan.sizes_bytes / plan.total_bytes))
     reader = ExactReader(dataclasses.replace(source), settings.changes)
-    sizes, decoded = dict.fromkeys(CODECS, 0.0), set()
+    sizes = dict.fromkeys(("none", settings.codec) if settings.codec else CODECS, 0.0)
+    decoded = set()
     for item in items.tolist():
         info, array = survey.info(item), plan.array(int(plan.array_numbers[item]))
         if not survey.facts["seekable"][item]:
             decoded.add(item)
             if len(decoded) > 1 and plan.sizes_bytes[list(decoded)].sum() > _TRIAL_DECODED_BYTES:
                 break
-        chunk_bytes = math.prod(array.chunks) * info.dtype.itemsize
+        # Blosc works in blocks, so a part of a large chunk compresses as the whole does.
+        most_bytes = min(math.prod(array.chunks) * info.dtype.itemsize, MAX_CHUNK_BYTES)
         is_packed = array.shape != info.shape
-        sides = (
-            grow((1,) * len(info.shape), info.shape, info.dtype.itemsize, chunk_bytes)
-            if is_packed
-            else array.chunks
-        )
+        within = info.shape if is_packed else array.chunks
+        sides = grow((1,) * len(info.shape), within, info.dtype.itemsize, most_bytes)
         corner = [int(generator.integers(max(1, size - side + 1))) for size, side in zip(info.shape, sides)]
         box = tuple(slice(low, min(low + side, size)) for low, side, size in zip(corner, sides, info.shape))
         try:
@@ -124,15 +123,19 @@ def try_codecs(source: Source, plan: Plan) -> tuple[str, float]:
         except Error:  # writing reports it
             continue
         values = cast(values, info.dtype, Loss(), is_audio=info.sample_rate is not None)
-        for codec in CODECS:
+        for codec in sizes:
             sizes[codec] += len(codecs.encode(values, codec)) / values.nbytes
     reader.source.close()
+    best = settings.codec or _worthwhile_codec(sizes)
+    return best, sizes[best] / sizes["none"] if sizes["none"] else 1.0
+
+
+def _worthwhile_codec(sizes: dict[str, float]) -> str:
     best = "none"
     for codec, saving in _WORTHWHILE_SAVING.items():
         if sizes[codec] * saving < sizes[best]:
             best = codec
-    best = settings.codec or best
-    return best, sizes[best] / sizes["none"] if sizes["none"] else 1.0
+    return best
 
 
 def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], copied: int) -> list[str]:

@@ -114,7 +114,8 @@ def _cut(info: Info, crop: Crop, most_bytes: int, by_rows: bool) -> tuple[int, i
         return axis, size
     fits = len(crop.lengths) <= len(info.shape) and not by_rows and crop != Crop()
     least = crop.shape_in(info, "")[axis] if fits and (info.sample_rate or not crop.seconds) else 1
-    return axis, max(least, size * most_bytes // info.size_bytes)
+    # With no room to move, every crop would start on the chunk grid, and touch fewer chunks than usual.
+    return axis, min(size, max(least + least // 3, size * most_bytes // info.size_bytes))
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The one seam to whatever runs tasks: this process, a pool of processes, or any `Executor`."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -24,6 +25,9 @@ def _become_worker(parent_id: int) -> None:
     import psutil
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # numcodecs makes a lock. With any other method it has a name, and is reported as leaked after a kill.
+    if "fork" in multiprocessing.get_all_start_methods():
+        multiprocessing.set_start_method("fork", force=True)
 
     def watch_parent() -> None:
         try:

@@ -49,15 +49,13 @@ def _gaps(array: StoredArray, read: Shape) -> list[int | None]:
 
 
 def _spans(size: int, length: int, gap: int | None, most: int) -> list[tuple[float, float]]:
-    """Split an axis into cells. Return the fractions of the room between which a crop stays in each."""
-    count = 1 if gap is None else max(1, min(most, (size + gap) // (length + gap)))
-    if gap is None or count == 1:
-        return [(0, 1)]
-    width, room = (size + gap) // count, size - length + 1
-    return [
-        ((cell * width + 0.25) / room, ((cell + 1) * width - gap - length + 0.75) / room)
-        for cell in range(count)
-    ]
+    """Split the places where a crop can start into equal cells, as fractions.
+
+    Crops at the same place in their cells stay `gap` apart, and every start is as likely as in training.
+    Packing them tighter would favour the borders, and starts on the chunk grid.
+    """
+    count = 1 if gap is None else max(1, min(most, (size - length + 1) // (length + gap)))
+    return [(cell / count, (cell + 1) / count) for cell in range(count)]
 
 
 @dataclass
@@ -100,8 +98,9 @@ class Cells:
         """Return requests in distinct cells, among the first `share` of them."""
         chosen = generator.permutation(max(1, round(len(self) * share)))[:count]
         low, high = self.spans[chosen, :, 0], self.spans[chosen, :, 1]
-        fractions = low + (high - low) * generator.random(low.shape)
         positions, catalog = self.arrays[chosen], self.source.catalog
+        arrays, array_of_cell = np.unique(positions, return_inverse=True)
+        fractions = low + (high - low) * generator.random((len(arrays), low.shape[1]))[array_of_cell]
         if isinstance(catalog, RowCatalog):
             counts = np.diff(catalog.ends, prepend=0)[positions]
             ndims = [len(catalog.base(array).info.shape) for array in positions.tolist()]

@@ -1,5 +1,6 @@
-"""Evicting files from the page cache, and checking that it worked."""
+"""Moving whole files into and out of the page cache, and checking that they left it."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -7,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from iobench.system.descriptors import READ_ONLY
+from iobench.system.descriptors import READ_ONLY, will_need
 
 
 def can_evict() -> bool:
@@ -37,6 +38,21 @@ def evict(paths: Iterable[str], *, sync: bool = True) -> None:
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             os.close(descriptor)
+
+
+def start_writing_back(descriptor: int, offset: int, size: int) -> None:
+    """Send a range that was just written to the disk without waiting, so that a later sync is short."""
+    if can_evict():  # Linux answers a request to drop dirty pages by writing them
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def start_loading(paths: Iterable[str], most_bytes: int) -> None:
+    """Ask for files to be read into the cache without waiting. Whoever reads them reports their faults."""
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb", buffering=0) as stream:
+            size_bytes = min(most_bytes, os.fstat(stream.fileno()).st_size)
+            will_need(stream.fileno(), 0, size_bytes)
+            most_bytes -= size_bytes
 
 
 def resident_share(paths: Iterable[str]) -> float | None:

@@ -124,7 +124,7 @@ def test_the_regime_decides_whether_a_conversion_pays():
     assert result.verdict.now.samples_per_s == pytest.approx(1 / (0.1 / 200 + 0.9 / 15), rel=0.15)
     assert "outgrows the cache at 10 GB" in result.verdict.remarks[0]
     assert "paid back after" in result.verdict.steps[-1].details[0]
-    assert [caveat.kind for caveat in result.caveats] == ["forecast", "forecast"]
+    assert [caveat.kind for caveat in result.caveats] == ["forecast"]
 
 
 def test_each_candidate_has_its_own_cliff():

@@ -91,6 +91,11 @@ for target in ("zarr", "hdf5", "npy", "flac"):
     print(iobench.verify(sys.argv[1], sys.argv[2] + target, jobs=1).items)
 """
 
+QUIET_POOL = """
+workers._HEAVY_BYTES = 0
+iobench.convert(source, result, target, jobs=2, codec="lz4")
+"""
+
 TARGETS = ["zarr", "zarr2", "hdf5", "npy", "blosc2", "wav", "flac"]
 
 
@@ -114,6 +119,11 @@ def test_a_failed_write_is_named_and_can_be_resumed(target, clips, tmp_path):
     assert len(errors) >= 3
     assert all("result: " in error and "File too large" in error for error in errors), errors
     assert iobench.verify(clips, tmp_path / "result").items == 12
+
+
+def test_a_pool_of_workers_ends_without_a_warning(clips, tmp_path):
+    command = [sys.executable, "-c", PRELUDE + QUIET_POOL, clips, tmp_path / "result", "zarr"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""
 
 
 @pytest.mark.parametrize("victim", ["workers", "parent", "ctrl-c"])

@@ -5,6 +5,8 @@ import pytest
 import zarr
 
 import iobench
+from iobench.conversion.settings import Settings
+from iobench.conversion.trial import Glance
 from iobench.crops import Crop
 from iobench.harness.requests import Cells, Footprint, box_of
 from iobench.harness.workload import assumed_crop
@@ -22,7 +24,26 @@ def test_cold_requests_share_no_chunk(tmp_path, rng):
             box = zip(box_of(request, crop, source.array(0)), (8, 16, 16))
             touched += itertools.product(*(range(a.start // side, -(-a.stop // side)) for a, side in box))
         assert len(touched) == len(set(touched))
-    assert len(cells) >= 40
+    assert len(cells) >= 20
+
+
+def test_cold_requests_start_anywhere_as_in_training(tmp_path, rng):
+    zarr.create_array(tmp_path / "a.zarr", shape=(512,) * 3, dtype="f4", chunks=(32, 64, 64))
+    source, crop = source_of(tmp_path / "a.zarr", {}), Crop((96, 128, 128))
+    cells = Cells.of(source, crop)
+    requests = [request for _ in range(500) for request in cells.draw(len(cells), rng)]
+    starts = np.array([[axis.start for axis in box_of(r, crop, source.array(0))] for r in requests])
+    for axis, (room, chunk) in enumerate([(417, 32), (385, 64), (385, 64)]):
+        shares = np.histogram(starts[:, axis], 10, (0, room))[0] / len(starts)
+        assert np.abs(shares - 0.1).max() < 0.04
+        assert np.mean(starts[:, axis] % chunk == 0) < 0.08
+
+
+def test_a_cut_sample_leaves_its_crops_room_to_move(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(400, 1024, 1024), dtype="f4")
+    glance = Glance.of(source_of(tmp_path / "a.zarr", {}), Settings("zarr"), 1, 10)
+    sample, _ = glance.sample(10**8, Crop((96, 128, 128)))
+    assert sample.array(0).info.shape == (128, 1024, 1024)
 
 
 def test_cold_rows_lie_further_apart_than_the_kernel_reads_ahead(tmp_path, rng):

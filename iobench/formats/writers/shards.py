@@ -10,6 +10,9 @@ from iobench.formats.chunked import ABSENT
 from iobench.formats.writers.base import ArrayPlan, Slabs
 from iobench.items import Array, Box, Shape, box_shape, shift, whole
 from iobench.ranges.grid import grid_shape, tiles
+from iobench.system.cache import start_writing_back
+
+_WRITE_BACK_BYTES = 4 * 2**20
 
 
 def grid_position(box: Box, tile: Shape) -> Shape:
@@ -30,11 +33,14 @@ def encoded_chunks(array: ArrayPlan, slabs: Slabs) -> Iterator[tuple[Box, Any]]:
 
 def write_shard(path: str, array: ArrayPlan, block: Box, slabs: Slabs) -> None:
     index = np.full((*grid_shape(array.block, array.chunks), 2), ABSENT, "<i8")
-    offset = 0
+    offset = sent = 0
     with open(path, "wb", buffering=2**20) as stream:
         for box, stored in encoded_chunks(array, slabs):
             index[grid_position(shift(box, block), array.chunks)] = offset, len(stored)
             offset += stream.write(stored)
+            if offset - sent >= _WRITE_BACK_BYTES:
+                start_writing_back(stream.fileno(), sent, offset - sent)
+                sent = offset
         stream.write(codecs.with_crc32c(index.tobytes()))
 
 
