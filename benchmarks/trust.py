@@ -108,7 +108,15 @@ def read_whole(path):
         os.close(descriptor)
 
 
+def fio_pass_s(paths):
+    evict(paths)
+    ranges = [(path, 0, _PIECE_BYTES) for path in random.sample(paths, len(paths))]
+    return device.replay(ranges, "--ioengine=psync")
+
+
 def against_fio(folder):
+    """In each round both read every file the same number of times, with an eviction before each pass."""
+
     def write(path):
         path.mkdir()
         for number in range(_PIECES):
@@ -123,11 +131,10 @@ def against_fio(folder):
         rounds = Rounds(lineup, referee, 240, time.perf_counter() + 600, lambda activity: None)
         for _ in range(RUNS):
             rounds.play([(baseline, 0)], "")
-            evict(paths)
-            ranges = [(path, 0, _PIECE_BYTES) for path in random.sample(paths, _PIECES)]
-            fio_rates.append(_PIECES / device.replay(ranges, "--ioengine=psync"))
-    cold = next(trial for trial in rounds.trials() if trial.cache == "cold")
-    assert all(repeat.samples % _PIECES == 0 for repeat in cold.repeats), "a pass left files out"
+            cold = next(trial for trial in rounds.trials() if trial.cache == "cold")
+            passes, left_out = divmod(cold.repeats[-1].samples, _PIECES)
+            assert not left_out
+            fio_rates.append(_PIECES / statistics.mean(fio_pass_s(paths) for _ in range(passes)))
     ours = statistics.median(repeat.samples / repeat.seconds for repeat in cold.repeats)
     theirs = statistics.median(fio_rates)
     yield "Cold buffered reads of 1 MiB files, one at a time", f"{ours:,.0f}/s against fio's {theirs:,.0f}/s"
