@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from typing import Any, Unpack
 
 from iobench.conversion import planning
-from iobench.conversion.checking import check_result, merged
+from iobench.conversion.checking import check_container, check_result, merged
 from iobench.conversion.comparing import compare, compare_sidecars
 from iobench.conversion.destination import check_name, check_place, check_room, is_free, nearest_folder
 from iobench.conversion.job import Job
@@ -125,7 +125,7 @@ def verify(
     with Workers(jobs) as workers:
         if converted:
             try:
-                problems = merged(check_result(converted, workers, report))
+                problems = merged(check_result(converted, workers, report)) | check_container(converted)
             except Exception as error:
                 raise blame(result.path, error) from error
         if dst is not None:

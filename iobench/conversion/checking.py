@@ -11,9 +11,10 @@ from iobench.conversion.workers import Workers
 from iobench.conversion.writing import file_checksum
 from iobench.errors import blame
 from iobench.formats.base import StoredArray
+from iobench.formats.writers import TARGETS
 from iobench.items import Array, Box, box_shape, shift
 from iobench.sources.converted import ConvertedCatalog, Store
-from iobench.sources.manifest import OWN_ARRAY, checksum
+from iobench.sources.manifest import GROUP, OWN_ARRAY, checksum
 from iobench.system.cache import start_loading
 
 _SPAN_ELEMENTS = 2**22
@@ -140,6 +141,18 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
         if found:
             problems[task] = found
     return problems
+
+
+def check_container(result: ConvertedCatalog) -> dict[str, str]:
+    """Check what was written around the manifest, and so has no checksum in it."""
+    store, header = result.store, result.manifest.header
+    try:
+        if store.sidecar is None:
+            columns = ["header", "header_checksum", *header["checksums"]]
+            TARGETS[header["request"]["to"]].check_embedded(store.path, GROUP, columns)
+    except Exception as error:
+        return {"the container": str(blame("is damaged or was changed", error))}
+    return {}
 
 
 def merged(problems: dict[int, dict[str, str]]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from iobench.conversion import planning
-from iobench.conversion.checking import check_result, merged
+from iobench.conversion.checking import check_container, check_result, merged
 from iobench.conversion.comparing import compare_sidecars
 from iobench.conversion.destination import check_place, check_room, is_free, measure
 from iobench.conversion.finishing import Written, finish
@@ -112,7 +112,7 @@ class Job:
         ):
             what = "a conversion of another source, or with other options" if header else "something else"
             raise Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
-        problems = merged(check_result(result, self.workers, self.progress))
+        problems = merged(check_result(result, self.workers, self.progress)) | check_container(result)
         result.close()
         if problems := problems | compare_sidecars(self._arrays, result):
             raise VerificationError(self.destination, problems)

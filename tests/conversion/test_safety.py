@@ -200,6 +200,28 @@ def test_verify_finds_damage_with_and_without_the_source(target, damage, clips, 
             iobench.verify(*paths)
 
 
+def test_verify_finds_a_flipped_byte_anywhere_in_hdf5(clips, result, rng):
+    iobench.convert(clips, result, "hdf5")
+    with h5py.File(result, "r+"):  # opening it for writing is no change
+        pass
+    intact = result.read_bytes()
+    zeros = np.flatnonzero(np.frombuffer(intact, "<u8", len(intact) // 8) == 0) * 8  # mostly padding
+    for place in [0, -1, *rng.choice(zeros, 20)]:
+        iobench.verify(result)
+        flip(result, place)
+        with pytest.raises(iobench.Error):
+            iobench.verify(result)
+        result.write_bytes(intact)
+
+
+@pytest.mark.parametrize(("target", "name"), [("zarr", "iobench/zarr.json"), ("zarr2", "iobench/.zgroup")])
+def test_verify_finds_damage_that_only_zarr_would_meet(target, name, clips, result):
+    iobench.convert(clips, result, target)
+    flip(result / name, 0)
+    with pytest.raises(iobench.Error, match="the container: is damaged"):
+        iobench.verify(result)
+
+
 def test_a_header_with_another_dtype_is_found(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(-50_000, 0, dtype=np.int32))
     iobench.convert(tmp_path / "a.npy", result := tmp_path / "b.npy")

@@ -115,3 +115,6 @@ class Target(ABC):
     def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
         """Store the manifest inside a container, and return the files written."""
         raise NotImplementedError
+
+    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:  # noqa: B027
+        """Raise if a container is damaged where the checksums in its manifest cannot reach."""

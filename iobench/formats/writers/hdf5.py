@@ -5,12 +5,13 @@ import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
 from iobench.formats.codecs import BLOSC_LEVELS
+from iobench.formats.hdf5.files import open_with_h5py
 from iobench.formats.writers.base import ArrayPlan, Site, Slabs, Target
 from iobench.formats.writers.shards import grid_position, read_shard, write_shard
 from iobench.items import Array, Box, box_shape, whole
@@ -18,6 +19,8 @@ from iobench.ranges.grid import tiles
 
 # From 1.10 on, HDF5's own structures carry checksums.
 _LIBRARY_VERSIONS = ("v110", "v110")
+_FILE_CHECKSUM = "file_checksum"
+_HASHED_BYTES = 2**20
 
 
 def _part_path(site: Site, array: ArrayPlan, block: Box) -> str:
@@ -133,7 +136,33 @@ class Hdf5Target(Target):
             for name, column in columns.items():
                 file[f"{group}/{name}"] = column
             file.attrs[group] = version
+            offset = file.create_dataset(f"{group}/{_FILE_CHECKSUM}", data=np.zeros(1, "<u8")).id.get_offset()
+        with open(site.result, "r+b") as stream:
+            digest = _checksum_without(stream, offset)
+            stream.seek(offset)
+            stream.write(digest.to_bytes(8, "little"))
         return [site.result]
+
+    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:
+        with open_with_h5py(path) as file:
+            if _FILE_CHECKSUM not in file[group]:  # it is optional in layout version 1
+                return
+            stored = file[group][_FILE_CHECKSUM]
+            offset, expected = stored.id.get_offset(), int(stored[0])
+        with open(path, "rb") as stream:
+            if _checksum_without(stream, offset) != expected:
+                raise ValueError("does not match its checksum")
+
+
+def _checksum_without(stream: BinaryIO, offset: int) -> int:
+    """Hash a whole file but for the eight bytes that hold the result."""
+    digest = xxhash.xxh3_64()
+    for start in range(0, offset, _HASHED_BYTES):
+        digest.update(stream.read(min(_HASHED_BYTES, offset - start)))
+    stream.seek(offset + 8)
+    while data := stream.read(_HASHED_BYTES):
+        digest.update(data)
+    return digest.intdigest()
 
 
 def _set_attribute(dataset: Any, name: str, value: Any) -> None:

@@ -87,6 +87,15 @@ class ZarrTarget(Target):
             root.create_array(f"{group}/{name}", data=column, chunks=chunks, compressors=None)
         return _write_documents(site, dict(sorted(documents.items(), key=lambda entry: "/" not in entry[0])))
 
+    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:
+        """iobench reads less of the index's metadata than zarr-python does."""
+        import zarr
+
+        index: Any = zarr.open_group(path, mode="r", zarr_format=self.zarr_format)[group]
+        for name in columns:
+            if not isinstance(index.get(name), zarr.Array):
+                raise ValueError(f"zarr cannot open {group}/{name}")
+
 
 class Zarr2Target(ZarrTarget):
     """For trainers on zarr 2, which has no shards: each chunk is a file."""
