@@ -25,6 +25,7 @@ Region: TypeAlias = Selector | tuple[Selector, ...]
 FLOAT32 = np.dtype(np.float32)
 MAX_ITEM_BYTES = 2**48
 MAX_READ_BYTES = 2**38
+_OWN_PAGES_BYTES, _SHIFT_BYTES = 2**24, 1008
 
 
 class Info(NamedTuple):
@@ -59,8 +60,12 @@ def array_info(shape: Sequence[int], dtype: DType) -> Info:
 def allocate(shape: Shape, dtype: DType, what: str) -> Array:
     size_bytes = math.prod(shape) * dtype.itemsize
     try:
-        if size_bytes <= MAX_READ_BYTES:
+        if size_bytes < _OWN_PAGES_BYTES:
             return np.empty(shape, dtype)
+        if size_bytes <= MAX_READ_BYTES:
+            # malloc starts these 16 bytes into a page. Some AMD processors copy there from the start of a
+            # page, as in a read of a raw file, eight times as slowly.
+            return np.ndarray(shape, dtype, np.empty(_SHIFT_BYTES + size_bytes, np.uint8), _SHIFT_BYTES)
     except MemoryError:
         pass
     raise Error(
