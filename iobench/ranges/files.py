@@ -89,6 +89,13 @@ class File(Slot[Handle]):
         status = os.fstat(self._open().descriptor)
         self.size_bytes, self._modified_ns, self._links = status.st_size, status.st_mtime_ns, status.st_nlink
 
+    @classmethod
+    def closed(cls, path: str) -> "File":
+        """For a file that is only ever checked by name."""
+        file = cls(path)
+        file.value = None
+        return file
+
     def handle(self) -> Handle:
         """Return the open file, having checked that it has not been rewritten, replaced or cut short."""
         handle = self.value or self._open()
@@ -108,7 +115,10 @@ class File(Slot[Handle]):
 
     def check(self) -> None:
         """Check that the path still leads to this file, for a library that opens it by name."""
-        status = os.stat(self.path)
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            raise self._changed() from None
         if status.st_mtime_ns != self._modified_ns or status.st_size != self.size_bytes:
             raise self._changed()
 

@@ -15,8 +15,9 @@ import torch
 
 from iobench.items import Array, DType, Shape
 
-# The first byte says whether the trainer has the batch. The rest of the header keeps the data aligned.
+# The first byte says who has the batch. The rest of the header keeps the data aligned.
 _HEADER_BYTES = 64
+_WITH_WORKER, _LENT, _GONE = range(3)
 _MOST_BUFFERS = 16
 
 
@@ -29,12 +30,12 @@ class _Buffer:
         self.size_bytes = size_bytes
         self.storage = torch.UntypedStorage._new_shared(_HEADER_BYTES + size_bytes)  # type: ignore[no-untyped-call]
         self.bytes = _bytes_of(self.storage)
-        self.bytes[0] = False
+        self.bytes[0] = _WITH_WORKER
         self.values: weakref.ref[Array] | None = None
 
     @property
     def is_free(self) -> bool:
-        return not self.bytes[0] and (self.values is None or self.values() is None)
+        return self.bytes[0] == _WITH_WORKER and (self.values is None or self.values() is None)
 
 
 class _Lendable(torch.Tensor):
@@ -52,6 +53,7 @@ class _Lendable(torch.Tensor):
 
 _buffers: deque[_Buffer] = deque(maxlen=_MOST_BUFFERS)
 _recent_sizes: deque[int] = deque(maxlen=_MOST_BUFFERS)
+_forks = 0
 
 
 def shared_batch(shape: Shape, dtype: DType) -> torch.Tensor:
@@ -61,6 +63,8 @@ def shared_batch(shape: Shape, dtype: DType) -> torch.Tensor:
     buffer = None
     for _ in range(len(_buffers)):  # taken out while it is looked at, so that no other thread can claim it
         known = _buffers.popleft()
+        if known.bytes[0] == _GONE:
+            continue
         if buffer is None and known.is_free and known.size_bytes == size_bytes:
             buffer = known
         elif not known.is_free or _recent_sizes.count(known.size_bytes) > 1:
@@ -77,22 +81,29 @@ def shared_batch(shape: Shape, dtype: DType) -> torch.Tensor:
 def _lend(batch: _Lendable) -> tuple[Any, ...]:
     buffer = batch.buffer
     is_unaltered = batch.data_ptr() == buffer.bytes.ctypes.data + _HEADER_BYTES and batch.is_contiguous()
-    if buffer.bytes[0] or not is_unaltered or batch.requires_grad:
+    if buffer.bytes[0] != _WITH_WORKER or not is_unaltered or batch.requires_grad:
         return torch.as_tensor, (batch.detach().clone(),)
-    buffer.bytes[0] = True
+    buffer.bytes[0] = _LENT
     return _borrow, (buffer.storage, tuple(batch.shape), batch.numpy().dtype)
 
 
 def _borrow(storage: torch.UntypedStorage, shape: Shape, dtype: DType) -> torch.Tensor:
     shared = _bytes_of(storage)
     values: Array = np.ndarray(shape, dtype, shared, _HEADER_BYTES)
-    weakref.finalize(values, _give_back, shared, os.getpid()).atexit = False
+    weakref.finalize(values, _give_back, shared, _forks).atexit = False
     return torch.from_numpy(values)
 
 
-def _give_back(shared: Array, borrower_id: int) -> None:
-    if os.getpid() == borrower_id:  # a fork that drops its copy of the batch does not speak for the trainer
-        shared[0] = False
+def _give_back(shared: Array, forks_before: int) -> None:
+    """After a fork two processes have the batch, and neither can speak for the other."""
+    shared[0] = _WITH_WORKER if _forks == forks_before else _GONE
 
 
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
 ForkingPickler.register(_Lendable, _lend)

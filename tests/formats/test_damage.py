@@ -16,6 +16,7 @@ import iobench
 from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
 
 VALUES = np.random.default_rng(0).integers(-9000, 9000, (40, 1000), dtype=np.int16)
+TRANSPOSED = [zarr.codecs.TransposeCodec(order=(1, 0))]  # read by zarr-python
 
 
 def hdf5(**settings):
@@ -105,6 +106,17 @@ def test_a_file_that_is_replaced_after_opening_is_read_afresh(tmp_path, name, dr
     os.replace(new, path)
     for values in (reader.read(0), view[...], iobench.array(path)[...]):
         np.testing.assert_array_equal(values, expected)
+
+
+@pytest.mark.parametrize("layout", [{"zarr_format": 2}, {}, {"shards": (20, 1000)}, {"filters": TRANSPOSED}])
+def test_new_zarr_chunks_are_never_read_by_an_old_layout(layout, tmp_path):
+    path = tmp_path / "a.zarr"
+    zarr.create_array(path, data=VALUES, chunks=(10, 1000), **layout)
+    reader = iobench.open(path)
+    reader.read(0, np.s_[:5])
+    halves = VALUES.astype(np.float16)  # as wide, so every chunk would still decode
+    zarr.create_array(path, data=halves, chunks=(10, 1000), overwrite=True, **layout)
+    np.testing.assert_array_equal(reader.read(0, np.s_[30:]), halves[30:], strict=True)
 
 
 def test_an_array_whose_file_changes_shape_refuses_to_go_on(tmp_path):

@@ -1,5 +1,7 @@
 """The Dataset inside a DataLoader: randomness, workers and collating."""
 
+import multiprocessing
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -132,6 +134,24 @@ def test_a_worker_refills_only_batches_that_nothing_refers_to(ramps):
     for (view, batch), right in zip(pairs, expected, strict=True):
         assert torch.equal(view, right[:, :2])
         assert batch is None or torch.equal(batch, right)
+
+
+def test_a_batch_that_a_fork_inherited_is_never_refilled(ramps):
+    batches = iter(DataLoader(Dataset(ramps, crop=64, length=400), 4, num_workers=1, collate_fn=collate))
+    held = [[next(batches) for _ in range(5)][-1].numpy()]
+    expected, context = held[0].copy(), multiprocessing.get_context("fork")
+    epoch_is_over = context.Event()
+
+    def compare_later():
+        epoch_is_over.wait()
+        os._exit(not np.array_equal(held[0], expected))
+
+    (child := context.Process(target=compare_later)).start()
+    held.clear()
+    assert sum(1 for _ in batches) == 95
+    epoch_is_over.set()
+    child.join()
+    assert child.exitcode == 0
 
 
 def count_buffers(samples):

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from iobench.formats.base import Finish
 from iobench.formats.chunked import ChunkedArray, Shard
 from iobench.formats.codecs import check_crc32c
 from iobench.formats.zarr.metadata import PlainLayout, Sharding
-from iobench.items import Shape
+from iobench.items import Box, Shape
 from iobench.ranges.files import File
 from iobench.ranges.pools import CHUNK_INDEX_BYTES, Held
 
@@ -26,7 +27,8 @@ def _index_bytes(sharding: Sharding) -> int:
     return 16 * math.prod(sharding.chunks_per_shard) + 4 * sharding.index_has_checksum
 
 
-def _load_shard(path: str, sharding: Sharding) -> Shard:
+def _load_shard(path: str, sharding: Sharding, metadata: File) -> Shard:
+    metadata.check()  # new chunks must never be read by an old layout
     file = File(path)
     size = _index_bytes(sharding)
     if file.size_bytes < size:
@@ -41,18 +43,25 @@ def _load_shard(path: str, sharding: Sharding) -> Shard:
 
 
 class PlannedZarrArray(ChunkedArray):
-    def __init__(self, folder: str, layout: PlainLayout, attrs: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, folder: str, layout: PlainLayout, metadata: File, attrs: Callable[[], dict[str, Any]]
+    ) -> None:
         sharding = layout.sharding
         if sharding and _index_bytes(sharding) > MAX_INDEX_BYTES:
             raise ValueError("claims more chunks in a shard than the limit of 16 million")
         per_shard = sharding.chunks_per_shard if sharding else (1,) * len(layout.shape)
         super().__init__(layout.shape, layout.dtype, layout.chunks, per_shard, layout.pipeline)
-        self._folder, self._layout, self._attrs = folder, layout, attrs
+        self._folder, self._layout, self._metadata, self._attrs = folder, layout, metadata, attrs
         self._shards: dict[Shape, Held[Shard]] = {}
 
     def _path(self, coordinates: Shape) -> str:
         layout = self._layout
         return f"{self._folder}/{layout.key_prefix}{layout.separator.join(map(str, coordinates))}"
+
+    def announce(self, box: Box) -> Finish:
+        if self._layout.sharding is None:  # shards stay open, and so notice a change themselves
+            self._metadata.check()
+        return super().announce(box)
 
     def shard(self, coordinates: Shape) -> Shard | None:
         sharding = self._layout.sharding
@@ -64,7 +73,7 @@ class PlannedZarrArray(ChunkedArray):
             if held is None:
                 if len(self._shards) >= _MAX_KNOWN_SHARDS:
                     self._shards.clear()
-                load = functools.partial(_load_shard, self._path(coordinates), sharding)
+                load = functools.partial(_load_shard, self._path(coordinates), sharding, self._metadata)
                 weight = _index_bytes(sharding) + _SHARD_OVERHEAD_BYTES
                 held = self._shards[coordinates] = Held(CHUNK_INDEX_BYTES, load, weight)
             return held.get()

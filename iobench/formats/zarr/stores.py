@@ -16,6 +16,7 @@ from iobench.formats.chunked import check_chunks
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import PlannedZarrArray
 from iobench.items import Array, Box, array_info
+from iobench.ranges.files import File
 from iobench.ranges.pools import LIBRARY_HANDLES, Held
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
@@ -41,7 +42,8 @@ def open_with_library(path: str, name: str) -> Any:
 
 
 class _LibraryArray(StoredArray):
-    def __init__(self, store: Held[Any], name: str) -> None:
+    def __init__(self, store: Held[Any], name: str, metadata: File | None) -> None:
+        self._metadata = metadata
         self._array = Held(LIBRARY_HANDLES, lambda: _library_array(store.get(), name))
         array = self._array.get()
         self.info = array_info(array.shape, array.dtype)
@@ -50,6 +52,8 @@ class _LibraryArray(StoredArray):
         self.codec = "+".join(type(codec).__name__.lower() for codec in array.compressors) or None
 
     def read(self, box: Box, out: Array) -> None:
+        if self._metadata:
+            self._metadata.check()
         out[...] = self._array.get()[box]
 
     def attrs(self) -> dict[str, Any]:
@@ -169,9 +173,10 @@ class ZarrStore(Container):
             if layout is None:
                 raise ValueError('has nested chunks; add "dimension_separator": "/" to its .zarray')
             layout = dataclasses.replace(layout, separator="/")
-        if layout:
-            folder = os.path.join(self._path, name).rstrip("/")
-            return PlannedZarrArray(folder, layout, lambda: self._attrs_of(name))
+        folder = os.path.join(self._path, name).rstrip("/")
+        document = None if self._archive else File.closed(f"{folder}/{'.zarray' if is_v2 else 'zarr.json'}")
+        if layout and document:
+            return PlannedZarrArray(folder, layout, document, lambda: self._attrs_of(name))
         if "pickle" in json.dumps([metadata.get(key) for key in ("codecs", "compressor", "filters")]):
             raise ValueError("is stored as a pickle, and pickled data is never loaded")
-        return _LibraryArray(self._library_store, self.inner_path(name))
+        return _LibraryArray(self._library_store, self.inner_path(name), document)
