@@ -104,9 +104,11 @@ def scale(folder):
         with open(raw, "ab") as stream:
             for number in range(os.path.getsize(raw) // (192 * 512 * 512 * 4), count):
                 np.load(cases[number % len(cases)]).tofile(stream)
-        for order, shape in (("C", "-1,512,512"), ("F", "512,512,-1")):
+        for order, shape in (("C", "-1,512,512"), ("F", "512,512,-1"), ("F", "-1,512,512")):
             flags = ("--dtype", "float32", f"--shape={shape}", "--order", order, "--crop", "96,128,128")
-            yield f"{os.path.getsize(raw) / 1e9:.0f} GB array, {order} order", *watched(raw, result, *flags)
+            sides = shape.replace("-1", str(192 * count)).replace(",", "x")
+            what = f"{os.path.getsize(raw) / 1e9:.0f} GB array of {sides}, {order} order"
+            yield what, *watched(raw, result, *flags)
     raw.unlink()
     for count in (20_000, 200_000):
         settings = {"count": count, "seconds": (0.5, 1.5)}

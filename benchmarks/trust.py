@@ -2,7 +2,7 @@
 
     python -m benchmarks.trust [--publish]
 
-Takes about twenty minutes and needs fio.
+Takes about half an hour and needs fio.
 """
 
 import collections
@@ -26,7 +26,7 @@ from iobench.harness.rounds import Rounds
 from iobench.harness.workload import Flags
 from iobench.reader import source_of
 from iobench.results import Result
-from iobench.system.cache import evict
+from iobench.system.cache import evict, files_below
 
 RUNS = 10
 _PIECES, _PIECE_BYTES = 128, 2**20
@@ -51,38 +51,71 @@ def _anonymous_bytes(process):
         )
 
 
-def repeated(folder):
-    volumes = common.volumes(folder, 50)
+def repeated(label, runs):
+    results = [result for result, _, _ in runs]
+    counts = collections.Counter(" + ".join(step.action for step in r.verdict.steps) for r in results)
+    yield f"{label}: steps in {RUNS} runs", "; ".join(f"{steps}: {n}" for steps, n in counts.most_common())
+    for action in ("workers", "reader", "convert"):
+        if gains := [step.speedup for r in results for step in r.verdict.steps if step.action == action]:
+            yield f"{label}: the gain of `{action}` where advised", _span(gains)
+    yield f"{label}: the longest run, and the most memory", _cost(*runs)
+
+
+def promises(label, runs, dataset, **timing):
+    """Do what the runs advised, and hold each one's promise against what its own last step delivers."""
+    by_advice = collections.defaultdict(list)
+    for result, _, _ in runs:
+        by_advice[result.verdict.steps[-1].title].append(result)
+    kept = 0
+    for title, results in by_advice.items():
+        result, step = results[0], results[0].verdict.steps[-1]
+        started_s = time.perf_counter()
+        loaders = [following.follow(step, dataset, result), following.users_loader(dataset, result, 0)]
+        followed_s = time.perf_counter() - started_s
+        after, before = following.interleaved(loaders, rounds=5, **timing)
+        promised = [result.verdict.steps[-1].total_speedup for result in results]
+        kept += sum(abs(promise * before / after - 1) <= 0.25 for promise in promised)
+        found = f"{_span(promised)} promised in {len(results)} runs, {after / before:.1f}x delivered"
+        yield f"{label}: {title}", found
+        if step.action == "convert":
+            yield from converted_copy(label, result, step, followed_s)
+        following.remove_result(step)
+    yield f"{label}: promises within 25%", f"{kept} of {RUNS}"
+
+
+def converted_copy(label, result, step, seconds):
+    path = step.command.split()[3]
+    contender = next(contender for contender in result.contenders if contender.name == step.after.contender)
+    quoted = contender.size_bytes, contender.quote.files, contender.quote.duration_s
+    sizes = list(map(os.path.getsize, files_below(path)))
+    facts = [
+        f"{size_bytes / 1e9:.2f} GB in {files} files, {duration_s:.0f} s"
+        for size_bytes, files, duration_s in (quoted, (sum(sizes), len(sizes), seconds))
+    ]
+    yield f"{label}: that conversion as quoted, and as done", "; ".join(facts)
+    again = iobench.run(path, result.workload.crop, memory=result.workload.memory_bytes).verdict
+    yield f"{label}: steps on that converted copy", " + ".join(step.action for step in again.steps) or "none"
+
+
+def patches(folder):
+    volumes, label = common.volumes(folder, 50), "CT, 5 times the cache"
     with common.ballast(2.3e9):
         runs = [watched_run(folder, volumes, "--crop", "96,128,128") for _ in range(RUNS)]
-        results = [result for result, _, _ in runs]
-        counts = collections.Counter(" + ".join(step.action for step in r.verdict.steps) for r in results)
-        yield (
-            f"Steps in {RUNS} runs on CT, 5 times the cache",
-            "; ".join(f"{s}: {n}" for s, n in counts.most_common()),
-        )
-        for action in ("workers", "reader", "convert"):
-            if gains := [step.speedup for r in results for step in r.verdict.steps if step.action == action]:
-                yield f"The gain of `{action}` where advised", f"{min(gains):.1f}x to {max(gains):.1f}x"
-        lasts = [(result, result.verdict.steps[-1]) for result in results]
-        common_title = statistics.mode(step.title for _, step in lasts)
-        result, step = next(last for last in lasts if last[1].title == common_title)
+        yield from repeated(label, runs)
         dataset = following.UsersDataset(volumes, following.with_memmap)
-        loaders = [following.users_loader(dataset, result, 0), following.follow(step, dataset, result)]
-        before, after = following.interleaved(loaders, rounds=3, settle_s=5, measure_s=6)
-    promises = [step.total_speedup for _, step in lasts]
-    close = sum(abs(promise * before / after - 1) <= 0.25 for promise in promises)
-    promised = f"{min(promises):.1f}x to {max(promises):.1f}x"
-    yield (
-        "Promised in all, against delivered",
-        f"{promised} against {after / before:.1f}x; {close} of {RUNS} within 25%",
-    )
-    yield "The longest of those runs, and the most memory", _cost(*runs)
+        yield from promises(label, runs, dataset, settle_s=5, measure_s=6)
 
-    converted = step.command.split()[3]
-    again = iobench.run(converted, common.PATCH, memory="2G").verdict
-    yield "Steps on the converted copy itself", " + ".join(step.action for step in again.steps) or "none"
-    following.remove_result(step)
+
+def speech(folder):
+    clips, label = common.speech(folder, 3600, ["wav", "flac", "mp3"]), "wav, FLAC and MP3 in memory"
+    runs = [watched_run(folder, clips, "--crop", "2s") for _ in range(RUNS)]
+    yield from repeated(label, runs)
+    dataset = following.UsersDataset(clips, following.with_soundfile)
+    yield from promises(label, runs, dataset, settle_s=3, measure_s=4)
+
+
+def _span(gains):
+    return f"{min(gains):.1f}x to {max(gains):.1f}x"
 
 
 def _cost(*runs):
@@ -143,7 +176,7 @@ def against_fio(folder):
 def main():
     rows = []
     with common.data_folder() as folder:
-        for check in (against_fio, a_million_files, repeated):
+        for check in (against_fio, a_million_files, patches, speech):
             rows += common.announced(check(folder))
     common.publish("trust", common.table(("Check", "Found"), rows))
 

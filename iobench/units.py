@@ -39,5 +39,9 @@ def format_seconds(seconds: float) -> str:
     return f"{format_number(seconds * 1e6)} us"
 
 
+def format_count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def format_number(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if value >= 10 else f"{value:.2g}"

@@ -51,7 +51,7 @@ def command(
     """Convert a dataset, and read the result back. After an interruption, the same command resumes."""
     arguments = dict(locals())
     from iobench.conversion import convert
-    from iobench.units import format_bytes, format_seconds
+    from iobench.units import format_bytes, format_count, format_seconds
 
     # The library logs each note before the work that it concerns starts.
     logger = logging.getLogger("iobench")
@@ -59,8 +59,8 @@ def command(
     logger.setLevel(logging.INFO)
     with progress_bar() as progress:
         done = convert(executor=arguments.pop("scheduler"), progress=progress, **arguments)
-    figures = f"{format_bytes(done.size_bytes)} in {done.files:,} file{'s' * (done.files != 1)}"
-    items, duration = f"{done.items:,} array{'s' * (done.items != 1)}", format_seconds(done.duration_s)
+    figures = f"{format_bytes(done.size_bytes)} in {format_count(done.files, 'file')}"
+    items, duration = format_count(done.items, "array"), format_seconds(done.duration_s)
     if dry_run:
         show(f"Would convert {items} to {done.destination} ({done.layout}).")
         show(f"That is about {figures}, and takes about {duration}.", *done.notes)
@@ -68,6 +68,8 @@ def command(
     show(f"Converted {items} to {done.destination} ({done.layout}).")
     show(f"{figures}, written and verified in {duration}.")
     if cast or sample_rate or mono:
-        show(f"The largest error is {done.largest_error:.3g}; {done.clipped_values:,} values were clipped.")
+        show(
+            f"The largest error is {done.largest_error:.3g}. Values clipped or NaN: {done.clipped_values:,}."
+        )
     for error in done.skipped.values():
         show(f"Left out: {error}")

@@ -23,12 +23,12 @@ def _shares(counts: Mapping[str, int]) -> str:
 
 
 def _facts(summary: "Summary") -> Iterator[tuple[str, str]]:
-    from iobench.report.wording import count, shape
-    from iobench.units import format_bytes, format_seconds
+    from iobench.report.wording import shape
+    from iobench.units import format_bytes, format_count, format_seconds
 
     infos, is_exact = summary.infos, summary.arrays_seen == summary.arrays
     about = "" if is_exact else "about "
-    rows = f" (rows of {count(summary.arrays, 'array')})" * (summary.items != summary.arrays)
+    rows = f" (rows of {format_count(summary.arrays, 'array')})" * (summary.items != summary.arrays)
     yield "Items", f"{summary.items:,}{rows}"
     yield "Formats", ", ".join(f"{name} ({number:,})" for name, number in summary.formats.items())
     if not is_exact:
@@ -75,7 +75,7 @@ def command(
     options: Any = {name: value for name, value in locals().items() if name not in ("path", "check", "jobs")}
     from iobench.inspection import broken_items, summarise
     from iobench.reader import source_of
-    from iobench.report.wording import count
+    from iobench.units import format_count
 
     source = source_of(path, options)
     facts, errors = [], []
@@ -98,7 +98,7 @@ def command(
             broken = sorted(broken_items(source, jobs, progress))
         for message in broken:
             show(f"{'Broken':<10} {message}")
-        total = count(source.whole_arrays().count, "array")
+        total = format_count(source.whole_arrays().count, "array")
         if broken:
             raise Error(f"{source.path}: {len(broken):,} of {total} cannot be read whole")
         show(f"{'Checked':<10} {total} read to the end; none is broken")

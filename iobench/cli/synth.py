@@ -16,9 +16,8 @@ def command(
     seed: Annotated[int, typer.Option(help="The same seed gives the same data.", metavar="N")] = 0,
 ) -> None:
     """Write a seeded stand-in dataset."""
-    from iobench.report import wording
     from iobench.synthetic import synthesize
-    from iobench.units import format_bytes
+    from iobench.units import format_bytes, format_count
 
     with progress_bar() as progress:
         made = synthesize(
@@ -29,6 +28,6 @@ def command(
             seed=seed,
             progress=lambda *done: progress("making", *done),
         )
-    show(f"Wrote {format_bytes(made.size_bytes)} in {wording.count(made.files, 'file')} to {folder}. Try:")
+    show(f"Wrote {format_bytes(made.size_bytes)} in {format_count(made.files, 'file')} to {folder}. Try:")
     path = f"./{folder}" if folder.startswith("-") else folder
     show(printable_shell(shlex.join(["iobench", "run", path, *made.run_flags])))

@@ -22,6 +22,7 @@ def command(
     """Check a conversion against its source, or its checksums."""
     arguments = dict(locals())
     from iobench.conversion import VerificationError, verify
+    from iobench.units import format_count
 
     try:
         with progress_bar() as progress:
@@ -31,6 +32,6 @@ def command(
             say(line)
         raise typer.Exit(1) from None
     against = "the source" if dst else "its stored checksums"
-    show(f"{dst or src} matches {against}: {verified.items:,} array{'s' * (verified.items != 1)}.")
+    show(f"{dst or src} matches {against}: {format_count(verified.items, 'array')}.")
     for note in verified.notes:
         show(note)

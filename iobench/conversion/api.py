@@ -9,15 +9,22 @@ from typing import Any, Unpack
 from iobench.conversion import planning
 from iobench.conversion.checking import check_container, check_result, merged
 from iobench.conversion.comparing import compare, compare_sidecars
-from iobench.conversion.destination import check_name, check_place, check_room, is_free, nearest_folder
+from iobench.conversion.destination import (
+    check_name,
+    check_place,
+    check_room,
+    is_free,
+    nearest_folder,
+    suggested_target,
+)
 from iobench.conversion.job import Job
+from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
 from iobench.conversion.settings import Changes, Settings, dtype_name, target_name
 from iobench.conversion.trial import Glance, convert_sample, first_values
 from iobench.conversion.workers import Workers
 from iobench.crops import Crop, CropLike
 from iobench.errors import Error, blame
-from iobench.formats.writers import TARGETS
 from iobench.reader import Reader, source_of
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
@@ -56,9 +63,8 @@ def convert(
     destination = os.path.abspath(os.path.expanduser(dst))
     if os.path.isdir(destination):
         destination = os.path.realpath(destination)
-    suggested = target_name(os.path.splitext(destination)[1])
     settings = Settings(
-        target_name(to) if to else suggested if suggested in TARGETS else "zarr",
+        target_name(to) if to else suggested_target(destination),
         Crop.parse(crop),
         Changes(dtype_name(cast), sample_rate, mono),
         None if chunks is None else Crop.parse(chunks),
@@ -69,12 +75,12 @@ def convert(
     check_name(destination, settings.target)
     source, workers = source_of(src, options), Workers(jobs, executor)
     if dry_run:
-        return _estimate(source, destination, settings, workers.jobs)
+        return _estimate(source, destination, settings, workers.jobs, skip_bad)
     with workers:
         return Job(source, destination, settings, workers, skip_bad, restart, progress or no_progress).run()
 
 
-def _estimate(source: Source, destination: str, settings: Settings, jobs: int) -> Conversion:
+def _estimate(source: Source, destination: str, settings: Settings, jobs: int, skip_bad: bool) -> Conversion:
     """Convert a sample on the destination's file system, and remove it again."""
     check_place(source.path, destination)
     if not is_free(destination):
@@ -84,16 +90,16 @@ def _estimate(source: Source, destination: str, settings: Settings, jobs: int) -
     parent = nearest_folder(destination)
     try:
         with tempfile.TemporaryDirectory(prefix=".iobench-", dir=parent) as folder:
-            trial = convert_sample(glance, sample, sample_bytes, settings, folder, destination, jobs)
+            trial = convert_sample(
+                glance, sample, sample_bytes, settings, folder, destination, jobs, skip_bad
+            )
             trial.source.close()
     except OSError as error:
         raise blame(parent, error) from error
     arrays = source.whole_arrays()
     plan = glance.plan(settings, destination, len(glance.survey))
-    notes = planning.losses_foreseen(
-        arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings.target))
-    )
-    notes += [f"Cannot be read: {error}" for error in glance.errors[:3]]
+    notes = losses_foreseen(arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings.target)))
+    notes += [f"Cannot be read: {error}" for error in [*glance.errors, *trial.sample.skipped.values()][:3]]
     if source.options.dtype:
         notes.append(first_values(source))
     check_room(destination, trial.whole.size_bytes * settings.target.space_factor, trial.whole.files)

@@ -110,6 +110,21 @@ def compare_items(
     return problems
 
 
+def _can_be_read(item: Source) -> bool:
+    reader = ExactReader(item, Changes())
+    try:
+        with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+            shape, dtype, _ = reader.info(0)
+            attrs_as_json(item, 0, [])
+            for slab in tiles(whole(shape), grow((1,) * len(shape), shape, dtype.itemsize, _SLAB_BYTES)):
+                reader.read([0], [slab])
+    except Error:
+        return False
+    finally:
+        item.close()
+    return True
+
+
 def _partners(source: Source, result: Source, left_out: dict[str, str], problems: dict[str, str]) -> Array:
     """Return where each of the source's items is in the result, or -1."""
     keys, found = source.catalog.keys, result.catalog.keys
@@ -127,6 +142,8 @@ def _partners(source: Source, result: Source, left_out: dict[str, str], problems
         except Error:
             if key not in left_out:
                 problems[key] = "is missing"
+            elif _can_be_read(source.take([position])):
+                problems[key] = "is missing: it was left out as corrupt, but can be read now"
     for position in np.setdiff1d(np.arange(result.count), partners).tolist():
         problems[found[position]] = "is not in the source"
     if (np.diff(partners[partners >= 0]) < 0).any():

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import PurePath
 
+from iobench.conversion.settings import target_name
 from iobench.errors import Error, UsageError
 from iobench.formats import registry
 from iobench.formats.writers import TARGETS
@@ -15,6 +16,16 @@ from iobench.system.limits import free_inodes
 from iobench.units import format_bytes
 
 _SPARE_SHARE = 1.02
+
+
+def suggested_target(destination: str) -> str:
+    suffix = os.path.splitext(destination)[1]
+    if target_name(suffix) in TARGETS:
+        return target_name(suffix)
+    if registry.by_suffix(os.path.basename(destination)):
+        targets = ", ".join(TARGETS)
+        raise UsageError(f"{destination}: its suffix is not that of a target ({targets}); choose another")
+    return "zarr"
 
 
 def check_name(destination: str, target: Target) -> None:

@@ -80,13 +80,15 @@ def finish(
     files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
     files += [(_METADATA_TASK, path[len(site.result) + 1 :], file_checksum(path)) for path in extra]
 
-    keys = plan.source_keys.take(kept)
+    keys, former = plan.source_keys.take(kept), {}
     if plan.renames:
+        former["former_keys"] = manifest.text_column(keys)
         keys = Strings.of(file_stem(key) + target.suffix for key in keys)
     is_kept = np.isin(written.checks["item"], kept)
     checks = {f"check_{name}": column[is_kept] for name, column in written.checks.items()}
     columns = {
         "keys": manifest.text_column(keys),
+        **former,
         "array_names": manifest.text_column(plan.array_names.take(arrays)),
         "array_dtypes": manifest.text_column(survey.dtype(item).name for item in kept[firsts].tolist()),
         "array": array_numbers.astype(np.int32),

@@ -16,6 +16,7 @@ from iobench.conversion.checking import check_container, check_result, merged
 from iobench.conversion.comparing import compare_sidecars
 from iobench.conversion.destination import check_place, check_room, is_free, measure
 from iobench.conversion.finishing import Written, finish
+from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
 from iobench.conversion.plan import Plan
 from iobench.conversion.settings import Settings
@@ -132,7 +133,7 @@ class Job:
             journal.put("codec", planning.try_codecs(source, plan))
         plan.codec, size_ratio = journal.get("codec")
         sidecars = {} if plan.is_bare else planning.sidecar_files(source, self.settings.target)
-        self._note(*planning.losses_foreseen(source, plan, parts, len(sidecars)))
+        self._note(*losses_foreseen(source, plan, parts, len(sidecars)))
         used_bytes, used_files = measure(str(staging.folder))
         needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
         check_room(self.destination, needed_bytes - used_bytes, plan.file_count() - used_files)

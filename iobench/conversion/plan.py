@@ -99,10 +99,12 @@ class Plan:
             rate, bits = survey.facts[["sample_rate", "pcm_bits"]][item].tolist()
             if reason := self.settings.target.refusal(survey.shape(item), survey.dtype(item), rate, bits):
                 raise Error(f"{self.source_keys[item]}: {reason}")
-        for wanted, is_read in ((crop, True), (self.settings.chunks, False), (self.settings.shards, False)):
-            infos = [self._read_info(item) if is_read else survey.info(item) for item in examples]
-            if wanted and not any(_fits(wanted, info) for info in infos):
-                wanted.lengths_in(infos[0], self.source_keys[examples[0]])
+        key = self.source_keys[examples[0]]
+        if not any(_fits(crop, self._read_info(item)) for item in examples):
+            crop.lengths_in(self._read_info(examples[0]), key)  # raises with the cause
+        for name, sides in (("chunks", self.settings.chunks), ("shards", self.settings.shards)):
+            if sides and not any(_fits(sides, survey.info(item)) for item in examples):
+                raise Error(f"{key}: the {name} {sides} do not suit its shape {survey.shape(examples[0])}")
 
     def _read_info(self, item: int) -> Info:
         info = self.survey.info(item)
@@ -136,9 +138,10 @@ class Plan:
             stems = [f"item-{item}" for item in self._own.tolist()]
         elif clash:
             first, second = (self.source_keys[int(self._own[max(0, place - len(packs))])] for place in clash)
+            how = "from the list" if first == second else "with --pattern"
             raise Error(
                 f"{first} and {second} would both be written to {[*packs, *stems][clash[0]]}{suffix}; "
-                "leave one out with --pattern, or convert to zarr or hdf5"
+                f"leave one out {how}, or convert to zarr or hdf5"
             )
         return Strings.of(name + suffix for name in (*packs, *stems))
 

@@ -1,11 +1,9 @@
-"""Looking at a source to settle a plan: its layout, its codec, and what the result will not hold."""
+"""Looking at a source to settle a plan: its layout, its codec and its sidecars."""
 
-import contextlib
 import dataclasses
 import math
 import os
 import warnings
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,13 +16,12 @@ from iobench.conversion.settings import CODECS, Settings
 from iobench.conversion.survey import Survey, with_cast
 from iobench.errors import Error, TruncatedWarning
 from iobench.formats import codecs, registry
-from iobench.formats.base import Container
 from iobench.formats.writers.base import Target
 from iobench.sources.catalog import Skipped
-from iobench.sources.folders import walk
-from iobench.sources.ids import case_fields, item_id
+from iobench.sources.folders import PICKLE_SUFFIX, walk
+from iobench.sources.ids import case_fields, masks_and_ids
 from iobench.sources.keys import Strings
-from iobench.sources.manifest import GROUP, checksum, text_column
+from iobench.sources.manifest import checksum, text_column
 from iobench.sources.source import Source
 from iobench.system.cache import files_below
 
@@ -32,8 +29,6 @@ _TRIAL_CHUNKS = 24
 _TRIAL_DECODED_BYTES = 256 * 2**20
 # A codec is taken where it stores this much less than the one that decodes faster.
 _WORTHWHILE_SAVING = {"lz4": 1.3, "zstd": 1.6}
-_SIDECAR_SUFFIX = ".pkl"
-_CONTAINERS_SEEN = 256
 
 
 def source_stamp(source: Source) -> str:
@@ -71,7 +66,7 @@ def sidecar_files(source: Source, target: Target) -> dict[str, str]:
     """Return the `.pkl` files that trainers keep beside their arrays. They are copied, never loaded."""
     if target.is_container or not os.path.isdir(source.path) or registry.by_content(source.path):
         return {}
-    names = (name for name, _ in walk(source.path, Skipped()) if name.lower().endswith(_SIDECAR_SUFFIX))
+    names = (name for name, _ in walk(source.path, Skipped()) if name.lower().endswith(PICKLE_SUFFIX))
     return {name: os.path.join(source.path, name) for name in names}
 
 
@@ -79,8 +74,7 @@ def make_plan(source: Source, survey: Survey, settings: Settings, destination: s
     target = settings.target
     keys = Strings.of(map(source.catalog.keys.at, survey.positions.tolist()))
     if settings.changes.cast:
-        is_mask = np.fromiter((item_id(key).endswith(("_seg", "/seg")) or key == "seg" for key in keys), bool)
-        survey = with_cast(survey, settings.changes.cast, is_mask)
+        survey = with_cast(survey, settings.changes.cast, masks_and_ids(keys))
     if (settings.changes.sample_rate or settings.changes.mono) and not survey.facts["sample_rate"].any():
         raise Error(f"{source.path}: holds no audio to resample or mix down")
     for name, labels in source.catalog.labels.items():
@@ -136,45 +130,3 @@ def _worthwhile_codec(sizes: dict[str, float]) -> str:
         if sizes[codec] * saving < sizes[best]:
             best = codec
     return best
-
-
-def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], copied: int) -> list[str]:
-    """Say what will not be in the result, for a user who may delete the original."""
-    target, survey, notes = plan.settings.target, plan.survey, []
-    truncated = [message for part in parts for message in part["truncated"]]
-    if truncated:
-        notes.append(
-            f"{len(truncated):,} files end early, and are converted as far as they go: {truncated[0]}"
-        )
-    if lost := sorted({name for part in parts for name in part["lost_attrs"]}):
-        notes.append(f"Attributes that are not plain values are not carried over: {', '.join(lost[:8])}.")
-    has_attrs = np.fromiter(map(bool, survey.attrs), bool, len(survey))
-    if has_attrs.any() and (not target.holds_attrs or (plan.starts[has_attrs] >= 0).any()):
-        notes.append(
-            "Attributes and affines are kept in iobench's index only; other programs will not see them."
-        )
-    if not target.is_audio and survey.facts["sample_rate"].any():
-        notes.append("Sample rates are kept in iobench's index only; other programs will not see them.")
-    if _has_group_attrs(source):
-        notes.append("The attributes of groups are not carried over; those of arrays are.")
-    passed_over = Skipped(
-        {reason: count for reason, count in source.skipped.counts.items() if reason != "hidden"},
-        source.skipped.examples,
-    )
-    notes += [f"Not converted: {line}" for line in passed_over.lines()]
-    if copied:
-        notes.append(f"Of those, {copied:,} {_SIDECAR_SUFFIX} files are copied as they are.")
-    cast_to = plan.settings.changes.cast
-    if cast_to and (left := int(np.count_nonzero(survey.facts["dtype"] != np.dtype(cast_to).str.encode()))):
-        notes.append(f"{left:,} arrays of masks, ids or complex numbers keep their dtype.")
-    return notes
-
-
-def _has_group_attrs(source: Source) -> bool:
-    origins = map(source.catalog.origin, range(0, source.count, -(-source.count // _CONTAINERS_SEEN)))
-    for path, format in {origin.path: origin.format for origin in origins if origin.name}.items():
-        with contextlib.suppress(Exception):  # the survey has named it
-            opened = format.open(path)
-            if isinstance(opened, Container) and opened.attrs().keys() - {GROUP}:
-                return True
-    return False

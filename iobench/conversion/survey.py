@@ -136,6 +136,7 @@ def survey_items(source: Source, first: int, changes: Changes, skip_bad: bool) -
                     raise BadItemError(str(error)) from error
                 bad.append((first + position, str(error)))
                 continue
+            lost_attrs += array.other_metadata
             rate, bits = array.info.sample_rate or 0, array.pcm_bits
             facts = (array.exact_dtype.str, rate, bits, array.seekable, array.fortran_order)
             rows.append((first + position, array.info.shape, facts, attrs))

@@ -135,6 +135,7 @@ def convert_sample(
     folder: str,
     destination: str,
     jobs: int,
+    skip_bad: bool = False,
 ) -> Trial:
     """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
     options, count = glance.source.options, glance.source.whole_arrays().count
@@ -145,7 +146,12 @@ def convert_sample(
         settings = dataclasses.replace(settings, pack=True)
     path = f"{folder}/sample{settings.target.suffix if settings.target.is_container or plan.is_bare else ''}"
     job = Job(
-        sample.as_rows() if options.rows else sample, path, settings, Workers(1), full_bytes=glance.data_bytes
+        sample.as_rows() if options.rows else sample,
+        path,
+        settings,
+        Workers(1),
+        skip_bad,
+        full_bytes=glance.data_bytes,
     )
     converted = job.run()
     scale = glance.data_bytes / max(1, sample_bytes)
@@ -156,7 +162,7 @@ def convert_sample(
     whole = dataclasses.replace(
         converted,
         destination=destination,
-        items=count,
+        items=round(len(glance.survey) * glance.scale * converted.items / sample.count),
         size_bytes=int(converted.size_bytes * scale),
         files=files,
         duration_s=max(duration_s, min(converted.duration_s, converted.duration_s * scale)),

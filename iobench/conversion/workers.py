@@ -17,7 +17,7 @@ Tag = TypeVar("Tag")
 # Starting processes takes about this long, so shorter jobs are done before they could help.
 _START_UP_S = 0.25
 _HEAVY_BYTES = 128 * 2**20
-_ABANDON_S = 30
+_ABANDON_S, _FEEDER_S = 30, 1
 
 
 def _become_worker(parent_id: int) -> None:
@@ -84,7 +84,16 @@ class Workers:
         pool = self._executor = loky.ProcessPoolExecutor(
             self.jobs, initializer=_become_worker, initargs=(os.getpid(),)
         )
-        self._owns_pool, self._stop = True, lambda: pool.shutdown(kill_workers=True)
+        older_threads = set(threading.enumerate())
+
+        def stop() -> None:
+            pool.shutdown(kill_workers=True)
+            # loky leaves this thread to free its locks, and warns of a leak if the program ends meanwhile.
+            for thread in set(threading.enumerate()) - older_threads:
+                if thread.name == "QueueFeederThread":
+                    thread.join(_FEEDER_S)
+
+        self._owns_pool, self._stop = True, stop
 
     def run(
         self, function: Callable[..., Any], tasks: Iterable[tuple[Tag, tuple[Any, ...]]], size_bytes: int = 0

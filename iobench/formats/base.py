@@ -29,6 +29,8 @@ class StoredArray(ABC):
     lossy = False
     pcm_bits = 0
     """For integer audio, the width of a sample."""
+    other_metadata: tuple[str, ...] = ()
+    """What the file says of the array besides `attrs`, by name. A conversion warns that it drops this."""
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:

@@ -97,10 +97,12 @@ class NiftiFormat(Format):
         file = File(voxels.file_like if isinstance(voxels.file_like, str) else path)
         compressed = file.path.lower().endswith(".gz")
         if compressed or (voxels.slope, voxels.inter) != (1, 0):
-            return _DecodedNifti(image, file, compressed)
-        attrs = _nifti_attrs(image)
-        dtype = np.dtype(voxels.dtype)
-        return ContiguousArray(file, voxels.offset, voxels.shape, dtype, fortran_order=True, attrs=attrs.copy)
+            array: StoredArray = _DecodedNifti(image, file, compressed)
+        else:
+            attrs, dtype = _nifti_attrs(image).copy, np.dtype(voxels.dtype)
+            array = ContiguousArray(file, voxels.offset, voxels.shape, dtype, fortran_order=True, attrs=attrs)
+        array.other_metadata = ("NIfTI headers but for their affine",)
+        return array
 
     def libraries(self) -> tuple[Library, ...]:
         return (Library("nibabel", lambda path, name: _load_nifti(path).dataobj),)

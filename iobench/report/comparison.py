@@ -12,7 +12,7 @@ from iobench.intervals import Estimate, typical
 from iobench.report import selection, wording
 from iobench.report.escaping import printable
 from iobench.results import Record, Result, Trial
-from iobench.units import format_number
+from iobench.units import format_count, format_number
 
 LEAST_ROUNDS = 3
 # A result has some twenty trials: at 90%, two would seem to change in every comparison.
@@ -57,7 +57,7 @@ class Comparison:
         slower = sum(d.is_change and d.ratio.value < least_ratio for d in self.differences if d.ratio)
         reasons = [f"{name} no longer runs" for name in self.broken]
         if slower:
-            reasons.append(f"{wording.count(slower, 'trial')} fell below {least_ratio:g}x, beyond the noise")
+            reasons.append(f"{format_count(slower, 'trial')} fell below {least_ratio:g}x, beyond the noise")
         if not any(difference.ratio for difference in self.differences):
             reasons.append(f"no trial has {LEAST_ROUNDS} rounds in both results, so nothing can be judged")
         return reasons
@@ -77,10 +77,10 @@ class Comparison:
             lines.append("No speed changed beyond the noise.")
         for title, group in (changed | others).items():
             if group:
-                lines.append(f"{title}: {wording.count(len(group), 'trial')}")
+                lines.append(f"{title}: {format_count(len(group), 'trial')}")
                 lines += [f"  {difference}" for difference in group if verbose or title in changed]
         if self.unmatched:
-            lines.append(f"In one result only: {wording.count(self.unmatched, 'trial')}")
+            lines.append(f"In one result only: {format_count(self.unmatched, 'trial')}")
         return "\n".join(lines) or "Neither result has a trial with a figure."
 
 

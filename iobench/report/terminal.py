@@ -10,7 +10,7 @@ from iobench.report import selection, wording
 from iobench.report.escaping import printable
 from iobench.report.selection import Row, Series
 from iobench.results import Result
-from iobench.units import format_bytes, format_number, format_seconds
+from iobench.units import format_bytes, format_count, format_number, format_seconds
 
 WIDTH = 80
 _BAR_WIDTH = 12
@@ -183,7 +183,7 @@ def _detail(result: Result, rows: list[Row]) -> list[list[Text]]:
         costs += _prose(wording.setup(row.contender.name, row.workers), indent=1)
         costs += [Text(cells(f"  {wording.cache(trial)}", wording.costs(trial))) for trial in row.trials]
     facts = result.dataset
-    run = f"{format_seconds(result.duration_s)}, on {wording.count(facts.sample_items, 'item')}"
+    run = f"{format_seconds(result.duration_s)}, on {format_count(facts.sample_items, 'item')}"
     return [
         costs + _prose(wording.COST_LEGEND) if rows else [],
         [line for text in wording.emulations(result) for line in _prose(text, "Emulated:", indent=2)],
@@ -198,6 +198,6 @@ def _notes(result: Result, verbose: bool) -> list[Text]:
     lines = [line for text in (*result.verdict.remarks, *caveats) for line in _prose(text, "-", indent=2)]
     if not verbose:
         hidden = len(wording.caveats(result, in_full=True)) - len(caveats)
-        more = f", the machine and {wording.count(hidden, 'caveat')}" if hidden else " and the machine"
+        more = f", the machine and {format_count(hidden, 'caveat')}" if hidden else " and the machine"
         lines += _prose(f"--verbose adds latencies, bytes, CPU, all workers{more}.", style="dim")
     return lines

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from iobench.report import selection
 from iobench.report.escaping import printable_python, printable_shell
 from iobench.results import Outlook, Result, Step, Trial, Workload
-from iobench.units import format_bytes, format_number, format_seconds
+from iobench.units import format_bytes, format_count, format_number, format_seconds
 
 QUESTIONS = ("Is loading my problem?", "Why?", "What do I run next?")
 # These change how the figures are to be read, so even a short report has them.
@@ -23,12 +23,8 @@ class Change(NamedTuple):
     after: str | None
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def workers(number: int) -> str:
-    return count(number, "worker") if number else "no workers"
+    return format_count(number, "worker") if number else "no workers"
 
 
 def setup(contender: str, number: int, mark: str = "") -> str:
@@ -101,8 +97,8 @@ def dataset(result: Result) -> str:
     facts = result.dataset
     rates = f", {'/'.join(map(str, facts.sample_rates[:4]))} Hz" if facts.sample_rates else ""
     return (
-        f"{count(facts.items, 'item')}, {format_bytes(facts.size_bytes)} of {', '.join(facts.formats)}; "
-        f"typically {shape(facts.typical_shape)} {'/'.join(facts.dtypes)}{rates}"
+        f"{format_count(facts.items, 'item')}, {format_bytes(facts.size_bytes)} "
+        f"of {', '.join(facts.formats)}; typically {shape(facts.typical_shape)} {'/'.join(facts.dtypes)}{rates}"
     )
 
 
@@ -114,11 +110,13 @@ def workload(load: Workload) -> list[tuple[str, str]]:
         "workers": workers(load.workers),
         "baseline": f"read with {load.baseline}",
         "sampler": "shuffled" if load.sampler == "shuffle" else "drawn with replacement",
-        "epoch_samples": f"{count(load.epoch_samples, 'sample')} an epoch",
+        "epoch_samples": f"{format_count(load.epoch_samples, 'sample')} an epoch",
         "memory_bytes": f"{format_bytes(load.memory_bytes)} of memory for caching",
     }
     if load.step_time_s:
-        parts["step_time_s"] = f"steps of {format_seconds(load.step_time_s)} on {count(load.gpus, 'GPU')}"
+        parts["step_time_s"] = (
+            f"steps of {format_seconds(load.step_time_s)} on {format_count(load.gpus, 'GPU')}"
+        )
     groups = {
         "Given": [text for name, text in parts.items() if name not in load.assumed],
         "Assumed": [text for name, text in parts.items() if name in load.assumed],
@@ -180,7 +178,7 @@ def costs(trial: Trial) -> list[str]:
 def machine(result: Result) -> str:
     host = result.machine
     return (
-        f"{host.system}, {host.processor}, {count(host.cpus, 'CPU')}, "
+        f"{host.system}, {host.processor}, {format_count(host.cpus, 'CPU')}, "
         f"{format_bytes(host.cache_memory_bytes)} of memory for caching, {host.file_system}"
     )
 

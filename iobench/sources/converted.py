@@ -111,6 +111,11 @@ class ConvertedCatalog(Catalog):
     def attrs(self, position: int) -> dict[str, Any]:
         return dict(json.loads(self._attrs.at(position) or "{}"))
 
+    def former_keys(self) -> Strings:
+        """Return the keys that all of the result's items had in the source, where those were kept."""
+        is_stored = "former_keys" in self.manifest.header["checksums"]
+        return self.manifest.strings("former_keys" if is_stored else "keys")
+
     def take(self, positions: Array) -> Catalog:
         part = copy.copy(self)
         part.keys, part._attrs = self.keys.take(positions), self._attrs.take(positions)

@@ -15,6 +15,7 @@ from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
 from iobench.sources.options import SourceOptions
 
 NOT_DATA = "not in a format that iobench reads"
+PICKLE_SUFFIX, PICKLE = ".pkl", "a pickle, which is never loaded"
 _CONVERTED = SidecarFormat()
 
 
@@ -86,7 +87,7 @@ def list_folder(root: str, options: SourceOptions, skipped: Skipped) -> FileCata
         if format is None and file.lower().endswith(RawFormat.suffixes):
             skipped.add(file, "perhaps a headerless memmap, which needs its dtype")
         elif format is None or not (store or format.claims(f"{root}/{file}")):
-            skipped.add(file, NOT_DATA)
+            skipped.add(file, PICKLE if file.lower().endswith(PICKLE_SUFFIX) else NOT_DATA)
         elif format.holds_many:
             collector.add_members(file, format)
         else:

@@ -16,6 +16,15 @@ from iobench.sources.keys import Keys, Strings
 # nnU-Net and nnDetection unpack these members beside their npz, as CASE.npy and CASE_seg.npy.
 _CASE_MEMBER = re.compile(r"\.npz/(?:data|(seg))$", re.IGNORECASE)
 _MASK_ENDINGS = ("_seg", "/seg")
+_MASK_WORD = r"(?:masks?|labels?|segmentations?|ids)"
+_MASK_MARKS = [
+    re.compile(mark, re.IGNORECASE)
+    for mark in (
+        r"(?<![a-z])(?:segs?|gt)$",  # at the end only: `seg_01` is often a segment
+        rf"(?:^|/)(?:(?:gt_)?{_MASK_WORD}(?:T[rs])?|segs?|gt)/",
+        rf"(?<![a-z]){_MASK_WORD}(?![a-z])[^/]*$",
+    )
+]
 _TAG_MARK = re.compile(r"[-_./]")
 
 
@@ -31,6 +40,15 @@ def file_stem(key: str) -> str:
     return (
         "/".join("__" if part == ".." else part.replace(":", "_").lstrip(".") or "_" for part in parts) or "_"
     )
+
+
+def masks_and_ids(keys: Strings) -> Array:
+    """Say which items are named as the masks or ids of the others. A mark on all keys tells nothing."""
+    marked = np.zeros(len(keys), bool)
+    for mark in _MASK_MARKS:
+        more = marked | np.fromiter((mark.search(item_id(key)) is not None for key in keys), bool)
+        marked = marked if more.all() else more
+    return marked
 
 
 def unpacked_twins(keys: Strings) -> list[int]:

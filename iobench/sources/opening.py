@@ -38,15 +38,23 @@ def open_catalog(path: str, options: SourceOptions, skipped: Skipped) -> Catalog
         )
     converted_with = catalog.manifest.header["pattern"] if isinstance(catalog, ConvertedCatalog) else None
     if options.pattern and options.pattern != converted_with:
-        example, count = catalog.keys[0], len(catalog.keys)
-        catalog = catalog.take(np.flatnonzero(np.fromiter(map(matcher(options.pattern), catalog.keys), bool)))
-        if not catalog.keys:
-            raise Error(f"{path}: none of its {count:,} keys, such as {example}, matches {options.pattern!r}")
+        catalog = _matching(path, catalog, options.pattern)
     if isinstance(catalog, FileCatalog) and (twins := unpacked_twins(catalog.keys)):
         for position in twins:
             skipped.add(catalog.keys[position], "also there unpacked")
         catalog = catalog.take(np.delete(np.arange(len(catalog.keys)), twins))
     return catalog
+
+
+def _matching(path: str, catalog: Catalog, pattern: str) -> Catalog:
+    """Where a conversion changed the suffixes, a pattern that was written for its source still works."""
+    keys, matches = catalog.keys, matcher(pattern)
+    chosen = np.fromiter(map(matches, keys), bool)
+    if not chosen.any() and isinstance(catalog, ConvertedCatalog):
+        chosen = np.fromiter(map(matches, catalog.former_keys()), bool)
+    if not chosen.any():
+        raise Error(f"{path}: none of its {len(keys):,} keys, such as {keys[0]}, matches {pattern!r}")
+    return catalog.take(np.flatnonzero(chosen))
 
 
 def _open(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:

@@ -177,7 +177,7 @@ def test_attributes_and_affines_survive(target, tmp_path, rng):
     result = iobench.open(tmp_path / "result")
     assert result.attrs("scan.nii.gz") == {"affine": affine.tolist()}
     assert result.attrs("x.h5/a") == {"unit": "mm", "spacing": [0.5, 2]}
-    assert any("not carried over: self" in note for note in done.notes)
+    assert any("not carried over: NIfTI headers but for their affine, self" in note for note in done.notes)
 
 
 def test_an_nnunet_folder_stays_one_that_nnunet_accepts(cases, tmp_path):
@@ -207,6 +207,14 @@ def test_the_same_dataset_call_gives_the_same_samples(target, cases, clips, tmp_
                     for s in (before, after)
                 )
             )
+
+
+def test_a_pattern_for_the_source_finds_the_same_items_under_a_new_suffix(clips, tmp_path):
+    soundfile.write(clips / "id1/other.aiff", np.zeros(100), 8000)
+    iobench.convert(clips, tmp_path / "result", "flac")
+    before, after = (iobench.open(path, pattern="id1/*.wav") for path in (clips, tmp_path / "result"))
+    assert len(after) == 4
+    assert_same_items(before, after)
 
 
 @pytest.mark.filterwarnings("ignore::iobench.TruncatedWarning")

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import soundfile
+import zarr
 
 import iobench
 from iobench.conversion import job
@@ -256,6 +257,52 @@ def test_a_cast_reports_its_cost_and_leaves_masks_and_ids(pack, tmp_path, result
     assert [reader.info(item).dtype for item in range(3)] == ["int16", "float32", "int64"]
     assert reader.read(0).tolist() == [0, -32_768, 32_767, 7]
     iobench.verify(source, result)
+
+
+@pytest.mark.parametrize(
+    "name", ["labelsTr/a", "a_mask", "mask_01", "a-ids", "x/gt_segmentations/a", "a.seg", "Masks/x/a"]
+)
+def test_a_narrower_integer_leaves_masks_and_ids_unless_they_are_alone(name, tmp_path, result):
+    images = ["id0/a.npy", "imagesTr/unmasked.npy", "label_3/seg_01.npy"]
+    for key in (*images, f"{name}.npy"):
+        (path := tmp_path / "source" / key).parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, np.int16([0, 300]))
+    notes = iobench.convert(tmp_path / "source", result, cast="uint8").notes
+    assert notes == [f"Not cast, as masks, ids or complex numbers keep their dtype: {name}.npy."]
+    assert iobench.open(result).read(f"{name}.npy").tolist() == [0, 300]
+    assert {iobench.open(result).info(key).dtype.name for key in images} == {"uint8"}
+    iobench.convert(tmp_path / "source", tmp_path / "alone", cast="uint16", pattern=f"{name}.npy")
+    assert iobench.open(tmp_path / "alone").info(0).dtype == np.uint16
+
+
+@pytest.mark.parametrize("place", [0, 100_000], ids=["header", "body"])
+def test_an_item_that_was_left_out_is_missing_once_it_is_mended(place, clips, result, rng):
+    soundfile.write(path := clips / "id1/long.flac", rng.uniform(-1, 1, 60_000), 8000)
+    intact = path.read_bytes()
+    path.write_bytes(intact[:place] + bytes(400) + intact[place + 400 :] * bool(place))
+    assert iobench.convert(clips, result, skip_bad=True, dry_run=True).items == 12
+    iobench.convert(clips, result, skip_bad=True)
+    iobench.verify(clips, result)
+    path.write_bytes(intact)
+    with pytest.raises(iobench.Error, match=r"long\.flac: is missing"):
+        iobench.verify(clips, result)
+
+
+@pytest.mark.parametrize("name", ["a.mp3", "a.nii.gz", "a.NPZ"])
+def test_a_suffix_that_cannot_be_written_does_not_become_zarr(name, clips, tmp_path):
+    with pytest.raises(iobench.Error, match="not that of a target"):
+        iobench.convert(clips, tmp_path / name)
+
+
+def test_dropped_zarr_metadata_and_copied_sidecars_are_said(cases, tmp_path, result):
+    zarr.create_array(tmp_path / "a.zarr", shape=(3,), dtype="i2", fill_value=-9, dimension_names=["x"])
+    (note,) = iobench.convert(tmp_path / "a.zarr", result).notes
+    assert note.endswith("not carried over: dimension_names, fill_value.")
+    assert iobench.convert(result, tmp_path / "again").notes == []
+    notes = iobench.convert(cases, tmp_path / "blosc2", "blosc2").notes
+    assert [note for note in notes if ".pkl" in note] == ["Copied unchanged: 4 .pkl files."]
+    (cases / "nnUNetPlans.json").write_text("{}")
+    assert "configuration's folder" in iobench.convert(cases, tmp_path / "b", dry_run=True).notes[-1]
 
 
 @pytest.mark.skipif(np.finfo(np.longdouble).nmant < 63, reason="needs extended precision")

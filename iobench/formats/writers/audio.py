@@ -49,7 +49,10 @@ class FlacTarget(WavTarget):
 
     def refusal(self, shape: Shape, dtype: DType, sample_rate: int, pcm_bits: int) -> str | None:
         if sample_rate and not 0 < pcm_bits <= 24:
-            return f"FLAC cannot hold its {dtype} samples without loss; add --cast int16, or convert to wav"
+            return (
+                f"decodes or resamples to {dtype}, which FLAC cannot hold without loss; "
+                "add --cast int16, or convert to wav"
+            )
         if sample_rate and (shape[0] > 8 or not shape[1] or sample_rate > 655_350):
             return "FLAC holds 1 to 8 channels at up to 655,350 Hz, and no empty clip; convert to wav"
         return super().refusal(shape, dtype, sample_rate, pcm_bits)

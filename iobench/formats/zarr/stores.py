@@ -20,6 +20,7 @@ from iobench.ranges.files import File
 from iobench.ranges.pools import LIBRARY_HANDLES, Held
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+_UNSET: tuple[Any, ...] = (None, 0, [0, 0], [])
 
 
 def _library_store(path: str) -> Any:
@@ -176,7 +177,12 @@ class ZarrStore(Container):
         folder = os.path.join(self._path, name).rstrip("/")
         document = None if self._archive else File.closed(f"{folder}/{'.zarray' if is_v2 else 'zarr.json'}")
         if layout and document:
-            return PlannedZarrArray(folder, layout, document, lambda: self._attrs_of(name))
-        if "pickle" in json.dumps([metadata.get(key) for key in ("codecs", "compressor", "filters")]):
+            array: StoredArray = PlannedZarrArray(folder, layout, document, lambda: self._attrs_of(name))
+        elif "pickle" in json.dumps([metadata.get(key) for key in ("codecs", "compressor", "filters")]):
             raise ValueError("is stored as a pickle, and pickled data is never loaded")
-        return _LibraryArray(self._library_store, self.inner_path(name), document)
+        else:
+            array = _LibraryArray(self._library_store, self.inner_path(name), document)
+        array.other_metadata = tuple(
+            key for key in ("dimension_names", "fill_value") if metadata.get(key) not in _UNSET
+        )
+        return array

@@ -1,0 +1,81 @@
+"""What a result will not hold, said beforehand for a user who may delete the original."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from iobench.conversion.plan import Plan
+from iobench.formats.base import Container
+from iobench.sources.catalog import Skipped
+from iobench.sources.folders import PICKLE, PICKLE_SUFFIX
+from iobench.sources.manifest import GROUP
+from iobench.sources.source import Source
+from iobench.units import format_count
+
+_CONTAINERS_SEEN = 256
+_NAMED = 3
+
+
+def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], copied: int) -> list[str]:
+    """`parts` are the survey's records, and `copied` counts the sidecar files."""
+    return [
+        *_truncated_files(parts),
+        *_lost_metadata(source, plan, parts),
+        *_other_files(source, copied),
+        *_uncast_arrays(plan),
+    ]
+
+
+def _truncated_files(parts: list[dict[str, Any]]) -> Iterator[str]:
+    if truncated := [message for part in parts for message in part["truncated"]]:
+        yield f"Converted only up to an early end ({format_count(len(truncated), 'file')}): {truncated[0]}"
+
+
+def _lost_metadata(source: Source, plan: Plan, parts: list[dict[str, Any]]) -> Iterator[str]:
+    target, survey = plan.settings.target, plan.survey
+    if lost := sorted({name for part in parts for name in part["lost_attrs"]}):
+        yield f"Metadata other than plain attributes is not carried over: {', '.join(lost[:8])}."
+    has_attrs = np.fromiter(map(bool, survey.attrs), bool, len(survey))
+    if has_attrs.any() and (not target.holds_attrs or (plan.starts[has_attrs] >= 0).any()):
+        yield "Attributes and affines are kept in iobench's index only; other programs will not see them."
+    if not target.is_audio and survey.facts["sample_rate"].any():
+        yield "Sample rates are kept in iobench's index only; other programs will not see them."
+    if _has_group_attrs(source):
+        yield "The attributes of groups are not carried over; those of arrays are."
+
+
+def _other_files(source: Source, copied: int) -> Iterator[str]:
+    unsaid = ("hidden", PICKLE) if copied else ("hidden",)
+    counts = {reason: count for reason, count in source.skipped.counts.items() if reason not in unsaid}
+    yield from (f"Not converted: {line}" for line in Skipped(counts, source.skipped.examples).lines())
+    if copied:
+        yield f"Copied unchanged: {format_count(copied, f'{PICKLE_SUFFIX} file')}."
+    if any(
+        os.path.exists(os.path.join(source.path, name)) for name in ("nnUNetPlans.json", "gt_segmentations")
+    ):
+        yield (
+            "nnU-Net needs this folder's JSON files and gt_segmentations as they are. For nnU-Net, "
+            "convert only a configuration's folder, such as nnUNetPlans_3d_fullres."
+        )
+
+
+def _uncast_arrays(plan: Plan) -> Iterator[str]:
+    cast = plan.settings.changes.cast
+    left = np.flatnonzero(plan.survey.facts["dtype"] != np.dtype(cast).str.encode()).tolist() if cast else []
+    if left:
+        names = ", ".join(map(plan.source_keys.at, left[:_NAMED]))
+        more = f" and {len(left) - _NAMED:,} more" * (len(left) > _NAMED)
+        yield f"Not cast, as masks, ids or complex numbers keep their dtype: {names}{more}."
+
+
+def _has_group_attrs(source: Source) -> bool:
+    origins = map(source.catalog.origin, range(0, source.count, -(-source.count // _CONTAINERS_SEEN)))
+    for path, format in {origin.path: origin.format for origin in origins if origin.name}.items():
+        with contextlib.suppress(Exception):  # the survey has named it
+            opened = format.open(path)
+            if isinstance(opened, Container) and opened.attrs().keys() - {GROUP}:
+                return True
+    return False
