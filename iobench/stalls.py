@@ -27,6 +27,7 @@ _Mark = Tuple[float, Any]
 
 _STARVED_SHARE = 0.1  # MLPerf Storage calls an accelerator fed when it is 90% busy
 _SLOW_FORWARD_RATIO = 1.2
+_RESTARTS_SEEN = 5
 _FIRST_CHORES_S, _CHORES_S = 0.1, 5.0
 _STORE_TIMEOUT_S, _STRAGGLER_S = 2.0, 1.0
 
@@ -45,6 +46,7 @@ class Row:
     forward_s: float | None  # per step; None without `model=`
     disk_bytes: int | None  # in all, by the process and its workers; None where the system does not say
     clock: str  # "host" or "cuda"
+    on_other_thread: bool = False  # whether batches are taken by a thread that did not call `watch`
 
     @property
     def wait_share(self) -> float:
@@ -86,7 +88,7 @@ class Result:
     def __str__(self) -> str:
         timed = [row for row in self.ranks if row.step_s]
         if not timed:
-            return "Too few steps have finished to judge the loader."
+            return self._without_steps()
         worst = max(timed, key=lambda row: row.wait_share)
         parts = [self._on_waiting(worst), f"no loader could gain more than {self.max_speedup:.2f}x"]
         first_batch = f"an epoch's first batch takes {_duration(worst.first_batch_s)}"
@@ -95,7 +97,20 @@ class Result:
             parts.append(f"{sum(row.disk_bytes or 0 for row in self.ranks) / 1e6:,.0f} MB read from disk")
         if self.world_size > 1:
             parts.extend(self._on_ranks(timed))
+        if worst.on_other_thread:
+            parts.insert(
+                0, "Another thread takes the batches, so if it prefetches, this timed it and not the loop"
+            )
         return "; ".join(parts) + "."
+
+    def _without_steps(self) -> str:
+        row = self.ranks[0]
+        if row.batches == row.epochs >= _RESTARTS_SEEN:
+            return (
+                f"Every batch has come from a new iterator, in {_duration(row.first_batch_s)}, so no step "
+                "was timed; if the loop calls next(iter(loader)), make the iterator once."
+            )
+        return "Too few steps have finished to judge the loader."
 
     def _restarts_dominate(self) -> bool:
         return any(
@@ -169,7 +184,8 @@ def watch(
         raise TypeError(f"model= takes a torch module, not {type(model).__name__}")
     caller = sys._getframe(1)
     meter = _meter_for(loader, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
-    return Watched(loader, _Loop(meter, _without_ddp(model), inf if every_s is None else every_s, log))
+    every_s = inf if every_s is None else every_s
+    return Watched(loader, _Loop(meter, _without_ddp(model), every_s, log, threading.get_ident()))
 
 
 def _without_ddp(model: Any) -> Any:
@@ -211,8 +227,13 @@ class Watched(Generic[Batch]):
         return self._loop.meter.result()
 
     def __iter__(self) -> Iterator[Batch]:
+        tensorflow = sys.modules.get("tensorflow")
+        if tensorflow is not None and getattr(tensorflow, "inside_function", bool)():  # tracing would not end
+            raise TypeError("watch cannot time a loop inside tf.function; compile only the step")
         meter = self._loop.meter
         meter.begin()
+        if meter.epochs == 1 and meter.closing is None and self._own_pass is None:
+            self._loop.chores(epoch_ended=True)  # a loop that counts its steps never meets the epoch's end
         start = meter.mark()
         iterator = iter(self._loader)
         if iterator is not self._loader:
@@ -258,11 +279,13 @@ class _Loop:
     model: Any
     every_s: float
     log: Callable[[str], object]
+    thread: int
 
     def chores(self, epoch_ended: bool = False) -> None:
         """Do all that is too slow for every step. The caller keeps it out of both clocks."""
         meter = self.meter
         meter.device = _cuda_device(self.model)
+        meter.on_other_thread = threading.get_ident() != self.thread
         due = perf_counter() - meter.reported_at >= self.every_s
         due |= epoch_ended and not meter.has_reported and self.every_s < inf
         result = meter.result(gather=meter.peers.locate() == 0 and (due or epoch_ended), patient=due)
@@ -417,7 +440,7 @@ class _Meter:
         self.wait, self.step, self.forward, self.first_batch, self.restart = (_Total() for _ in range(5))
         self.queued: deque[tuple[_Total, Any, Any, int]] = deque()
         self.epochs = self.batches = 0
-        self.warmed_up = self.has_reported = False
+        self.warmed_up = self.has_reported = self.on_other_thread = False
         self.closing: tuple[_Mark, _Mark] | None = None
         self.began_at = self.reported_at = self.chores_done_at = self.chores_due_at = inf
         self.disk_start_bytes: int | None = None
@@ -492,6 +515,7 @@ class _Meter:
             forward_s=self.forward.seconds / max(1, self.step.count) or None,
             disk_bytes=self.disk_bytes,
             clock="host" if self.device is None else "cuda",
+            on_other_thread=self.on_other_thread,
         )
         rows = self.peers.exchange(row, self.closing is not None, gather, patient)
         return Result(rows, self.peers.world_size)

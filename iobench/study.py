@@ -49,7 +49,7 @@ def run(
     """Measure how a dataset loads and what would load it faster. The arguments are `iobench run`'s flags."""
     started_s, budget_s = time.perf_counter(), parse_seconds(budget)
     if steady and memory is not None:
-        raise UsageError("steady measures this machine's own memory, so it does not go with memory")
+        raise UsageError("--steady measures with this machine's own memory, so it does not go with --memory")
     flags = Flags(
         None if crop is None else Crop.parse(crop),
         batch_size,

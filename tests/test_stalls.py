@@ -419,3 +419,35 @@ def test_a_copy_runs_on_python_38(tmp_path):
     done = subprocess.run([find_python_38(), "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "no loader could gain more than" in done.stderr
+
+
+def test_a_loop_that_counts_its_steps_gets_its_conclusion_after_the_first_epoch(clock):
+    lines = []
+    watched = watch(Loader(clock, wait_s=0.03), log=lines.append)
+    for _ in range(3):
+        batches = iter(watched)
+        for _ in range(len(watched)):
+            next(batches)
+            clock.spend(0.01)
+    assert [line[:28] for line in lines] == ["Data holds up the loop: 75% "]
+
+
+def test_a_new_iterator_for_each_batch_is_named(clock):
+    watched = watch(Loader(clock, start_s=0.5))
+    for _ in range(5):
+        next(iter(watched))
+    assert str(watched.result).startswith("Every batch has come from a new iterator, in 500 ms")
+
+
+def test_a_thread_that_may_be_prefetching_is_named(clock):
+    watched = watch(Loader(clock, wait_s=0.03), every_s=None)
+    thread = threading.Thread(target=train, args=(watched, clock.spend, 0.01))
+    thread.start()
+    thread.join()
+    assert str(watched.result).startswith("Another thread takes the batches")
+
+
+def test_a_loop_that_tensorflow_is_tracing_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(inside_function=lambda: True))
+    with pytest.raises(TypeError, match=r"tf\.function"):
+        iter(watch(range(3)))

@@ -65,8 +65,8 @@ class Ladder:
         }
         if not gains:
             return None
-        fed = [setup for setup in gains if self.is_fed(setup)]
-        tied = [setup for setup in fed or gains if gains[setup] * TIE >= max(gains.values())]
+        gains = {setup: gain for setup, gain in gains.items() if self.is_fed(setup)} or gains
+        tied = [setup for setup, gain in gains.items() if gain * TIE >= max(gains.values())]
         order = list(contenders)
         return min(tied, key=lambda s: (order.index(s.contender), s.workers != reference.workers, s.workers))
 

@@ -23,6 +23,8 @@ def shared_memory_remark(measured: Measurements, workers: int) -> str | None:
     )
     if need_bytes <= free_bytes:
         return f"{sizes}: enough."
+    if need_bytes > workload.memory_bytes and need_bytes > measured.machine.cache_memory_bytes:
+        return f"{sizes}: too little, and so is the free memory. Use smaller batches or fewer workers."
     return f"{sizes}: too little. In Docker, start with --shm-size={-(-2 * need_bytes // 2**30)}g."
 
 

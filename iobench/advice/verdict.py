@@ -1,9 +1,9 @@
 """From measurements to a result: the verdict in words, and the curve."""
 
 from iobench.advice.forecast import Forecast, Setup
-from iobench.advice.ladder import CONFIRMING_ROUNDS, Ladder, Rung
+from iobench.advice.ladder import ADVISE_FROM, CONFIRMING_ROUNDS, Ladder, Rung
 from iobench.advice.remarks import remarks, shared_memory_remark
-from iobench.results import Bottleneck, Caveat, Measurements, Outlook, Result, Step, Verdict
+from iobench.results import Bottleneck, Caveat, Measurements, Outlook, Result, Step, Verdict, Workload
 from iobench.units import format_bytes, format_number, format_seconds
 
 _DISK_SHARE = 1 / 3
@@ -26,7 +26,7 @@ def conclude(measured: Measurements) -> Result:
                 else advised.get(name, fastest.workers)
             )
             curve += forecast.curve(Setup(name, workers)) if Setup(name, workers) in own else []
-    doubts = _doubts(verdict)
+    doubts = _doubts(verdict, measured.workload)
     caveats = [*(caveat for caveat in measured.caveats if caveat.kind not in ("forecast", "noisy")), *doubts]
     return Result(**{**dict(measured), "curve": curve, "caveats": caveats, "verdict": verdict})
 
@@ -35,6 +35,20 @@ def _unknown(reason: str) -> Verdict:
     return Verdict(
         bottleneck="unknown", headline="iobench cannot tell whether loading is your problem.", reason=reason
     )
+
+
+def _why_not_cold(measured: Measurements) -> str:
+    return next((f" {caveat.text}" for caveat in measured.caveats if caveat.kind == "no-cold"), "")
+
+
+def _unranked_conversion(forecast: Forecast, now: Outlook) -> str | None:
+    """Name a conversion that may well be faster, but lacks the cold figure that its size calls for."""
+    ranked = {setup.contender for setup in forecast.setups}
+    for name, contender in forecast.contenders.items():
+        is_unranked = contender.role == "convert" and name not in ranked
+        if is_unranked and _warm_rate(forecast, Setup(name, 0)) >= ADVISE_FROM * now.samples_per_s:
+            return name
+    return None
 
 
 def _why_unknown(forecast: Forecast) -> str:
@@ -49,7 +63,7 @@ def _why_unknown(forecast: Forecast) -> str:
         return (
             f"The data ({format_bytes(measured.dataset.size_bytes)}) outgrows the cache "
             f"({format_bytes(measured.workload.memory_bytes)}), so cold "
-            "reads decide, and none could be measured."
+            f"reads decide, and none could be measured.{_why_not_cold(measured)}"
         )
     return "The budget ended before enough had been measured. Run it again with a larger --budget."
 
@@ -68,6 +82,11 @@ def _verdict(forecast: Forecast, ladder: Ladder) -> Verdict:
     if not steps and not is_fed and ladder.best(("reader",), start) is None:
         dropped = [c.dropped for c in forecast.measured.contenders if c.role == "reader" and c.dropped]
         return _unknown(f"iobench's reader failed here: {dropped[0]}" if dropped else _why_unknown(forecast))
+    if not steps and not is_fed and (name := _unranked_conversion(forecast, now)):
+        return _unknown(
+            f"A conversion ({name}) is faster from the cache, but would outgrow it, and could not be "
+            f"measured cold.{_why_not_cold(forecast.measured)}"
+        )
     cause, reason = _cause(forecast, start, steps)
     is_own_work = (forecast.measured.rest_s_per_sample or 0) * _warm_rate(
         forecast, Setup(start.contender, 0)
@@ -196,10 +215,11 @@ def _step(forecast: Forecast, rung: Rung, before: Outlook, earlier_speedup: floa
     )
 
 
-def _doubts(verdict: Verdict) -> list[Caveat]:
+def _doubts(verdict: Verdict, workload: Workload) -> list[Caveat]:
     doubts = []
     if verdict.now and not verdict.now.measured:
-        text = "Figures at the full size are forecast from cold and warm trials; --steady measures them."
+        remedy = "; --steady measures them" * ("memory_bytes" in workload.assumed)
+        text = f"Figures at the full size are forecast from cold and warm trials{remedy}."
         doubts.append(Caveat(kind="forecast", text=text))
     if any(step.high > _NOISY_SPREAD * step.low for step in verdict.steps):
         doubts.append(

@@ -17,11 +17,11 @@ from iobench.formats.writers import TARGETS
 from iobench.harness.entries import Entry
 from iobench.harness.lineup import SAMPLE_BYTES, Lineup
 from iobench.harness.requests import Cells
-from iobench.harness.scratch import destination_for, same_disk
+from iobench.harness.scratch import choose_scratch, destination_for, same_disk
 from iobench.results import Caveat, Quote
 from iobench.sources.source import Source
 from iobench.system.cache import evict, files_below
-from iobench.system.limits import usable_cpus
+from iobench.system.limits import is_in_memory, usable_cpus
 
 _LARGER_CHUNKS = 8
 _COMPRESSES_BELOW = 0.9
@@ -53,8 +53,15 @@ def add_conversions(
     lineup: Lineup, place: str, folder: str, deadline_s: float, report: Callable[[str], None]
 ) -> None:
     glance, first = lineup.overview.glance, None
-    if not same_disk(folder, lineup.sample.catalog.origin(0).path):
+    data_file = lineup.sample.catalog.origin(0).path
+    if not same_disk(folder, data_file):
         _add_copy(lineup, place, folder)
+    if is_in_memory(place) and not is_in_memory(data_file):
+        text = "Scratch is in memory, so conversions were measured warm only; give --scratch on a disk."
+        lineup.caveats.append(Caveat(kind="no-cold", text=text))
+        place = (
+            choose_scratch(lineup.source.path, data_file, None) or place
+        )  # a result has to outlive a reboot
     for number, settings in enumerate(_candidates(lineup)):
         if first and time.perf_counter() + first.sample.duration_s / 2 > deadline_s:
             return
@@ -137,7 +144,7 @@ def _add_copy(lineup: Lineup, place: str, folder: str) -> None:
     lineup.caveats.append(
         Caveat(
             kind="other-disk",
-            text="Scratch is on another disk; conversions are held against a copy there.",
+            text="Scratch is on another file system; conversions are held against a copy there.",
         )
     )
     started_s = time.perf_counter()

@@ -1,5 +1,6 @@
 """What passes between a run and its child processes."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from iobench.harness.workload import Stacking
 from iobench.items import DType, Shape
 from iobench.results import CacheCheck, Sampler
 from iobench.sources.source import Source
+from iobench.system.limits import is_in_memory
 
 
 @dataclass
@@ -23,6 +25,10 @@ class Entry:
     """The items that this data was converted from."""
     whole: Source | None = None
     """The full dataset, for a steady measurement."""
+
+    @functools.cached_property
+    def can_be_cold(self) -> bool:
+        return self.loader != "nothing" and not is_in_memory(self.cells.source.catalog.origin(0).path)
 
 
 @dataclass

@@ -51,6 +51,9 @@ class Rounds:
     def cost_s(self, setups: Iterable[Setup]) -> float:
         return sum(self._costs_s.get(setup, 3 * self._seconds) for setup in setups)
 
+    def _can_be_cold(self, name: str) -> bool:
+        return self.cold and self._lineup.entries[name].can_be_cold
+
     def _visit(self, setup: Setup, label: str, *, timeout_s: float = 0, **details: Any) -> dict[str, Timing]:
         name, workers = setup
         contender = self._lineup.contenders[name]
@@ -65,7 +68,7 @@ class Rounds:
         )
         # Workers need longer passes, or filling and draining their queues would weigh too much.
         order = dataclasses.replace(order, **{"seconds": self._seconds * (1.5 if workers else 1), **details})
-        order = dataclasses.replace(order, cold=order.cold and self.cold and contender.role != "ceiling")
+        order = dataclasses.replace(order, cold=order.cold and self._can_be_cold(name))
         timeout_s = timeout_s or max(
             10, self._budget_s / 3, _FIRST_VISIT_S * (is_first and contender.role == "baseline")
         )
@@ -193,7 +196,7 @@ class Rounds:
         step_s = (workload.step_time_s or 0) / (workload.batch_size * (workload.gpus if setup[1] else 1))
         for timing in self._visit(setup, "emulating the step", cold=cold, step_s_per_sample=step_s).values():
             utilisation = step_s / (step_s + statistics.mean(timing.waits_s))
-            cache: Cache = "cold" if cold and self.cold else "warm"
+            cache: Cache = "cold" if cold and self._can_be_cold(setup[0]) else "warm"
             self.emulations.append(
                 Emulation(contender=setup[0], workers=setup[1], cache=cache, utilisation=utilisation)
             )

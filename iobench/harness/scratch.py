@@ -30,6 +30,8 @@ def choose_scratch(dataset: str, data_file: str, asked: str | None) -> str | Non
     if asked:
         if _is_inside(asked, dataset):
             raise Error(f"{asked}: the scratch folder must lie outside the dataset {dataset}")
+        if not os.path.exists(asked):
+            raise Error(f"{asked}: the scratch folder does not exist")
         if not _is_writable(asked):
             raise Error(f"{asked}: is not a folder that can be written")
         return os.path.abspath(asked)

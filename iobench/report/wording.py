@@ -96,9 +96,10 @@ def changes_basis(result: Result) -> str:
 def dataset(result: Result) -> str:
     facts = result.dataset
     rates = f", {'/'.join(map(str, facts.sample_rates[:4]))} Hz" if facts.sample_rates else ""
+    items = format_count(facts.items, "item")
     return (
-        f"{format_count(facts.items, 'item')}, {format_bytes(facts.size_bytes)} "
-        f"of {', '.join(facts.formats)}; typically {shape(facts.typical_shape)} {'/'.join(facts.dtypes)}{rates}"
+        f"{items}, {format_bytes(facts.size_bytes)} of {', '.join(facts.formats)}; "
+        f"typically {shape(facts.typical_shape)} {'/'.join(facts.dtypes)}{rates}"
     )
 
 

@@ -209,3 +209,29 @@ def test_a_result_survives_its_file(tmp_path):
 
 def test_a_conversion_that_never_pays_back_is_not_advised():
     assert actions(conclude(measured(SPEAKERS, epoch_samples=100)).verdict) == ["workers", "reader"]
+
+
+def test_a_conversion_without_the_cold_figure_that_it_needs_does_not_mean_change_nothing():
+    rates = {("today", 0): (22, 20), ("iobench", 0): (22, 20), ("zarr", 0): 5000}
+    verdict = conclude(measured(rates, size=100 * GB)).verdict
+    assert verdict.bottleneck == "unknown"
+    assert "could not be measured cold" in verdict.reason
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_noisy_trials_from_different_rounds_always_give_a_verdict(seed):
+    rates = {
+        (name, workers): 100 + 20 * workers for name in ("today", "iobench", "zarr") for workers in (0, 2, 4)
+    }
+    whole, rng = measured(rates, noise=0.6, seed=seed, step_time_s=0.06), np.random.default_rng(seed)
+    trials = [
+        trial.model_copy(update={"repeats": [trial.repeats[n] for n in rng.permutation(10)[:7]]})
+        for trial in whole.trials
+    ]
+    verdict = conclude(whole.model_copy(update={"trials": trials})).verdict
+    assert all(step.low > 1 for step in verdict.steps)
+
+
+def test_more_shared_memory_than_the_machine_has_is_not_advised():
+    details = conclude(measured(SPEAKERS, batch_size=20_000)).verdict.steps[0].details
+    assert details[0].endswith("Use smaller batches or fewer workers.")

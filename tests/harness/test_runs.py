@@ -87,6 +87,18 @@ def test_a_dataset_in_memory_gets_no_cold_figure_and_a_fair_copy(on_disk, clips,
     assert [contender.dropped for contender in result.contenders if contender.role == "copy"] == [None]
 
 
+def test_scratch_in_memory_is_named_and_is_no_place_for_a_result(on_disk, clips):
+    if not is_in_memory("/dev/shm"):
+        pytest.skip("needs a tmpfs")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        result = iobench.run(clips, "0.25s", budget=4, scratch=folder)
+    (note,) = (caveat.text for caveat in result.caveats if caveat.kind == "no-cold")
+    assert note.startswith("Scratch is in memory")
+    commands = [contender.quote.command for contender in result.contenders if contender.role == "convert"]
+    assert commands
+    assert not any(folder in command for command in commands)
+
+
 def test_an_eviction_that_fails_is_reported_and_decides_nothing(on_disk, tmp_path, scratch, rng):
     np.save(tmp_path / "a.npy", rng.random((2000, 256)))
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
