@@ -41,10 +41,11 @@ def measure(reader, crop, sampler):
         setups = [Setup(lineup.workload.baseline, 0), Setup("iobench", 0)]
         rounds.play(setups, "")
         lineup.workload = lineup.workload.model_copy(update={"memory_bytes": cache_memory_bytes()})
+        outgrows = lineup.overview.size_bytes > lineup.workload.memory_bytes
         for setup in setups:
             rounds.settle(setup)
-            rounds.play(setups, "")
-            rounds.play(setups, "")
+            for _ in range(2):  # like a run's confirming rounds, these evict only data that does not fit
+                rounds.play(setups, "", cold=outgrows)
     return Measurements(
         machine=preparation.machine_facts(lineup),
         dataset=preparation.dataset_facts(lineup),

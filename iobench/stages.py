@@ -116,13 +116,19 @@ class Stages:
         if self._rounds.left_s - self._rounds.cost_s(setups) > 0.35 * self._budget_s:
             self._play(setups, "sweeping workers", keep=0.15, cold=self._needs_cold())
 
+    def _through_own_library(self, converted: Setup) -> list[Setup]:
+        """Enter a conversion as its format's library reads it, unless that has been done."""
+        if any(contender.plain_of == converted.contender for contender in self._lineup.contenders.values()):
+            return []
+        return [Setup(self._rounds.enter(self._lineup.add_plain(converted.contender)), converted.workers)]
+
     def describe_finalists(self) -> None:
         """What the report shows beside the verdict: ceilings, own libraries, the size curve and the step."""
         rounds, keep_s, ladder = self._rounds, 0.2 * self._budget_s, self._ladder()
         last = [self._start, *(rung.setup for rung in ladder.climb() if rung.is_advised)][-1]
         extras = [Setup(CEILING, workers) for workers in {last.workers, self._start.workers}]
         if converted := ladder.best(("convert",), self._start):
-            extras.append(Setup(rounds.enter(self._lineup.add_plain(converted.contender)), converted.workers))
+            extras += self._through_own_library(converted)
         self._play(extras, "comparing", keep=0.1)
         rounds.grow(self._start, keep_s)
         rounds.grow(Setup(READER, 0) if last.contender == self._start.contender else last, keep_s)
@@ -145,6 +151,12 @@ class Stages:
                 return
             ceiling = [Setup(CEILING, finalists[-1].workers)] * (played in (1, 3))
             self._play([*finalists, *ceiling], "confirming", keep=-1, cold=self._needs_cold())
+
+    def describe_winner(self) -> None:
+        """Confirming may have brought another conversion to the front."""
+        for rung in Ladder(Forecast(self.measurements())).climb():
+            if rung.action == "convert" and rung.is_advised:
+                self._play(self._through_own_library(rung.setup), "comparing", keep=-0.1)
 
     def settle(self) -> None:
         self._rounds.settle(self._start)

@@ -90,6 +90,7 @@ def run(
         stages.sweep_workers()
         stages.describe_finalists()
         stages.confirm()
+        stages.describe_winner()
         if steady:
             stages.settle()
         stages.add_caveats(had_scratch=place is not None)

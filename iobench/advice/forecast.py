@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from iobench.crops import Crop
 from iobench.intervals import typical
 from iobench.results import Contender, CurvePoint, Measurements, Outlook, Sampler, Trial
 
 FORECAST_ERROR = 0.4
 """The band of a forecast that mixes cold and warm, from benchmarks/forecast.py."""
 _CURVE_POINTS = 14
+_PLACES = 200
+_WHOLE_ITEM_SHARE = 0.9
 
 
 class Setup(NamedTuple):
@@ -19,15 +22,31 @@ class Setup(NamedTuple):
     workers: int
 
 
-def hit_share(cached_share: float, sampler: Sampler, item_share_read: float) -> float:
+@functools.lru_cache(maxsize=4096)
+def _random_hit_share(cached_share: float, crop_share: float) -> float:
+    """Crops cover an axis's middle more often than its ends, so a cache serves more than its share of them.
+
+    This is Che's approximation of LRU: a place is cached if it was read within one common span of time.
+    """
+    if not 0 < crop_share < 1 or cached_share >= 1:
+        return cached_share
+    places = (np.arange(_PLACES) + 0.5) / _PLACES
+    reads = np.minimum(np.minimum(places, 1 - places), min(crop_share, 1 - crop_share))
+    cached = 1 - np.exp(-np.outer(np.geomspace(1e-4, 1e4, _PLACES), reads / reads.mean()))
+    return float(np.interp(cached_share, cached.mean(axis=1), cached @ reads / reads.sum()))
+
+
+def hit_share(cached_share: float, sampler: Sampler, item_share_read: float, crop_share: float = 1) -> float:
     """Return the share of reads that the cache serves.
 
     A shuffled epoch returns to an item only after most others, and Linux then holds about the square of
-    the cached share. Reads of a small part of an item fall at random even so.
+    the cached share. Reads of a small part of an item fall at random even so. `crop_share` is what a crop
+    takes of the first axis that it cuts.
     """
     cached_share = min(cached_share, 1)
     reuse = min(item_share_read, 1) if sampler == "shuffle" else 0
-    return reuse * cached_share**2 + (1 - reuse) * cached_share
+    at_random = _random_hit_share(cached_share, crop_share if item_share_read < _WHOLE_ITEM_SHARE else 1)
+    return reuse * cached_share**2 + (1 - reuse) * at_random
 
 
 def mixed_rate(warm_per_s: float, cold_per_s: float, hits: float) -> float:
@@ -69,9 +88,15 @@ class Forecast:
         item_bytes = self.contenders[setup.contender].size_bytes / self.measured.dataset.items
         read_bytes = cold and (cold.disk_bytes_per_sample or cold.wanted_bytes_per_sample)
         share_read = read_bytes / max(1, item_bytes) if read_bytes else 1
-        return hit_share(
-            self.cached_share(setup.contender, growth), self.measured.workload.sampler, share_read
-        )
+        cached_share = self.cached_share(setup.contender, growth)
+        return hit_share(cached_share, self.measured.workload.sampler, share_read, self._crop_share)
+
+    @functools.cached_property
+    def _crop_share(self) -> float:
+        """Only the first axis that is cut counts, as every layout stores that one in separate pages."""
+        lengths, shape = Crop.parse(self.measured.workload.crop).lengths, self.measured.dataset.typical_shape
+        sides = list(zip(lengths[::-1], shape[::-1]))[::-1]
+        return next((length / size for length, size in sides if length and length < size), 1)
 
     def _forecast_rounds(self, setup: Setup, growth: float) -> dict[int, float]:
         warm, cold = (

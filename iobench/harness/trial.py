@@ -38,6 +38,8 @@ class Visit:
         self._footprint = Footprint(self._entry.cells.source, arena.crop)
         self._lanes = max(1, order.workers)
         self._batches: list[Any] = []
+        # A trainer always holds a batch. With none, malloc gives its memory back between passes.
+        self._held: Any = None
         served = Served(loader, order)
         self._data_loader = torch.utils.data.DataLoader(
             served,
@@ -57,7 +59,7 @@ class Visit:
         timings = {}
         if order.cold:
             timings["cold"], requests = self._cold(rate)
-            rate = max(rate, timings["cold"].rate)
+            rate = self._recover(requests, max(rate, timings["cold"].rate))
         else:
             requests = self._draw(rate)
             rate = max(rate, self._pass(requests, rate).rate)
@@ -127,7 +129,8 @@ class Visit:
         timing = Timing(len(requests))
         # The workers are up, and start to prefetch only now, as the iterator is made.
         started_s = asked_s = time.perf_counter()
-        for batch, _ in zip(batches, self._data_loader, strict=True):
+        for batch, loaded in zip(batches, self._data_loader, strict=True):
+            self._held = loaded
             timing.waits_s.append((time.perf_counter() - asked_s) / len(batch))
             if step_s_per_sample:
                 time.sleep(step_s_per_sample * len(batch))
@@ -179,6 +182,13 @@ class Visit:
         if self._arena.dataset_arrays > DESCRIPTORS.capacity:
             return requests
         return list(itertools.islice(itertools.cycle(requests), max(count, len(requests))))
+
+    def _recover(self, requests: list[Request], rate: float) -> float:
+        """Discard the slow reads that follow a cold pass. Return a warm rate to size passes by."""
+        until_s = time.perf_counter() + 0.4 * self._order.seconds
+        while (left_s := until_s - time.perf_counter()) > 0.1 * self._order.seconds:
+            rate = max(rate, self._pass(self._repeated(requests, self._wanted(rate, left_s)), rate).rate)
+        return rate
 
     def _warm(self, requests: list[Request], rate: float) -> Timing:
         total, seconds = Timing(), 0.6 * self._order.seconds

@@ -201,6 +201,19 @@ def test_shuffled_whole_items_hit_the_cache_less_than_random_reads():
     assert hit_share(3, "shuffle", 1) == 1
 
 
+@pytest.mark.parametrize("cached_share", [0.2, 0.65])
+def test_the_hit_rate_of_random_crops_is_that_of_a_simulated_cache(cached_share, rng):
+    cache, hits = {}, []
+    for item, start in rng.integers((40, 21), size=(6000, 2)).tolist():
+        pages = [(item, page) for page in range(start, start + 20)]  # half of an item's 40
+        hits += [cache.pop(page, False) for page in pages]
+        cache.update(dict.fromkeys(pages, True))
+        while len(cache) > cached_share * 1600:
+            del cache[next(iter(cache))]
+    assert hit_share(cached_share, "replacement", 0.5, 0.5) == pytest.approx(np.mean(hits), abs=0.025)
+    assert hit_share(cached_share, "replacement", 1, 0.5) == cached_share
+
+
 def test_a_result_survives_its_file(tmp_path):
     result = conclude(measured(PATCHES, size=100 * GB))
     result.save(tmp_path / "result.json")
