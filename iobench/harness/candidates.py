@@ -14,6 +14,7 @@ from iobench.conversion.trial import Trial, convert_sample
 from iobench.crops import Crop
 from iobench.errors import Error
 from iobench.formats.writers import TARGETS
+from iobench.harness import preparation
 from iobench.harness.entries import Entry
 from iobench.harness.lineup import SAMPLE_BYTES, Lineup
 from iobench.harness.requests import Cells
@@ -53,15 +54,14 @@ def add_conversions(
     lineup: Lineup, place: str, folder: str, deadline_s: float, report: Callable[[str], None]
 ) -> None:
     glance, first = lineup.overview.glance, None
-    data_file = lineup.sample.catalog.origin(0).path
+    data_file = preparation.data_file(lineup)
     if not same_disk(folder, data_file):
         _add_copy(lineup, place, folder)
     if is_in_memory(place) and not is_in_memory(data_file):
         text = "Scratch is in memory, so conversions were measured warm only; give --scratch on a disk."
         lineup.caveats.append(Caveat(kind="no-cold", text=text))
-        place = (
-            choose_scratch(lineup.source.path, data_file, None) or place
-        )  # a result has to outlive a reboot
+        # The advised destination has to outlive a reboot.
+        place = choose_scratch(lineup.source.path, data_file, None) or place
     for number, settings in enumerate(_candidates(lineup)):
         if first and time.perf_counter() + first.sample.duration_s / 2 > deadline_s:
             return

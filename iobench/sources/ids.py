@@ -44,9 +44,9 @@ def file_stem(key: str) -> str:
 
 def masks_and_ids(keys: Strings) -> Array:
     """Say which items are named as the masks or ids of the others. A mark on all keys tells nothing."""
-    marked = np.zeros(len(keys), bool)
+    ids, marked = list(map(item_id, keys)), np.zeros(len(keys), bool)
     for mark in _MASK_MARKS:
-        more = marked | np.fromiter((mark.search(item_id(key)) is not None for key in keys), bool)
+        more = marked | np.fromiter((mark.search(id) is not None for id in ids), bool)
         marked = marked if more.all() else more
     return marked
 
