@@ -1,5 +1,12 @@
 """The errors that users can cause. Each names the file and the cause."""
 
+import errno
+import warnings
+
+# The storage has answered, and what was asked for is not there.
+_FINAL_ANSWERS = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
+_WORTH_RETRYING = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
+
 
 class Error(Exception):
     """The root of every error that iobench raises on purpose."""
@@ -20,18 +27,55 @@ class MissingKeyError(Error, KeyError):
         return Exception.__str__(self)  # KeyError would quote the whole message
 
 
-class TruncatedWarning(Error, UserWarning):
+class DamagedError(Error):
+    """The bytes arrived and are wrong, or the file is gone. Only such an item may be skipped."""
+
+
+class UnavailableError(Error):
+    """The bytes did not arrive, which says nothing against the item."""
+
+
+class TransientError(UnavailableError):
+    """Opening the file again may help."""
+
+
+class FileChangedError(TransientError):
+    """What was learnt from a file's header no longer holds."""
+
+
+class DataWarning(Error, UserWarning):
+    """A file or list says something about its values that iobench does not apply, or cannot vouch for."""
+
+
+class TruncatedWarning(DataWarning):
     """A wav or Ogg file ends early, and reads as the frames that it holds.
 
     `warnings.simplefilter("error", iobench.TruncatedWarning)` turns it into an `iobench.Error`.
     """
 
 
+def warn(message: str) -> None:
+    warnings.warn(DataWarning(message), stacklevel=1)
+
+
+def kind_of(cause: BaseException | None) -> type[Error]:
+    """Libraries raise nearly anything for a corrupt file, so all but the machine's failures is damage."""
+    while cause is not None:
+        if isinstance(cause, UnavailableError):
+            return type(cause)
+        if isinstance(cause, OSError) and (cause.errno or 0) > 0 and cause.errno not in _FINAL_ANSWERS:
+            return TransientError if cause.errno in _WORTH_RETRYING else UnavailableError
+        if isinstance(cause, ImportError | MemoryError | PermissionError | TimeoutError | ConnectionError):
+            return UnavailableError
+        cause = cause.__cause__
+    return DamagedError
+
+
 def blame(what: str, cause: Exception) -> Error:
-    """Return `cause` as an `Error` that names `what`. Libraries raise nearly anything for a corrupt file."""
+    """Return `cause` as an `Error` of its kind that names `what`."""
     if isinstance(cause, Error):
         return cause
     reason = getattr(cause, "strerror", None) or str(cause) or type(cause).__name__
-    error = Error(f"{what}: {reason}")
+    error = kind_of(cause)(f"{what}: {reason}")
     error.__cause__ = cause
     return error

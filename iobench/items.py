@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from iobench.errors import Error, IndexingError
+from iobench.errors import IndexingError, UnavailableError
 from iobench.units import format_bytes
 
 Array: TypeAlias = NDArray[Any]
@@ -68,7 +68,7 @@ def allocate(shape: Shape, dtype: DType, what: str) -> Array:
             return np.ndarray(shape, dtype, np.empty(_SHIFT_BYTES + size_bytes, np.uint8), _SHIFT_BYTES)
     except MemoryError:
         pass
-    raise Error(
+    raise UnavailableError(
         f"{what}: {format_bytes(size_bytes)} is too large for one read "
         "(the limit is the machine's memory, and at most 256 GiB); read a region"
     )

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import Error, IndexingError
+from iobench.errors import Error, FileChangedError, IndexingError
 from iobench.items import Array, Box, DType, Shape, resolve, spell_out
-from iobench.ranges.files import FileChangedError
 from iobench.sources.source import Source
 
 

@@ -11,7 +11,7 @@ from iobench.errors import Error, IndexingError, UsageError
 from iobench.formats import registry
 from iobench.items import Array, Info, Region, resolve
 from iobench.lazy import LazyArray
-from iobench.ranges.files import FileChangedError
+from iobench.retries import retried
 from iobench.sources.converted import find_sidecar
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
 from iobench.sources.source import Source
@@ -62,10 +62,7 @@ class Reader:
             raise UsageError(
                 "read_batch takes (item, region) pairs; a region of None is the whole item"
             ) from None
-        try:
-            return self._read(items, regions)
-        except FileChangedError:  # its header is read afresh
-            return self._read(items, regions)
+        return retried(self._read, items, regions)
 
     def _read(self, items: Sequence[Any], regions: Sequence[Any]) -> Sequence[Array]:
         source = self._source

@@ -1,9 +1,12 @@
 import json
+import multiprocessing
 import os
+import signal
 from pathlib import Path
 
 import av
 import numpy as np
+import psutil
 import pytest
 import soundfile
 from hypothesis import HealthCheck, settings
@@ -36,6 +39,33 @@ def expected_entries(corpus):
                 samples = np.concatenate([frame.to_ndarray() for frame in container.decode(audio=0)], axis=1)
             entry.update(shape=list(samples.shape), rms=np.sqrt(np.mean(samples.astype(float) ** 2)))
     return entries
+
+
+@pytest.fixture
+def capped():
+    """Run a function in a child, and fail if it raises, crashes, or passes a cap on time or memory."""
+    resource = pytest.importorskip("resource")
+
+    def work(function, seconds, memory_bytes):
+        before = psutil.Process().memory_info()
+        # The hard limit protects the machine. It lies higher, as a MemoryError would pass for a refusal.
+        resource.setrlimit(resource.RLIMIT_AS, (before.vms + 16 * memory_bytes, resource.RLIM_INFINITY))
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(seconds)
+        function()
+        growth_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before.rss
+        assert growth_bytes < memory_bytes, f"it grew by {growth_bytes:,} bytes"
+
+    def capped(function, seconds=120, memory_bytes=2**28):
+        child = multiprocessing.get_context("fork").Process(
+            target=work, args=(function, seconds, memory_bytes)
+        )
+        child.start()
+        child.join()
+        assert child.exitcode != -signal.SIGALRM, f"it had not ended after {seconds} s"
+        assert child.exitcode == 0, "it failed; see its stderr"
+
+    return capped
 
 
 @pytest.fixture

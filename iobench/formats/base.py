@@ -4,15 +4,17 @@ import functools
 import importlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 from typing import Any
 
 from iobench.items import Array, Box, DType, Info, Shape
 from iobench.ranges.files import File
 
 Finish = Callable[[Array], None]
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+"""How netCDF and xarray say that stored values stand for others (the CF conventions)."""
 
 
 class StoredArray(ABC):
@@ -31,6 +33,10 @@ class StoredArray(ABC):
     """For integer audio, the width of a sample."""
     other_metadata: tuple[str, ...] = ()
     """What the file says of the array besides `attrs`, by name. A conversion warns that it drops this."""
+    caveats: tuple[str, ...] = ()
+    """What may make its values other than the user expects. Each text is a warning, once for a source."""
+    packing: Mapping[str, Any] = MappingProxyType({})
+    """Those of its attributes that are in `PACKING_ATTRIBUTES`."""
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:
@@ -43,6 +49,9 @@ class StoredArray(ABC):
     def gather(self, starts: Array, length: int) -> Array | None:
         """Return many runs along axis 0, stacked, or `None` if that is no faster than reading each."""
         return None
+
+    def check(self) -> None:  # noqa: B027
+        """Test a checksum of the whole array, as a whole read does, for those who read it in parts."""
 
     def attrs(self) -> dict[str, Any]:
         return {}
@@ -123,6 +132,10 @@ class Format(ABC):
     def claims_folder(self, names: Collection[str]) -> bool:
         """Say whether a folder with these entries is one store of this format."""
         return False
+
+    def linked_files(self, path: str) -> Collection[str]:
+        """Return the other files that hold this one's data, whether they exist or not."""
+        return ()
 
     def libraries(self) -> tuple[Library, ...]:
         """Return the baselines for `iobench run`, the usual one first."""

@@ -4,7 +4,7 @@ import mmap
 import os
 from collections.abc import Sequence
 
-from iobench.errors import Error
+from iobench.errors import FileChangedError
 from iobench.items import Array
 from iobench.ranges.pools import DESCRIPTORS, Slot
 from iobench.system.descriptors import (
@@ -18,10 +18,6 @@ from iobench.system.descriptors import (
 
 _PROBES = 6
 _GOLDEN_RATIO = 0.618034
-
-
-class FileChangedError(Error):
-    """What was learnt from a file's header no longer holds."""
 
 
 class Handle:

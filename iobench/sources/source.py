@@ -11,11 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import Error, IndexingError, MissingKeyError, UsageError, blame
+from iobench.errors import (
+    Error,
+    IndexingError,
+    MissingKeyError,
+    TransientError,
+    UsageError,
+    blame,
+    kind_of,
+    warn,
+)
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import StoredArray
 from iobench.items import Array, Box, allocate, box_shape, whole
-from iobench.ranges.files import FileChangedError
 from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.ranges.threads import spread, thread_count
 from iobench.sources.catalog import Catalog, RowCatalog, Skipped
@@ -47,6 +55,7 @@ class Source:
         self.count = len(self.catalog.keys)
         self._described: dict[int, StoredArray] = {}
         self._ids: HashIndex | None = None
+        self._caveats_given: set[str] = set()
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions) -> "Source":
@@ -150,6 +159,9 @@ class Source:
                     opened[position] = finish_opening()
         except Exception as error:
             raise self.failure(position, error) from error
+        for position, array in opened.items():
+            if array.caveats:
+                self._give_caveats(position, array)
         if self.sample_rate or self.mono:
             opened = {
                 position: adapt(array, self.sample_rate, self.mono) for position, array in opened.items()
@@ -159,8 +171,14 @@ class Source:
         described.update(opened)
         return [array or opened[position] for position, array in zip(positions, arrays)]
 
+    def _give_caveats(self, position: int, array: StoredArray) -> None:
+        for caveat in array.caveats:
+            if caveat not in self._caveats_given:
+                warn(f"{self.catalog.where(position)}: {caveat}")
+                self._caveats_given.add(caveat)
+
     def failure(self, position: int, cause: Exception) -> Error:
-        if isinstance(cause, FileChangedError):
+        if issubclass(kind_of(cause), TransientError):
             self.close()
             LIBRARY_HANDLES.empty()  # HDF5 would share an old handle's metadata with the new one
         return blame(self.catalog.where(position), cause)

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from iobench.crops import Crop, CropLike, Lengths, place
-from iobench.errors import Error, IndexingError, UsageError
+from iobench.errors import Error, IndexingError, UnavailableError, UsageError
 from iobench.formats.base import StoredArray
 from iobench.items import Array, Box, allocate, box_shape
-from iobench.ranges.files import FileChangedError
 from iobench.reader import Reader, source_of
+from iobench.retries import retried
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.sources.source import Source
 from iobench.training.collation import as_batch, collate, new_batch
@@ -143,14 +143,10 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if len(indices) == 0:
             return []
         # Each attempt draws afresh: a failed one has used up the numbers of seeded samples.
-        draws = self._draw(indices)
         try:
-            try:
-                samples = self._load(draws, stacks and self._transform is None)
-            except FileChangedError:  # its header is read afresh
-                samples = self._load(self._draw(indices), False)
-        except Error:
-            if self._on_error == "raise":
+            samples = retried(lambda: self._load(self._draw(indices), stacks and self._transform is None))
+        except Error as error:
+            if self._on_error == "raise" or isinstance(error, UnavailableError | IndexingError):
                 raise
             samples = [self._load_or_substitute(*draw) for draw in zip(*self._draw(indices))]
         return samples if self._transform is None else list(map(self._transform, samples))
@@ -178,7 +174,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         """A batch keeps its size, so another sample takes the place of a broken one."""
         for _ in range(_MAX_SUBSTITUTES):
             try:
-                return self._load(Draws([row], [fractions], [generator]), False)[0]
+                return retried(self._load, Draws([row], [fractions], [generator]), False)[0]
+            except UnavailableError:
+                raise
             except Error as error:
                 logging.getLogger("iobench").warning("skipped %s", error)
                 last_error, row = error, int(generator.integers(len(self._table.keys)))

@@ -23,8 +23,9 @@ def test_every_expected_entry_comes_out_right(corpus, expected_entries, folder, 
     for path, group in itertools.groupby(expected, lambda entry: entry["path"]):
         group = list(group)
         reader = iobench.open(corpus / path, **group[0].get("raw", {}))
-        assert len(reader) == len(group), path
-        for entry in group:
+        agreed = [entry for entry in group if "disputed" not in entry]
+        assert len(agreed) <= len(reader) <= len(group), path
+        for entry in agreed:
             item, name = entry["key"] or 0, (path, entry["key"])
             values = reader.read(item)
             assert (list(values.shape), values.dtype.name) == (entry["shape"], entry["dtype"]), name
