@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CONSTRAINTS ?= -c constraints.txt
 
-.PHONY: demo test lint bench test-newest
+.PHONY: demo test test-trainers lint bench test-newest
 
 demo: $(VENV)/.installed
 	$(BIN)/iobench demo
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# `watch` inside the real Lightning, Accelerate and Hugging Face Trainer, on two CPU ranks.
+test-trainers: $(VENV)/.installed
+	$(BIN)/pip install -q $(CONSTRAINTS) --group trainers
+	$(BIN)/pytest -q tests/trainers
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
