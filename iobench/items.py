@@ -23,6 +23,7 @@ Region: TypeAlias = Selector | tuple[Selector, ...]
 """A numpy basic index. A bare `None` is the whole item."""
 
 FLOAT32 = np.dtype(np.float32)
+MAX_AXES = 32  # as in HDF5. numpy has room for more, which batches need
 MAX_ITEM_BYTES = 2**48
 MAX_READ_BYTES = 2**38
 _OWN_PAGES_BYTES, _SHIFT_BYTES = 2**24, 1008
@@ -52,7 +53,11 @@ def _native(dtype: DType) -> DType:
 def array_info(shape: Sequence[int], dtype: DType) -> Info:
     """Check what a header claims. Raises `ValueError`, for the caller to name the file."""
     info = Info(tuple(map(int, shape)), _native(dtype))
-    if min(info.shape, default=0) < 0 or max((info.size_bytes, *info.shape)) > MAX_ITEM_BYTES:
+    if len(info.shape) > MAX_AXES:
+        raise ValueError(f"claims {len(info.shape)} axes; the limit is {MAX_AXES}")
+    # numpy refuses even an empty array if its other axes are too long.
+    size_bytes = info.size_bytes or math.prod(filter(None, info.shape))
+    if min(info.shape, default=0) < 0 or size_bytes > MAX_ITEM_BYTES:
         raise ValueError(f"claims the shape {info.shape}; the limit for one item is 256 TiB")
     return info
 

@@ -19,6 +19,11 @@ BLOSC_LEVELS = {"lz4": 5, "zstd": 3}
 _BLOSC_SIZES = struct.Struct("<4xI4xI")
 
 
+def most_stored_bytes(size_bytes: int) -> int:
+    """No codec makes more than this of so many bytes."""
+    return 2 * size_bytes + 4096
+
+
 def check_crc32c(data: bytes) -> bytes:
     import google_crc32c
 

@@ -1,6 +1,7 @@
 """Blosc2 arrays and NIfTI images, read by their own libraries (the `medical` extra)."""
 
 import os
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,10 @@ class NiftiFormat(Format):
     def claims(self, path: str) -> bool:
         stem, suffix = os.path.splitext(path)
         return suffix.lower() != ".hdr" or any(os.path.exists(stem + pair) for pair in (".img", ".IMG"))
+
+    def linked_files(self, path: str) -> Collection[str]:
+        stem, suffix = os.path.splitext(path)
+        return [stem + (".IMG" if suffix == ".HDR" else ".img")] if suffix.lower() == ".hdr" else []
 
     def open(self, path: str) -> StoredArray:
         image = _load_nifti(path)

@@ -70,5 +70,10 @@ def test_unreadable_entries_name_their_cause_or_read_correctly(corpus):
 
 def test_arrays_that_are_not_numbers_are_refused_by_name(corpus):
     for entry in entries(corpus, "non_numeric.json"):
+        if entry["path"].endswith("complex.mat"):
+            values = iobench.open(corpus / entry["path"]).read(entry["key"])
+            for name, field in entry["fields"].items():
+                assert hashlib.sha256(getattr(values, name).tobytes()).hexdigest() == field["sha256"]
+            continue
         with pytest.raises(iobench.Error, match=r"not numbers|plain number|null dataspace"):
             iobench.open(corpus / entry["path"]).read(entry["key"] or 0)

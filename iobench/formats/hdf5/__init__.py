@@ -1,12 +1,16 @@
 """HDF5, which is also what netCDF-4 and MATLAB 7.3 files are."""
 
 import functools
+import os
+from collections.abc import Collection
 from typing import Any
 
 from iobench.formats.base import Container, Format, Library
-from iobench.formats.hdf5.files import Hdf5File, open_with_h5py
+from iobench.formats.hdf5.files import Hdf5File, despite_damage, open_with_h5py
+from iobench.ranges.files import File
 
 _SHARED_SUFFIXES = (".hdf", ".mat", ".nc")
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 class Hdf5Format(Format):
@@ -16,12 +20,30 @@ class Hdf5Format(Format):
     holds_many = True
 
     def claims(self, path: str) -> bool:
-        import h5py
-
-        return not path.lower().endswith(_SHARED_SUFFIXES) or bool(h5py.is_hdf5(path))
+        if not path.lower().endswith(_SHARED_SUFFIXES):
+            return True
+        try:
+            file = File(path)
+            starts = [
+                0,
+                *(2**power for power in range(9, file.size_bytes.bit_length())),
+            ]  # after a user block
+            return any(file.head(len(_SIGNATURE), start) == _SIGNATURE for start in starts)
+        except OSError:
+            return True  # reading it says what is wrong
 
     def open(self, path: str) -> Container:
         return Hdf5File(path)
+
+    def linked_files(self, path: str) -> Collection[str]:
+        found, waiting = {os.path.realpath(path): path}, [path]
+        while waiting:
+            with despite_damage():  # which includes a file that is missing, or holds raw values
+                for file in Hdf5File(waiting.pop()).named_files():
+                    if (real := os.path.realpath(file)) not in found:
+                        found[real] = file
+                        waiting.append(file)
+        return sorted(list(found.values())[1:])
 
     def libraries(self) -> tuple[Library, ...]:
         kept_file = functools.lru_cache(maxsize=64)(open_with_h5py)

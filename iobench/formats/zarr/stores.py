@@ -13,6 +13,7 @@ import numpy as np
 from iobench.formats.archives import SharedZipFile
 from iobench.formats.base import Container, Listing, StoredArray
 from iobench.formats.chunked import check_chunks
+from iobench.formats.packing import packing_in
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import PlannedZarrArray
 from iobench.items import Array, Box, array_info
@@ -162,6 +163,14 @@ class ZarrStore(Container):
         with os.scandir(os.path.join(self._path, name)) as entries:
             return next((entry.is_dir() for entry in entries if entry.name[0].isdigit()), False)
 
+    def _packing(self, name: str, metadata: dict[str, Any]) -> dict[str, Any]:
+        if metadata.get("zarr_format") != 2:
+            return packing_in(metadata.get("attributes") or {})
+        attrs = self._json(name, ".zattrs") or {}
+        if "_ARRAY_DIMENSIONS" in attrs:  # xarray keeps `_FillValue` as the array's own fill value
+            attrs = {"_FillValue": metadata.get("fill_value"), **attrs}
+        return packing_in(attrs)
+
     def open(self, name: str) -> StoredArray:
         metadata = self._array_metadata(name)
         if metadata is None:
@@ -182,6 +191,7 @@ class ZarrStore(Container):
             raise ValueError("is stored as a pickle, and pickled data is never loaded")
         else:
             array = _LibraryArray(self._library_store, self.inner_path(name), document)
+        array.packing = self._packing(name, metadata)
         array.other_metadata = tuple(
             key for key in ("dimension_names", "fill_value") if metadata.get(key) not in _UNSET
         )

@@ -1,0 +1,32 @@
+"""The CF packing attributes of an array as plain numbers, however its writer spelled them."""
+
+import base64
+import contextlib
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from iobench.formats.base import PACKING_ATTRIBUTES
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, list):
+        return _plain(value[0]) if len(value) == 1 else [_plain(part) for part in value]
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            return float(value)
+        with contextlib.suppress(ValueError, struct.error):  # xarray's spelling of a float in zarr v3
+            return struct.unpack("<d", base64.b64decode(value, validate=True))[0]
+    return value
+
+
+def packing_in(attrs: Mapping[str, Any]) -> dict[str, Any]:
+    """Several values give a list. Text that is no number, as in `_Unsigned`, stays text."""
+    found = {name: attrs[name] for name in PACKING_ATTRIBUTES if name in attrs}
+    return {name: _plain(value) for name, value in found.items() if value is not None}
