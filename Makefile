@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CONSTRAINTS ?= -c constraints.txt
 
-.PHONY: demo test test-trainers lint bench test-newest
+.PHONY: demo test test-trainers lint bench test-newest test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/iobench demo
@@ -31,6 +31,13 @@ bench: $(VENV)/.installed
 NEWEST ?= python3.13
 test-newest:
 	$(MAKE) test PYTHON=$(NEWEST) VENV=.venv-newest CONSTRAINTS=
+
+# The tests with the lowest version that pyproject.toml allows of each library. Its torch is a download of 2.5 GB.
+test-lowest:
+	mkdir -p .venv-lowest
+	sed -n '/^\[dependency-groups\]/q;p' pyproject.toml | grep -oE '"[a-z0-9-]+>=[0-9.]+' | sed 's/"//;s/>=/==/' \
+		| grep -v hatchling > .venv-lowest/constraints.txt
+	$(MAKE) test VENV=.venv-lowest CONSTRAINTS="-c .venv-lowest/constraints.txt"
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

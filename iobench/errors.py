@@ -47,7 +47,11 @@ class DataWarning(Error, UserWarning):
     """A file or list says something about its values that iobench does not apply, or cannot vouch for."""
 
 
-class TruncatedWarning(DataWarning):
+class DamageWarning(DataWarning):
+    """A file is not as its own header or checksum says, yet has values to give."""
+
+
+class TruncatedWarning(DamageWarning):
     """A wav or Ogg file ends early, and reads as the frames that it holds.
 
     `warnings.simplefilter("error", iobench.TruncatedWarning)` turns it into an `iobench.Error`.

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from iobench.conversion.survey import caveats_in
 from iobench.conversion.workers import Workers
-from iobench.errors import Error, TruncatedWarning
+from iobench.errors import DamageWarning, DataWarning, Error
 from iobench.formats.base import StoredArray
 from iobench.harness.inspection import Overview
 from iobench.items import Info, Shape, whole
 from iobench.ranges.grid import tiles
+from iobench.retries import retried
 from iobench.sources.source import Source
 
 _MOST_ITEMS, _MOST_S = 2000, 2.0
@@ -37,10 +39,11 @@ class Summary:
     layouts: Counter[tuple[Shape | None, str | None]]
     """Chunks and codec, for a few of the arrays."""
     errors: list[str]
+    caveats: list[str]
 
 
 def summarise(source: Source) -> Summary:
-    with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
         overview = Overview.of(source, _MOST_ITEMS, _MOST_S)
         glance, arrays = overview.glance, source.whole_arrays()
         positions = glance.survey.positions[:_MOST_LAYOUTS].tolist()
@@ -55,6 +58,7 @@ def summarise(source: Source) -> Summary:
             typical=overview.typical()[0],
             layouts=Counter((array.chunks, array.codec) for array in arrays.describe(positions)),
             errors=glance.errors,
+            caveats=caveats_in(glance.parts),
         )
 
 
@@ -74,14 +78,17 @@ def _tile(array: StoredArray) -> Shape:
 def _read_through(source: Source, share: int, shares: int) -> dict[int, str]:
     """Read every `shares`-th tile of each item, and return the errors by position."""
     broken = {}
-    with warnings.catch_warnings(action="error", category=TruncatedWarning):
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        warnings.simplefilter("error", DamageWarning)
         for position in range(source.count):
             try:
                 array = source.array(position)
                 boxes = tiles(whole(array.info.shape), _tile(array)) if array.info.size_bytes else iter(())
                 for number, box in enumerate(boxes):
                     if number % shares == share:
-                        source.read_exact(position, box)
+                        retried(source.read_exact, position, box)
+                        if not number and box != whole(array.info.shape):
+                            source.check(position)
             except Error as error:
                 broken[position] = str(error)
     source.close()

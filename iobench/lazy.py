@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import Error, FileChangedError, IndexingError
+from iobench.errors import Error, IndexingError, TransientError
 from iobench.items import Array, Box, DType, Shape, resolve, spell_out
+from iobench.retries import retried
 from iobench.sources.source import Source
 
 
@@ -50,17 +51,17 @@ class LazyArray:
         parts = index if isinstance(index, tuple) else (index,)
         try:
             return self._index(parts)
-        except FileChangedError:
-            self._reopen()
-        return self._index(parts)
+        except TransientError:
+            return retried(self._index_afresh, parts)
 
-    def _reopen(self) -> None:
+    def _index_afresh(self, parts: tuple[Any, ...]) -> Any:
         array = self._source.array(0)
         self._source.catalog.close()
         if array.info != self._array.info:
             self._source.close()
             raise Error(f"{self._source.catalog.where(0)}: has changed its shape or dtype; open it again")
         self._array = array
+        return self._index(parts)
 
     def _index(self, parts: tuple[Any, ...]) -> Any:
         try:

@@ -11,6 +11,7 @@ from iobench.errors import Error, IndexingError, UsageError
 from iobench.formats import registry
 from iobench.items import Array, Info, Region, resolve
 from iobench.lazy import LazyArray
+from iobench.ranges.pools import LISTED_ITEMS, Slot
 from iobench.retries import retried
 from iobench.sources.converted import find_sidecar
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
@@ -39,15 +40,11 @@ class Reader:
         return self._source.catalog.labels
 
     def info(self, item: Item) -> Info:
-        return self._source.array(self._source.position(item)).info
+        return retried(self._source.array, self._source.position(item)).info
 
     def attrs(self, item: Item) -> dict[str, Any]:
         """Return an array's attributes, or a NIfTI image's `affine`."""
-        position = self._source.position(item)
-        try:
-            return self._source.catalog.attrs(position)
-        except Exception as error:
-            raise self._source.failure(position, error) from error
+        return retried(self._source.attrs, self._source.position(item))
 
     def read(self, item: Item, region: Region = None) -> Array:
         """Return an item or a region of it, as a new native-endian, C-ordered array."""
@@ -173,9 +170,22 @@ def _stamp(path: str) -> tuple[int, ...]:
     return ()
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=8192)
+def _slot(path: str, stamp: tuple[int, ...], options: SourceOptions | None) -> Slot[Source]:
+    slot = Slot[Source]()
+    slot.value = None
+    return slot
+
+
 def _opened(path: str, stamp: tuple[int, ...], options: SourceOptions | None) -> Source:
-    return Source.open(path, options or SourceOptions())
+    """Keep a container's listing, which costs far more than a view of one of its arrays."""
+    slot = _slot(path, stamp, options)
+    source = slot.value
+    if source is None:
+        source = Source.open(path, options or SourceOptions())
+        LISTED_ITEMS.admit(slot, source.whole_arrays().count)
+        slot.value = source
+    return source
 
 
 @functools.lru_cache(maxsize=8192)

@@ -14,14 +14,14 @@ from iobench.harness import preparation
 from iobench.harness.candidates import add_conversions
 from iobench.harness.referee import Referee
 from iobench.harness.rounds import Rounds
-from iobench.harness.scratch import choose_scratch, scratch_folder
+from iobench.harness.scratch import choose_scratch
 from iobench.harness.workload import Flags
 from iobench.reader import Reader, source_of
 from iobench.report.display import Report
 from iobench.results import Sampler
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.stages import Stages
-from iobench.system.signals import exiting_on_sigterm
+from iobench.system.signals import exiting_on_signals, scratch_folder
 from iobench.units import parse_bytes, parse_seconds
 
 _CONVERTING_SHARE = 0.3
@@ -67,7 +67,7 @@ def run(
             progress(activity, time.perf_counter() - started_s, budget_s)
 
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(exiting_on_sigterm())
+        cleanup.enter_context(exiting_on_signals())
         cleanup.enter_context(warnings.catch_warnings(action="ignore", category=TruncatedWarning))
         report("looking at the dataset")
         source = source_of(path, options)
@@ -77,7 +77,7 @@ def run(
             lineup.add_readers(steady=steady)
             asked = None if scratch is None else os.fspath(scratch)
             if place := choose_scratch(source.path, preparation.data_file(lineup), asked):
-                folder = cleanup.enter_context(scratch_folder(place))
+                folder = cleanup.enter_context(scratch_folder("iobench-scratch-", place))
                 add_conversions(lineup, place, folder, started_s + _CONVERTING_SHARE * budget_s, report)
         except OSError as error:
             raise blame(error.filename or source.path, error) from error

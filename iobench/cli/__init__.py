@@ -49,10 +49,10 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
 
 
 def _run() -> int | str | None:
-    from iobench.system.signals import exiting_on_sigterm
+    from iobench.system.signals import exiting_on_signals
 
     try:
-        with exiting_on_sigterm():
+        with exiting_on_signals():
             app(prog_name="iobench")
     except SystemExit as leaving:
         sys.stdout.flush()  # a failure here can still be reported; at exit it would be a traceback

@@ -47,6 +47,7 @@ def command(
     shape: flags.Shape = None,
     offset: flags.Offset = None,
     order: flags.Order = None,
+    unpack: flags.Unpack = False,
 ) -> None:
     """Convert a dataset, and read the result back. After an interruption, the same command resumes."""
     arguments = dict(locals())

@@ -28,11 +28,12 @@ def command(
     outputs = Outputs.take(dict(locals()))
     from iobench.study import run
     from iobench.synthetic import synthesize
+    from iobench.system.signals import scratch_folder
     from iobench.units import parse_seconds
 
     budget_s = parse_seconds(budget)
     with (
-        tempfile.TemporaryDirectory(prefix="iobench-demo-", dir=_place_on_disk()) as folder,
+        scratch_folder("iobench-demo-", _place_on_disk()) as folder,
         progress_bar() as progress,
     ):
         clips = os.path.join(folder, "speech")

@@ -17,6 +17,9 @@ Dtype = Annotated[str | None, text("The dtype of a headerless memmap.", "DTYPE")
 Shape = Annotated[str | None, text("Its shape, such as -1,80. Default: flat.", "SIZES")]
 Offset = Annotated[int | None, text("Its header's length in bytes.", "N")]
 Order = Annotated[str | None, text("Its order. Default: C.", "C|F")]
+Unpack = Annotated[
+    bool, typer.Option("--unpack", help="Apply netCDF's scale_factor, add_offset and fill values.")
+]
 Crop = Annotated[
     str | None, text("What one sample reads: 2s, or 96,128,128 (':' takes an axis whole).", "CROP")
 ]

@@ -56,6 +56,7 @@ def _facts(summary: "Summary") -> Iterator[tuple[str, str]]:
     }
     seen = summary.layouts.total()
     yield "Chunks", _shares(layouts) + f" (in {seen} of the arrays)" * (seen < len(infos))
+    yield from (("Note", caveat) for caveat in summary.caveats)
 
 
 def command(
@@ -70,6 +71,7 @@ def command(
     shape: flags.Shape = None,
     offset: flags.Offset = None,
     order: flags.Order = None,
+    unpack: flags.Unpack = False,
 ) -> None:
     """Summarise a dataset, or find its broken files."""
     options: Any = {name: value for name, value in locals().items() if name not in ("path", "check", "jobs")}

@@ -48,6 +48,7 @@ def command(
     shape: flags.Shape = None,
     offset: flags.Offset = None,
     order: flags.Order = None,
+    unpack: flags.Unpack = False,
 ) -> None:
     """Measure how a dataset loads, and get the cheapest fix."""
     arguments = dict(locals())

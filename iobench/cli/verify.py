@@ -18,6 +18,7 @@ def command(
     shape: flags.Shape = None,
     offset: flags.Offset = None,
     order: flags.Order = None,
+    unpack: flags.Unpack = False,
 ) -> None:
     """Check a conversion against its source, or its checksums."""
     arguments = dict(locals())

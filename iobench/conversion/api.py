@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import tempfile
 from concurrent.futures import Executor
 from typing import Any, Unpack
 
@@ -21,6 +20,7 @@ from iobench.conversion.job import Job
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
 from iobench.conversion.settings import Changes, Settings, dtype_name, target_name
+from iobench.conversion.survey import caveats_in
 from iobench.conversion.trial import Glance, convert_sample, first_values
 from iobench.conversion.workers import Workers
 from iobench.crops import Crop, CropLike
@@ -29,6 +29,7 @@ from iobench.reader import Reader, source_of
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
 from iobench.sources.source import Source
+from iobench.system.signals import scratch_folder
 
 _DRY_RUN_BYTES = 128 * 2**20
 _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S = 2000, 3.0
@@ -82,14 +83,14 @@ def convert(
 
 def _estimate(source: Source, destination: str, settings: Settings, jobs: int, skip_bad: bool) -> Conversion:
     """Convert a sample on the destination's file system, and remove it again."""
-    check_place(source.path, destination)
+    check_place(source, destination)
     if not is_free(destination):
         raise Error(f"{destination}: already exists")
     glance = Glance.of(source, settings, _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
     sample, sample_bytes = glance.sample(_DRY_RUN_BYTES, settings.crop)
     parent = nearest_folder(destination)
     try:
-        with tempfile.TemporaryDirectory(prefix=".iobench-", dir=parent) as folder:
+        with scratch_folder(".iobench-", parent) as folder:
             trial = convert_sample(
                 glance, sample, sample_bytes, settings, folder, destination, jobs, skip_bad
             )
@@ -99,6 +100,7 @@ def _estimate(source: Source, destination: str, settings: Settings, jobs: int, s
     arrays = source.whole_arrays()
     plan = glance.plan(settings, destination, len(glance.survey))
     notes = losses_foreseen(arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings.target)))
+    notes += caveats_in(glance.parts)
     notes += [f"Cannot be read: {error}" for error in [*glance.errors, *trial.sample.skipped.values()][:3]]
     if source.options.dtype:
         notes.append(first_values(source))

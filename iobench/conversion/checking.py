@@ -11,10 +11,11 @@ from iobench.conversion.workers import Workers
 from iobench.conversion.writing import file_checksum
 from iobench.errors import blame
 from iobench.formats.base import StoredArray
+from iobench.formats.checksums import checksum
 from iobench.formats.writers import TARGETS
 from iobench.items import Array, Box, box_shape, shift
 from iobench.sources.converted import ConvertedCatalog, Store
-from iobench.sources.manifest import GROUP, OWN_ARRAY, checksum
+from iobench.sources.manifest import GROUP, OWN_ARRAY
 from iobench.system.cache import start_loading
 
 _SPAN_ELEMENTS = 2**22

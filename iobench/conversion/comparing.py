@@ -16,7 +16,7 @@ from iobench.conversion.settings import Changes
 from iobench.conversion.survey import attrs_as_json
 from iobench.conversion.workers import Workers
 from iobench.conversion.writing import file_checksum
-from iobench.errors import Error, TruncatedWarning
+from iobench.errors import DamagedError, DataWarning, Error
 from iobench.formats.writers import TARGETS
 from iobench.items import Array, whole
 from iobench.ranges.grid import tiles
@@ -91,7 +91,7 @@ def compare_items(
     """A task: compare the items at equal positions, or a share of their slabs."""
     problems = {}
     readers = ExactReader(source, changes), ExactReader(result, Changes())
-    with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
         for position, key in enumerate(source.catalog.keys):
             try:
                 for difference in _compare_item(*readers, position, changes.cast is not None, share):
@@ -113,12 +113,13 @@ def compare_items(
 def _can_be_read(item: Source) -> bool:
     reader = ExactReader(item, Changes())
     try:
-        with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
             shape, dtype, _ = reader.info(0)
             attrs_as_json(item, 0, [])
+            item.check(0)
             for slab in tiles(whole(shape), grow((1,) * len(shape), shape, dtype.itemsize, _SLAB_BYTES)):
                 reader.read([0], [slab])
-    except Error:
+    except DamagedError:
         return False
     finally:
         item.close()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import PurePath
 
 from iobench.conversion.settings import target_name
@@ -10,7 +11,9 @@ from iobench.formats import registry
 from iobench.formats.writers import TARGETS
 from iobench.formats.writers.base import Target
 from iobench.sources import lists
+from iobench.sources.files import FileCatalog
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
+from iobench.sources.source import Source
 from iobench.system.cache import files_below
 from iobench.system.limits import free_inodes
 from iobench.units import format_bytes
@@ -43,11 +46,24 @@ def check_name(destination: str, target: Target) -> None:
         raise UsageError(f"{destination}: is named like a {suffix} file, but the target is {target.name}")
 
 
-def check_place(source: str, destination: str) -> None:
-    first, second = PurePath(os.path.realpath(source)), PurePath(os.path.realpath(destination))
-    if first.is_relative_to(second) or second.is_relative_to(first):
+def _linked_folders(source: Source) -> Iterator[str]:
+    """Yield the links through which a folder reaches its items."""
+    catalog, seen = source.whole_arrays().catalog, {""}
+    for folder in catalog.files if isinstance(catalog, FileCatalog) and catalog.root == source.path else ():
+        while (folder := folder.rpartition("/")[0]) not in seen:
+            seen.add(folder)
+            if os.path.islink(path := os.path.join(source.path, folder)):
+                yield path
+
+
+def check_place(source: Source, destination: str) -> None:
+    real = PurePath(os.path.realpath(destination))
+    parts = [PurePath(os.path.realpath(path)) for path in (source.path, *_linked_folders(source))]
+    if PurePath(destination).is_relative_to(source.path) or any(
+        real.is_relative_to(part) or part.is_relative_to(real) for part in parts
+    ):
         raise Error(
-            f"{destination}: overlaps the source {source}, which is never written; choose another place"
+            f"{destination}: overlaps the source {source.path}, which is never written; choose another place"
         )
     if os.path.ismount(destination):
         raise Error(f"{destination}: is a mount point, which cannot be replaced; name a new folder inside it")

@@ -13,18 +13,20 @@ import numpy as np
 
 from iobench.conversion import planning
 from iobench.conversion.checking import check_container, check_result, merged
-from iobench.conversion.comparing import compare_sidecars
+from iobench.conversion.comparing import compare, compare_sidecars
 from iobench.conversion.destination import check_place, check_room, is_free, measure
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
-from iobench.conversion.plan import Plan
+from iobench.conversion.plan import Block, Plan
 from iobench.conversion.settings import Settings
 from iobench.conversion.staging import Staging
-from iobench.conversion.survey import Survey, survey_items
+from iobench.conversion.stamps import Stamp, changes_in_listing
+from iobench.conversion.survey import Survey, caveats_in, survey_items
 from iobench.conversion.workers import Workers
-from iobench.conversion.writing import WriteTask, write_blocks
-from iobench.errors import Error, blame
+from iobench.conversion.writing import WriteTask, source_checksums, write_blocks
+from iobench.errors import DamagedError, Error, UnavailableError, blame, warn
+from iobench.retries import retried
 from iobench.sources.converted import ConvertedCatalog, is_listed
 from iobench.sources.options import SourceOptions
 from iobench.sources.source import Source
@@ -38,6 +40,13 @@ def _without_paths(source: Source, position: int, error: str) -> tuple[str, str]
     key, path = source.catalog.keys[position], source.catalog.origin(position).path
     reason = error.removeprefix(f"{source.catalog.where(position)}: ").removeprefix(f"{path}: ")
     return key, f"{key}: {reason.replace(path, os.path.basename(path))}"
+
+
+def _could_be_mapped(source: Source, plan: Plan) -> bool:
+    """Programs map uncompressed arrays, and not audio."""
+    facts = plan.survey.facts
+    positions = plan.survey.positions[facts["seekable"] & (facts["sample_rate"] == 0)]
+    return any(source.array(position).codec is None for position in positions.tolist())
 
 
 @dataclass
@@ -56,23 +65,17 @@ class Job:
         self._staging = Staging(self.destination, self.settings.target.suffix)
         self._notes: list[str] = []
         request = {**dataclasses.asdict(self.settings), **dataclasses.asdict(self.source.options)}
+        if not request["unpack"]:
+            del request["unpack"]  # as in the results from before there was such an option
         self._request = json.loads(json.dumps({**request, "root": None}))  # data may move
 
     def run(self) -> Conversion:
         started_s = time.perf_counter()
-        check_place(self.source.path, self.destination)
+        check_place(self.source, self.destination)
         try:
-            self._stamp = planning.source_stamp(self._arrays)
             header = None if is_free(self.destination) else self._earlier_result()
-            with self._staging.locked():
-                try:
-                    if header is None and is_free(self.destination):
-                        header = self._convert()
-                    else:
-                        header = header or self._earlier_result()
-                        self._staging.clear()
-                finally:
-                    self.workers.abandon()  # while the lock is still held
+            if header is None or self._staging.folder.exists():
+                header = self._run_locked(header)
             size_bytes, files = measure(self.destination)
         except BadItemError as error:
             raise Error(f"{error}\nMend or remove it, or add --skip-bad to leave it out.") from error
@@ -94,49 +97,76 @@ class Job:
             header["clipped_values"],
         )
 
+    def _run_locked(self, header: dict[str, Any] | None) -> dict[str, Any]:
+        with self._staging.locked() as is_locked:
+            try:
+                if header is None and is_free(self.destination):
+                    if not is_locked:
+                        self._note("This file system cannot lock, so nothing keeps a second conversion out.")
+                    return self._convert()
+                header = header or self._earlier_result()
+                self._staging.clear()
+                return header
+            finally:
+                self._staging.end_lease()
+                self.workers.abandon()  # while the lock is still held
+
+    @property
+    def _is_trial(self) -> bool:
+        return self.full_bytes is not None
+
     def _note(self, *notes: str | None) -> None:
         for note in filter(None, notes):
             self._notes.append(note)
-            if self.full_bytes is None:  # a trial's notes are not about the user's result
+            if not self._is_trial:  # a trial's notes are not about the user's result
                 logging.getLogger("iobench").info("%s", note)
 
     def _earlier_result(self) -> dict[str, Any]:
-        """Running a finished conversion again only checks it."""
+        """Running a finished conversion again only checks it: by value, as names and times prove nothing."""
+
+        def refusal(what: str) -> Error:
+            return Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
+
         try:
-            result = Source.open(self.destination, SourceOptions()).catalog
+            stored = Source.open(self.destination, SourceOptions())
+        except UnavailableError:
+            raise
         except Error:
-            result = None
-        header = result.manifest.header if isinstance(result, ConvertedCatalog) else {}
-        if not isinstance(result, ConvertedCatalog) or (header["request"], header["source"]) != (
-            self._request,
-            self._stamp,
-        ):
-            what = "a conversion of another source, or with other options" if header else "something else"
-            raise Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
-        problems = merged(check_result(result, self.workers, self.progress)) | check_container(result)
-        result.close()
-        if problems := problems | compare_sidecars(self._arrays, result):
+            raise refusal("something else") from None
+        result = stored.catalog
+        if not isinstance(result, ConvertedCatalog):
+            raise refusal("something else")
+        header = result.manifest.header
+        if header["request"] != self._request:
+            raise refusal("a conversion with other options")
+        if problems := merged(check_result(result, self.workers, self.progress)) | check_container(result):
             raise VerificationError(self.destination, problems)
-        self._note("It was converted already, and still matches its checksums.")
+        if (left_out := header["skipped"]) and not self.skip_bad:
+            raise refusal(f"a conversion that left out {next(iter(left_out))} with --skip-bad")
+        problems = compare(self.source, stored, self.settings.changes, left_out, self.workers, self.progress)
+        stored.close()
+        for name, reason in (problems | compare_sidecars(self._arrays, result)).items():
+            raise refusal(f"a conversion of another source, or of this one as it was ({name} {reason})")
+        self._note("It was converted already, and still matches its checksums and the source.")
         return header
 
     def _convert(self) -> dict[str, Any]:
         source, staging, journal = self._arrays, self._staging, self._staging.journal
+        stamp = retried(Stamp.of, source)
         request = {**self._request, "iobench version": __version__}  # another one may plan other tasks
-        self._note(staging.begin(request, self._stamp, self.restart))
+        self._note(staging.begin(request, stamp.contents, self.restart))
+        earlier = journal.get("stamp")
+        is_vouched_for = earlier is not None and Stamp(**earlier).vouches_for(stamp)
+        if not is_vouched_for:
+            journal.forget_all("survey-")
         survey, parts = self._survey()
-        plan = planning.make_plan(
-            source, survey, self.settings, self.destination, by_rows=self.source.options.rows
-        )
-        plan.full_bytes = self.full_bytes
-        if journal.get("codec") is None:
-            journal.put("codec", planning.try_codecs(source, plan))
-        plan.codec, size_ratio = journal.get("codec")
-        sidecars = {} if plan.is_bare else planning.sidecar_files(source, self.settings.target)
-        self._note(*losses_foreseen(source, plan, parts, len(sidecars)))
-        used_bytes, used_files = measure(str(staging.folder))
-        needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
-        check_room(self.destination, needed_bytes - used_bytes, plan.file_count() - used_files)
+        if journal.get("headers") != survey.digest():  # the finished tasks belong to another plan
+            staging.discard_tasks()
+            journal.put("headers", survey.digest())
+        plan, sidecars = self._plan(survey, parts)
+        if not is_vouched_for:
+            self._forget_outdated(plan)
+            journal.put("stamp", dataclasses.asdict(stamp))
 
         written = Written.join(journal.get(f"write-{number}") for number in range(self._write(plan)))
         bad = {position: error for part in parts for position, error in part["bad"]}
@@ -146,7 +176,7 @@ class Job:
         header = {
             "iobench": __version__,
             "request": self._request,
-            "source": self._stamp,
+            "source": stamp.contents,
             "pattern": source.options.pattern,
             "listed": is_listed(source.path, source.catalog),
             "renamed": plan.renames or source.catalog.renamed,
@@ -160,10 +190,45 @@ class Job:
             plan, written, staging.site, header, source.catalog.labels.take(survey.positions), sidecars
         )
         self._read_back(result)
-        if planning.source_stamp(source) != self._stamp:
-            raise Error(f"{source.path}: changed during the conversion; run the command again")
+        if not self._is_trial:
+            self._confirm_source(plan, stamp, result)
         staging.publish()
         return header
+
+    def _plan(self, survey: Survey, parts: list[dict[str, Any]]) -> tuple[Plan, dict[str, str]]:
+        """Return the plan and the files to copy, having said what will be lost and checked the room."""
+        source, journal = self._arrays, self._staging.journal
+        plan = planning.make_plan(
+            source, survey, self.settings, self.destination, by_rows=self.source.options.rows
+        )
+        plan.full_bytes = self.full_bytes
+        for caveat in () if self._is_trial else caveats_in(parts):
+            self._notes.append(caveat)
+            warn(caveat)
+        if journal.get("codec") is None:
+            journal.put("codec", planning.try_codecs(source, plan))
+        plan.codec, size_ratio = journal.get("codec")
+        sidecars = {} if plan.is_bare else planning.sidecar_files(source, self.settings.target)
+        self._note(*losses_foreseen(source, plan, parts, len(sidecars)))
+        used_bytes, used_files = measure(str(self._staging.folder))
+        needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
+        check_room(self.destination, needed_bytes - used_bytes, plan.file_count() - used_files)
+        return plan, sidecars
+
+    def _confirm_source(self, plan: Plan, stamp: Stamp, result: ConvertedCatalog) -> None:
+        """The result has to hold the source as it is now."""
+        source, now = self._arrays, retried(Stamp.of, self._arrays)
+        has_changed = now.contents != stamp.contents or bool(compare_sidecars(source, result))
+        # With the same inodes, only a write through a mapping can have gone unnoticed.
+        is_suspect = now.identity != stamp.identity or (
+            not stamp.is_settled and _could_be_mapped(source, plan)
+        )
+        if has_changed or (is_suspect and self._forget_outdated(plan)):
+            self._staging.journal.forget("stamp")
+            raise Error(f"{source.path}: changed during the conversion; run the command again")
+        if note := changes_in_listing(source):
+            self._notes.append(note)
+            warn(note)
 
     def _survey(self) -> tuple[Survey, list[dict[str, Any]]]:
         source, journal = self._arrays, self._staging.journal
@@ -171,8 +236,9 @@ class Job:
         firsts = range(0, source.count, step)
         missing = [first for first in firsts if journal.get(f"survey-{first}") is None]
         positions, changes = range(source.count), self.settings.changes
+        skips = (DamagedError,) if self.skip_bad else ()
         tasks = (
-            (first, (source.take(positions[first : first + step]), first, changes, self.skip_bad))
+            (first, (source.take(positions[first : first + step]), first, changes, skips))
             for first in missing
         )
         surveyed = self.workers.run(survey_items, tasks)
@@ -192,6 +258,14 @@ class Job:
             raise Error(f"{source.path}: none of its items can be read; the first: {parts[0]['bad'][0][1]}")
         return survey, parts
 
+    def _task(self, plan: Plan, blocks: list[Block]) -> WriteTask:
+        items = np.unique(np.concatenate([block.items for block in blocks]))
+        source, staging = self._arrays.take(plan.survey.positions[items]), self._staging
+        infos = list(map(plan.survey.info, items.tolist()))
+        return WriteTask(
+            source, items, infos, blocks, staging.site, self.settings, self.skip_bad, staging.lease
+        )
+
     def _write(self, plan: Plan) -> int:
         """Run the tasks that the journal lacks, and return how many there are in all."""
         journal, count, done_bytes = self._staging.journal, 0, 0
@@ -200,16 +274,10 @@ class Job:
             nonlocal count, done_bytes
             for number, blocks in enumerate(plan.tasks()):
                 count, size_bytes = number + 1, sum(block.size_bytes for block in blocks)
-                if journal.get(f"write-{number}") is not None:
+                if journal.get(f"write-{number}") is None:
+                    yield (number, size_bytes), (self._task(plan, blocks),)
+                else:
                     done_bytes += size_bytes
-                    continue
-                items = np.unique(np.concatenate([block.items for block in blocks]))
-                source = self._arrays.take(plan.survey.positions[items])
-                infos = list(map(plan.survey.info, items.tolist()))
-                task = WriteTask(
-                    source, items, infos, blocks, self._staging.site, self.settings, self.skip_bad
-                )
-                yield (number, size_bytes), (task,)
 
         self.progress("writing", 0, plan.total_bytes)
         for (number, size_bytes), record in self.workers.run(write_blocks, tasks(), plan.total_bytes):
@@ -217,6 +285,22 @@ class Job:
             done_bytes += size_bytes
             self.progress("writing", done_bytes, plan.total_bytes)
         return count
+
+    def _forget_outdated(self, plan: Plan) -> bool:
+        """Read the source of each finished task again. Say whether any now has other values."""
+        journal, done_bytes, found = self._staging.journal, 0, False
+        tasks = (
+            ((f"write-{number}", sum(block.size_bytes for block in blocks)), (self._task(plan, blocks),))
+            for number, blocks in enumerate(plan.tasks() if journal.has_any("write-") else ())
+            if journal.get(f"write-{number}") is not None
+        )
+        for (name, size_bytes), checksums in self.workers.run(source_checksums, tasks):
+            if checksums != [check[3] for check in journal.get(name)["checks"]]:
+                journal.forget(name)
+                found = True
+            done_bytes += size_bytes
+            self.progress("rereading the source", done_bytes, plan.total_bytes)
+        return found
 
     def _read_back(self, result: ConvertedCatalog) -> None:
         problems = check_result(result, self.workers, self.progress)

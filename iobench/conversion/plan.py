@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ _MOST_BLOCKS, _LARGEST_BLOCK_BYTES = 500, 4 * 2**30
 _CHUNKS_PER_SHARD = 8192
 _TASK_BYTES, _TASK_ARRAYS = 16 * 2**20, 128
 _RUN_ELEMENTS = 1024
+_NAME_BYTES = 255
 # Names that zarr, HDF5 or the manifest use themselves, or that a file system may refuse.
 _UNSAFE_NAME = re.compile(rf"^{GROUP}(/|$)|(^|/)(__|zarr\.json(/|$))|[\ud800-\udfff]|[^/]{{200}}")
 
@@ -143,6 +145,12 @@ class Plan:
                 f"{first} and {second} would both be written to {[*packs, *stems][clash[0]]}{suffix}; "
                 f"leave one out {how}, or convert to zarr or hdf5"
             )
+        for item, stem in zip(self._own.tolist(), stems):
+            if len(os.fsencode(stem.rpartition("/")[2] + suffix)) > _NAME_BYTES:
+                raise Error(
+                    f"{self.source_keys[item]}: its name is too long for a {suffix} file; "
+                    "shorten it, or convert to zarr or hdf5"
+                )
         return Strings.of(name + suffix for name in (*packs, *stems))
 
     @functools.cached_property

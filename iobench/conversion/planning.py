@@ -6,7 +6,6 @@ import os
 import warnings
 
 import numpy as np
-import xxhash
 
 from iobench.conversion.casting import Loss, cast
 from iobench.conversion.chunking import MAX_CHUNK_BYTES, grow
@@ -14,45 +13,19 @@ from iobench.conversion.plan import Plan
 from iobench.conversion.reading import ExactReader
 from iobench.conversion.settings import CODECS, Settings
 from iobench.conversion.survey import Survey, with_cast
-from iobench.errors import Error, TruncatedWarning
+from iobench.errors import DataWarning, Error
 from iobench.formats import codecs, registry
 from iobench.formats.writers.base import Target
 from iobench.sources.catalog import Skipped
 from iobench.sources.folders import PICKLE_SUFFIX, walk
 from iobench.sources.ids import case_fields, masks_and_ids
 from iobench.sources.keys import Strings
-from iobench.sources.manifest import checksum, text_column
 from iobench.sources.source import Source
-from iobench.system.cache import files_below
 
 _TRIAL_CHUNKS = 24
 _TRIAL_DECODED_BYTES = 256 * 2**20
 # A codec is taken where it stores this much less than the one that decodes faster.
 _WORTHWHILE_SAVING = {"lz4": 1.3, "zstd": 1.6}
-
-
-def source_stamp(source: Source) -> str:
-    """Digest the keys and labels, and the size and time of every file that the items lie in."""
-    catalog, digest, previous = source.catalog, xxhash.xxh3_128(), None
-    for column in (text_column(catalog.keys), *catalog.labels.values()):
-        digest.update(
-            str(checksum(text_column(column.tolist()) if column.dtype.kind == "T" else column)).encode()
-        )
-    seen_folders = set()
-    for position in range(source.count):
-        path = catalog.origin(position).path
-        if path == previous or path in seen_folders:
-            continue
-        previous = path
-        if os.path.isdir(path):
-            seen_folders.add(path)
-        for file in sorted(files_below(path)):
-            try:
-                status = os.stat(file)
-                digest.update(os.fsencode(f"{file[len(path) :]} {status.st_size} {status.st_mtime_ns}\n"))
-            except OSError:  # the survey names it
-                digest.update(b"missing")
-    return digest.hexdigest()
 
 
 def holds_cases(source: Source) -> bool:
@@ -112,7 +85,7 @@ def try_codecs(source: Source, plan: Plan) -> tuple[str, float]:
         corner = [int(generator.integers(max(1, size - side + 1))) for size, side in zip(info.shape, sides)]
         box = tuple(slice(low, min(low + side, size)) for low, side, size in zip(corner, sides, info.shape))
         try:
-            with warnings.catch_warnings(action="ignore", category=TruncatedWarning):
+            with warnings.catch_warnings(action="ignore", category=DataWarning):
                 (values,) = reader.read([int(survey.positions[item])], [box])
         except Error:  # writing reports it
             continue

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ class Journal:
     def forget(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)
 
+    def forget_all(self, prefix: str) -> None:
+        for record in self._folder.glob(f"{prefix}*"):
+            record.unlink()
+
     def has_any(self, prefix: str) -> bool:
         return any(self._folder.glob(f"{prefix}*"))
 
@@ -43,11 +48,12 @@ class Staging:
         self.folder = Path(destination + PARTIAL_SUFFIX)
         self._work = self.folder / "work"
         self.site = Site(str(self._work / f"result{suffix}"), str(self._work / "workshop"))
+        self.lease = os.path.join(self.site.workshop, f"lease-{uuid.uuid4().hex}.tmp")
         self.journal = Journal(self._work / "journal")
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """The folder outlives an error only if it holds work worth resuming."""
+    def locked(self) -> Iterator[bool]:
+        """Yield whether the mount can lock. The folder outlives an error only if it holds work to resume."""
         import filelock
 
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -55,13 +61,24 @@ class Staging:
         try:
             lock.acquire()
         except filelock.Timeout:
-            raise Error(f"{self.destination}: another conversion is writing it") from None
+            raise Error(
+                f"{self.destination}: another conversion is writing it (it holds {lock.lock_file})"
+            ) from None
+        except (OSError, NotImplementedError):  # if it cannot be written either, the next step says so
+            pass
         try:
-            yield
+            yield lock.is_locked
         finally:
-            if not self.journal.has_any("write-"):
-                shutil.rmtree(self.folder, ignore_errors=True)
-            lock.release()
+            if is_spent := not self.journal.has_any("write-"):
+                shutil.rmtree(self._work, ignore_errors=True)
+            lock.release()  # first: NFS keeps a removed file that is open, and so its folder
+            if is_spent:
+                with contextlib.suppress(OSError):
+                    (self.folder / "lock").unlink(missing_ok=True)
+                    self.folder.rmdir()
+
+    def end_lease(self) -> None:
+        Path(self.lease).unlink(missing_ok=True)
 
     def begin(self, request: dict[str, Any], source_stamp: str, restart: bool) -> str | None:
         """Keep earlier work only if it is for the same request and source. Return a note if there was any."""
@@ -88,7 +105,14 @@ class Staging:
             leftover.unlink(missing_ok=True)
         if self.journal.get("job") is None:
             self.journal.put("job", job)
+        Path(self.lease).touch()
         return note
+
+    def discard_tasks(self) -> None:
+        self.journal.forget_all("write-")
+        if os.path.isdir(self.site.result):
+            shutil.rmtree(self.site.result)
+        Path(self.site.result).unlink(missing_ok=True)
 
     def clear(self) -> None:
         # The journal goes first, so that no record outlives its data.

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,19 @@ import numpy as np
 
 from iobench.conversion.outcomes import BadItemError
 from iobench.conversion.settings import Changes
-from iobench.errors import Error, TruncatedWarning
+from iobench.errors import DamagedError, DataWarning, Error, TruncatedWarning
 from iobench.formats.audio.adapted import adapt
+from iobench.formats.base import StoredArray
+from iobench.formats.checksums import checksum
+from iobench.formats.unpacking import in_effect
 from iobench.items import Array, DType, Info, Shape
+from iobench.retries import retried
 from iobench.sources.keys import Strings
-from iobench.sources.source import Source
+from iobench.sources.manifest import PACKING
+from iobench.sources.source import Source, caveats_of
 
+Skips = tuple[type[Error], ...]
+"""The kinds of error that leave an item out."""
 _FACTS = np.dtype(
     [
         ("ndim", "i1"),
@@ -62,6 +69,10 @@ class Survey:
         widths = np.array([np.dtype(code.decode()).itemsize for code in codes])
         return np.asarray(self.elements() * widths[inverse])
 
+    def digest(self) -> list[int]:
+        columns = (self.positions, self.facts, self.shapes, np.frombuffer(self.attrs.blob, np.uint8))
+        return list(map(checksum, columns))
+
     def take(self, items: Array) -> "Survey":
         return Survey(self.positions[items], self.facts[items], self.shapes[items], self.attrs.take(items))
 
@@ -104,45 +115,70 @@ def _plain(value: Any) -> Any:
     raise TypeError
 
 
-def attrs_as_json(source: Source, position: int, lost: list[str]) -> str:
-    """Return an item's attributes, and add to `lost` the names of those that are not plain values."""
-    try:
-        attrs = source.catalog.attrs(position)
-    except Exception as error:
-        raise source.failure(position, error) from error
+def _as_json(attrs: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
     kept = {}
     for name, value in attrs.items():
         try:
             kept[str(name)] = json.loads(json.dumps(value, default=_plain))
         except (TypeError, ValueError):
             lost.append(str(name))
+    return kept
+
+
+def attrs_as_json(source: Source, position: int, lost: list[str], packing: Mapping[str, Any] = {}) -> str:
+    """Return an item's attributes, and add to `lost` the names of those that are not plain values."""
+    kept, packing = _as_json(source.attrs(position), lost), _as_json(in_effect(packing), [])
+    if any(
+        np.ravel(kept.get(name, ())).tolist() != np.ravel(value).tolist() for name, value in packing.items()
+    ):
+        kept[PACKING] = packing
     return json.dumps(kept, sort_keys=True) if kept else ""
 
 
-def survey_items(source: Source, first: int, changes: Changes, skip_bad: bool) -> dict[str, Any]:
+def survey_items(source: Source, first: int, changes: Changes, skips: Skips) -> dict[str, Any]:
     """A task: describe the items of `source`, which are those from `first` on. The result is plain JSON."""
     rows, bad = [], []
     lost_attrs: list[str] = []
+    caveats: dict[str, str] = {}
+
+    def describe(position: int) -> tuple[StoredArray, str]:
+        array = source.array(position)
+        attrs = "" if array.info.sample_rate else attrs_as_json(source, position, lost_attrs, array.packing)
+        return adapt(array, changes.sample_rate, changes.mono), attrs
+
     with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TruncatedWarning)
+        warnings.simplefilter("always", DataWarning)
         with contextlib.suppress(Error):  # together for speed, and then one by one to find the culprit
             source.describe(range(source.count))
         for position in range(source.count):
             try:
-                array = adapt(source.array(position), changes.sample_rate, changes.mono)
-                attrs = "" if array.info.sample_rate else attrs_as_json(source, position, lost_attrs)
-            except Error as error:
-                if not skip_bad:
-                    raise BadItemError(str(error)) from error
+                array, attrs = retried(describe, position)
+            except skips as error:
                 bad.append((first + position, str(error)))
                 continue
+            except DamagedError as error:
+                raise BadItemError(str(error)) from error
             lost_attrs += array.other_metadata
+            for caveat in caveats_of(array):
+                caveats.setdefault(caveat, source.catalog.where(position))
             rate, bits = array.info.sample_rate or 0, array.pcm_bits
             facts = (array.exact_dtype.str, rate, bits, array.seekable, array.fortran_order)
             rows.append((first + position, array.info.shape, facts, attrs))
     source.close()
     truncated = sorted({str(warning.message) for warning in caught if warning.category is TruncatedWarning})
-    return {"rows": rows, "bad": bad, "lost_attrs": sorted(set(lost_attrs)), "truncated": truncated}
+    return {
+        "rows": rows,
+        "bad": bad,
+        "lost_attrs": sorted(set(lost_attrs)),
+        "truncated": truncated,
+        "caveats": caveats,
+    }
+
+
+def caveats_in(parts: list[dict[str, Any]]) -> list[str]:
+    """Name each caveat once, with the first item that has it."""
+    firsts = {caveat: where for part in parts[::-1] for caveat, where in part["caveats"].items()}
+    return [f"{where}: {caveat}" for caveat, where in firsts.items()]
 
 
 def with_cast(survey: Survey, cast: str | None, is_mask: Array) -> Survey:

@@ -46,7 +46,9 @@ class Glance:
         started_s, parts, seen = time.perf_counter(), [], 0
         while seen < len(order) and (not seen or time.perf_counter() - started_s < most_s):
             step = min(_GLANCE_ITEMS, max(4, seen))
-            parts.append(survey_items(arrays.take(order[seen : seen + step]), seen, settings.changes, True))
+            parts.append(
+                survey_items(arrays.take(order[seen : seen + step]), seen, settings.changes, (Error,))
+            )
             seen = min(len(order), seen + step)
         survey = Survey.join(parts)
         if not len(survey):

@@ -1,5 +1,7 @@
 """The one seam to whatever runs tasks: this process, a pool of processes, or any `Executor`."""
 
+import contextlib
+import logging
 import multiprocessing
 import os
 import signal
@@ -7,17 +9,19 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, wait
+from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
 from iobench.errors import Error, UsageError
 from iobench.formats.base import require
 from iobench.system.limits import usable_cpus
+from iobench.system.signals import children_deaf_to_ctrl_c
 
 Tag = TypeVar("Tag")
 # Starting processes takes about this long, so shorter jobs are done before they could help.
 _START_UP_S = 0.25
 _HEAVY_BYTES = 128 * 2**20
-_ABANDON_S, _FEEDER_S = 30, 1
+_ABANDON_S, _FEEDER_S, _PATIENCE_S = 30, 1, 2
 
 
 def _become_worker(parent_id: int) -> None:
@@ -75,12 +79,29 @@ class Workers:
             self._stop()
             self._executor, self._owns_pool, self._stop = None, False, lambda: None
         else:
-            wait([future for future in running if not future.cancel()], _ABANDON_S)
+            # Waiting comes first, as dask calls a task cancelled while it still runs.
+            for future in wait(running, 0 if self._lacks_workers() else _ABANDON_S).not_done:
+                future.cancel()
+
+    def _lacks_workers(self) -> bool:
+        client = getattr(self._executor, "_client", None)  # only dask's executor can be asked
+        with contextlib.suppress(AttributeError, OSError):
+            return client is not None and not client.nthreads()
+        return False
+
+    def _wait_for_any(self) -> set[Future[Any]]:
+        has_said = False
+        while not (done := wait(self._running, _PATIENCE_S, FIRST_COMPLETED).done):
+            if not has_said and (has_said := self._lacks_workers()):
+                logging.getLogger("iobench").warning("The dask scheduler has no workers; waiting for one.")
+        return done
 
     def _start_pool(self) -> None:
         # loky, unlike multiprocessing, needs neither a fork nor a guard in the caller's script.
         import loky
 
+        if os.name == "posix":
+            resource_tracker.ensure_running()  # later, with the first worker, this would unblock Ctrl-C
         pool = self._executor = loky.ProcessPoolExecutor(
             self.jobs, initializer=_become_worker, initargs=(os.getpid(),)
         )
@@ -102,7 +123,7 @@ class Workers:
         running = self._running = {}
 
         def finished() -> Iterator[tuple[Tag, Any]]:
-            done = wait(running, return_when=FIRST_COMPLETED).done
+            done = self._wait_for_any()
             for future in sorted(done, key=lambda future: future.exception() is not None):
                 yield running.pop(future), future.result()
 
@@ -117,7 +138,8 @@ class Workers:
                     self._inline_s += time.perf_counter() - started_s
                     yield tag, result
                     continue
-                running[self._executor.submit(function, *arguments)] = tag
+                with children_deaf_to_ctrl_c() if self._owns_pool else contextlib.nullcontext():
+                    running[self._executor.submit(function, *arguments)] = tag
                 if len(running) >= 2 * self.jobs:
                     yield from finished()
             while running:

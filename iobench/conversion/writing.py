@@ -1,8 +1,11 @@
 """The task that writes blocks. It can run anywhere, and any number of times."""
 
+import contextlib
+import dataclasses
 import math
 import os
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,11 +18,13 @@ from iobench.conversion.outcomes import BadItemError
 from iobench.conversion.plan import Block
 from iobench.conversion.reading import ExactReader, flat_request
 from iobench.conversion.settings import Settings
-from iobench.errors import Error, TruncatedWarning
+from iobench.errors import DamagedError, DataWarning, Error
+from iobench.formats.checksums import checksum
+from iobench.formats.views import Stored
 from iobench.formats.writers.base import Site
-from iobench.items import Array, Box, Info, box_shape
+from iobench.items import Array, Box, Info, box_shape, whole
 from iobench.ranges.grid import tiles
-from iobench.sources.manifest import checksum
+from iobench.retries import retried
 from iobench.sources.source import Source
 from iobench.system.cache import evict
 from iobench.system.descriptors import sync
@@ -38,6 +43,8 @@ class WriteTask:
     site: Site
     settings: Settings
     skip_bad: bool
+    lease: str
+    """A file that is there while the work is wanted. Not every executor can stop a running task."""
 
 
 def file_checksum(path: str) -> int:
@@ -72,21 +79,34 @@ class _Writer:
             (item, [axis.start for axis in box], [axis.stop for axis in box], checksum(values))
         )
 
+    def _read_checked(self, positions: list[int], boxes: list[Box]) -> list[Array]:
+        source = self.task.source
+        for position, array, box in zip(positions, source.describe(positions), boxes):
+            if self.reader.info(position).shape != self.task.infos[position].shape:
+                raise Error(f"{source.catalog.where(position)}: changed during the conversion")
+            # A whole read tests the checksum too, but of a converted item it only warns.
+            is_read_whole = box == whole(array.info.shape) or not array.seekable
+            if not any(axis.start for axis in box) and (isinstance(array, Stored) or not is_read_whole):
+                source.check(position)
+        return self.reader.read(positions, boxes)
+
     def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
-        positions = self.task.items.searchsorted(items).tolist()
+        if not os.path.exists(self.task.lease):
+            raise Error(
+                f"{self.task.lease}: is gone, so the conversion has ended or this worker cannot see it"
+            )
         try:
-            self.task.source.describe(positions)
-            for position in positions:
-                if self.reader.info(position).shape != self.task.infos[position].shape:
-                    raise Error(f"{self.task.source.catalog.where(position)}: changed during the conversion")
-            return list(self.reader.read(positions, boxes))
-        except Error as error:
+            return list(retried(self._read_checked, self.task.items.searchsorted(items).tolist(), boxes))
+        except DamagedError as error:
             if not self.task.skip_bad:
                 raise BadItemError(str(error)) from error
             if len(items) == 1:
                 self.bad[items[0]] = str(error)
                 return [None]
             return [self._read([item], [box])[0] for item, box in zip(items, boxes)]
+
+    def slabs(self, block: Block) -> Iterator[tuple[Box, Array]]:
+        return self.own_slabs(block) if block.starts is None else self.pack_slabs(block, block.starts)
 
     def own_slabs(self, block: Block) -> Iterator[tuple[Box, Array]]:
         item, array = int(block.items[0]), block.array
@@ -123,18 +143,26 @@ class _Writer:
             yield slab, values
 
 
+def source_checksums(task: WriteTask) -> list[int]:
+    """A task: read the source again, and return what `write_blocks` would take as its checksums now."""
+    writer = _Writer(dataclasses.replace(task, skip_bad=True))
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        for block in task.blocks:
+            with contextlib.suppress(BadItemError):
+                deque(writer.slabs(block), maxlen=0)
+    task.source.close()
+    return [check[3] for check in writer.checks]
+
+
 def write_blocks(task: WriteTask) -> dict[str, Any]:
     """Return, as plain JSON, the checksums taken from the source and those of the finished files."""
     writer, site = _Writer(task), task.site
     touched: list[str] = []
     files = []
-    with warnings.catch_warnings(action="ignore", category=TruncatedWarning):  # the survey has noted them
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # the survey has noted them
         for block in task.blocks:
-            slabs = (
-                writer.own_slabs(block) if block.starts is None else writer.pack_slabs(block, block.starts)
-            )
             try:
-                written = task.settings.target.write(site, block.array, block.box, slabs)
+                written = task.settings.target.write(site, block.array, block.box, writer.slabs(block))
             except BadItemError:
                 if task.skip_bad:
                     continue

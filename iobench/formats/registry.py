@@ -13,6 +13,7 @@ from iobench.formats.hdf5 import Hdf5Format
 from iobench.formats.medical import Blosc2Format, NiftiFormat
 from iobench.formats.npy import NpyFormat, NpzFormat, RawFormat
 from iobench.formats.zarr import ZarrFormat
+from iobench.ranges.files import File
 
 _BUILT_IN = (
     *AUDIO_FORMATS,
@@ -60,8 +61,7 @@ def by_entries(names: Collection[str]) -> Format | None:
 def by_content(path: str) -> Format | None:
     if os.path.isdir(path):
         return by_entries(os.listdir(path))
-    with open(path, "rb") as stream:
-        head = stream.read(64)
+    head = File(path).head(64)
     return next((format for format in formats() if head.startswith(format.magic)), None)
 
 

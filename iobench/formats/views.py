@@ -1,14 +1,19 @@
 """Items that are a part of a stored array: a row, a stretch of audio, or a member of a pack."""
 
 import math
-from abc import abstractmethod
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from iobench.errors import DamageWarning
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Finish, PlannedArray, StoredArray
-from iobench.items import FLOAT32, Array, Box, DType, Info, Shape, box_shape
+from iobench.formats.checksums import checksum
+from iobench.items import FLOAT32, Array, Box, DType, Info, Shape, box_shape, shift, whole
+
+_MISMATCH = "does not match the checksum from its conversion: it is damaged, or has been changed since"
 
 
 class View(PlannedArray):
@@ -16,14 +21,25 @@ class View(PlannedArray):
         self.base, self.info = base, info
         self.codec, self.seekable, self.lossy = base.codec, base.seekable, base.lossy
         self.pcm_bits, self.threads_from_bytes = base.pcm_bits, base.threads_from_bytes
+        self.caveats, self.packing, self.other_metadata = base.caveats, base.packing, base.other_metadata
 
-    @abstractmethod
     def base_box(self, box: Box) -> Box:
         """Return the box of the base that holds a box of this item."""
+        return box
 
     def arrange(self, block: Array, box: Box) -> Array:
-        """Return the part of a base box's contents that is `box`, without copying."""
+        """Return the part of a base box's contents that is `box`, without copying where that can be."""
         return block
+
+    def announce(self, box: Box) -> Finish:
+        base_box = self.base_box(box)
+        finish = self.base.announce(base_box)
+
+        def finish_item(out: Array) -> None:
+            finish(block := np.empty(box_shape(base_box), self.base.exact_dtype))
+            copy_samples(out, self.arrange(block, box))
+
+        return finish_item
 
     @property
     def exact_dtype(self) -> DType:
@@ -73,8 +89,13 @@ class Stored(View):
     Audio lies there in its exact dtype; in a pack its channels are interleaved.
     """
 
+    checksums: Sequence[tuple[Box | None, int]] = ()
+    """Of boxes of the base that make up the item. `None` is all of it."""
+    where: Callable[[], str]
+
     def __init__(self, base: StoredArray, start: int | None, shape: Shape, rate: int, pcm_bits: int) -> None:
         super().__init__(base, Info(shape, FLOAT32, rate) if rate else Info(shape, base.info.dtype))
+        self._whole, self._is_base = whole(shape), start is None and self.info == base.info
         self.pcm_bits = pcm_bits
         self._start = start
         self._step = -1 if rate else 1
@@ -101,11 +122,30 @@ class Stored(View):
         return rows.T if self._step < 0 else rows
 
     def announce(self, box: Box) -> Finish:
-        base_box = self.base_box(box)
+        if box != self._whole:
+            return self.base.announce(box) if self._is_base else super().announce(box)
+        base_box, dtype = self.base_box(box), self.base.exact_dtype
         finish = self.base.announce(base_box)
 
-        def finish_item(out: Array) -> None:
-            finish(block := np.empty(box_shape(base_box), self.base.exact_dtype))
-            copy_samples(out, self.arrange(block, box))
+        def finish_whole(out: Array) -> None:
+            is_direct = self._start is None and out.dtype == dtype
+            finish(block := out if is_direct else np.empty(box_shape(base_box), dtype))
+            for part, expected in self.checksums:
+                # A warning, as its format's own library may have changed it on purpose.
+                if checksum(block[shift(part, base_box)] if part else block) != expected:
+                    warnings.warn(DamageWarning(f"{self.where()}: {_MISMATCH}"), stacklevel=1)
+                    break
+            if not is_direct:
+                copy_samples(out, self.arrange(block, box))
 
-        return finish_item
+        return finish_whole
+
+    def gather(self, starts: Array, length: int) -> Array | None:
+        return self.base.gather(starts, length) if self._is_base else None
+
+    def check(self) -> None:
+        for part, expected in self.checksums:
+            box = part or self.base_box(self._whole)
+            self.base.read(box, block := np.empty(box_shape(box), self.base.exact_dtype))
+            if checksum(block) != expected:
+                raise ValueError(_MISMATCH)

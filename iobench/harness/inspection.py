@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,6 @@ from iobench.formats.base import StoredArray
 from iobench.items import Info
 from iobench.sources.files import FileCatalog
 from iobench.sources.source import Source
-from iobench.system.cache import files_below
 
 GLANCE_ITEMS = 4000
 _COUNTED_FILES = 20_000
@@ -55,10 +55,9 @@ class Overview:
         return self.infos()[item], self.glance.source.whole_arrays().array(int(survey.positions[item]))
 
 
-def _bytes_below(path: str) -> float:
-    files = files_below(path)
+def _bytes_in(files: Iterator[str]) -> float:
     sizes = [
-        os.path.getsize(file) for file in itertools.islice(files, _COUNTED_FILES) if os.path.exists(file)
+        os.path.getsize(file) for file in set(itertools.islice(files, _COUNTED_FILES)) if os.path.exists(file)
     ]
     return sum(sizes) * (1 + sum(1 for _ in files) / max(1, len(sizes)))
 
@@ -67,11 +66,11 @@ def _size_on_disk(glance: Glance) -> int:
     """Count each file once: all of them where there are few, and otherwise those seen, scaled up."""
     arrays = glance.source.whole_arrays()
     catalog = arrays.catalog
-    paths = {catalog.origin(position).path for position in glance.survey.positions.tolist()}
+    paths = {catalog.origin(position).path: position for position in glance.survey.positions.tolist()}
     if isinstance(catalog, FileCatalog):
         file_count = len(set(catalog.files)) if catalog.files is not catalog.keys else arrays.count
     else:
         file_count = len(paths) if len(paths) == 1 else len(catalog.array_names)  # type: ignore[attr-defined]
     if glance.scale == 1:
         file_count = len(paths)
-    return math.ceil(sum(map(_bytes_below, paths)) * file_count / len(paths))
+    return math.ceil(_bytes_in(arrays.files(paths.values())) * file_count / len(paths))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -123,8 +124,11 @@ class Footprint:
             listed = self._listed.get(str(origin))
             if listed is None:
                 inner = list(itertools.islice(files_below(str(origin)), _MOST_LISTED_FILES + 1))
-                listed = self._listed[str(origin)] = [origin.path] if inner == [str(origin)] else inner
-            is_many = len(listed) > _MOST_LISTED_FILES
+                if inner == [str(origin)]:  # not a folder
+                    inner = self._listed.get(origin.path) or list(self._source.files([request.position]))
+                    self._listed[origin.path] = inner = list(filter(os.path.exists, inner))
+                listed = self._listed[str(origin)] = inner
+            is_many = len(listed) > _MOST_LISTED_FILES and os.path.isdir(origin.path)
             files.update(self._chunk_files(request) or files_below(str(origin)) if is_many else listed)
         return sorted(files)
 

@@ -1,11 +1,8 @@
 """Where trial conversions go, and where a full one would."""
 
-import contextlib
 import itertools
 import os
-import shutil
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from iobench.errors import Error
@@ -51,12 +48,3 @@ def destination_for(dataset: str, scratch: str, suffix: str) -> str:
     stem = item_id(name) if os.path.isdir(dataset) else os.path.splitext(item_id(name))[0]
     names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
     return next(path for name in names if not os.path.lexists(path := os.path.join(parent, name)))
-
-
-@contextlib.contextmanager
-def scratch_folder(place: str) -> Iterator[str]:
-    folder = tempfile.mkdtemp(prefix="iobench-scratch-", dir=place)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections.abc import Sequence
+from stat import S_ISREG
 
 from iobench.errors import FileChangedError
 from iobench.items import Array
@@ -75,15 +76,17 @@ class Handle:
 
 
 class File(Slot[Handle]):
-    """A path, with the size and time that it had when its header was read."""
+    """A path, with the inode, size and time that it had when its header was read."""
 
-    __slots__ = ("_links", "_modified_ns", "path", "size_bytes")
+    __slots__ = ("_inode", "_modified_ns", "path", "size_bytes")
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.value = None
         status = os.fstat(self._open().descriptor)
-        self.size_bytes, self._modified_ns, self._links = status.st_size, status.st_mtime_ns, status.st_nlink
+        if not S_ISREG(status.st_mode):
+            raise ValueError("is not a regular file")
+        self.size_bytes, self._modified_ns, self._inode = status.st_size, status.st_mtime_ns, status.st_ino
 
     @classmethod
     def closed(cls, path: str) -> "File":
@@ -94,20 +97,27 @@ class File(Slot[Handle]):
 
     def handle(self) -> Handle:
         """Return the open file, having checked that it has not been rewritten, replaced or cut short."""
-        handle = self.value or self._open()
-        status = os.fstat(handle.descriptor)
+        try:
+            if handle := self.value:
+                status = os.stat(self.path)  # an open file outlives a move: `mv data old; mv new data`
+            else:
+                handle = self._open()
+                status = os.fstat(handle.descriptor)
+        except FileNotFoundError:
+            raise self._changed() from None
         if (
             status.st_mtime_ns != self._modified_ns
             or status.st_size != self.size_bytes
-            or (not status.st_nlink and self._links)  # some file systems never count links
+            or status.st_ino != self._inode
         ):
+            self.value = None
             raise self._changed()
         return handle
 
     @property
     def stamp(self) -> str:
         """Differs once the file has been rewritten."""
-        return f"{hash((self.size_bytes, self._modified_ns)):x}"
+        return f"{hash((self.size_bytes, self._modified_ns, self._inode)):x}"
 
     def check(self) -> None:
         """Check that the path still leads to this file, for a library that opens it by name."""
@@ -115,7 +125,11 @@ class File(Slot[Handle]):
             status = os.stat(self.path)
         except FileNotFoundError:
             raise self._changed() from None
-        if status.st_mtime_ns != self._modified_ns or status.st_size != self.size_bytes:
+        if (status.st_mtime_ns, status.st_size, status.st_ino) != (
+            self._modified_ns,
+            self.size_bytes,
+            self._inode,
+        ):
             raise self._changed()
 
     def _changed(self) -> FileChangedError:

@@ -6,17 +6,20 @@ import json
 import math
 import os
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
+from iobench.errors import UnavailableError
 from iobench.formats import registry
-from iobench.formats.base import Container, Format, StoredArray
+from iobench.formats.base import PACKING_ATTRIBUTES, Container, Format, StoredArray
 from iobench.formats.views import Stored
-from iobench.items import Array, whole
+from iobench.formats.writers import TARGETS
+from iobench.items import Array, Box, whole
 from iobench.sources.catalog import Catalog, Origin
 from iobench.sources.keys import Strings
-from iobench.sources.manifest import GROUP, OWN_ARRAY, SIDECAR, Manifest, check_version
+from iobench.sources.manifest import GROUP, OWN_ARRAY, PACKING, SIDECAR, Manifest, check_version
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
 
@@ -69,6 +72,7 @@ def _sidecar_column(sidecar: str, name: str) -> Array:
 
 class ConvertedCatalog(Catalog):
     keys: Strings
+    _version: tuple[int, int] | None
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -80,25 +84,63 @@ class ConvertedCatalog(Catalog):
         self.array_dtypes = self.manifest.strings("array_dtypes")
         self.columns = {name: self.manifest.column(name) for name in _ITEM_COLUMNS}
         self._attrs = self.manifest.strings("attrs")
-        self._packs: dict[int, StoredArray] = {}
+        self._load_checksums()
+        self.close()
+
+    def _load_checksums(self) -> None:
+        """Most items have one checksum, which goes into a column. Those of the others are kept by item."""
+        items, hashes = (self.manifest.column(f"check_{name}") for name in ("item", "hash"))
+        counts = np.bincount(items, minlength=len(self.keys))
+        self.columns["hash"] = np.zeros(len(self.keys), np.uint64)
+        self.columns["hash"][items] = hashes
+        self._pieces: dict[int, list[tuple[Box | None, int]]] = {}
+        if len(rows := np.flatnonzero(counts[items] > 1)):
+            starts, stops = (
+                self.manifest.column(f"check_{name}")[rows].tolist() for name in ("start", "stop")
+            )
+            for item, start, stop, expected in zip(
+                items[rows].tolist(), starts, stops, hashes[rows].tolist()
+            ):
+                ndim = self.columns["ndim"][item] if self.columns["start"][item] == OWN_ARRAY else 1
+                self._pieces.setdefault(item, []).append((tuple(map(slice, start[:ndim], stop)), expected))
+
+    def _check_same_result(self) -> None:
+        """The places of one result's items must never be used in another that has taken its name."""
+        status = os.stat(self.store.sidecar or self.store.path)
+        if (version := (status.st_ino, status.st_mtime_ns)) != self._version:
+            self.close()
+            if self.store.column("header_checksum")[0] != self.manifest.checksum:
+                raise UnavailableError(
+                    f"{self.store.path}: has been replaced by another conversion; open it again"
+                )
+            self._version = version
 
     def open(self, position: int) -> StoredArray:
-        array, start, ndim, shapes, rate, pcm_bits = self.columns.values()
+        array, start, ndim, shapes, rate, pcm_bits, hashes = self.columns.values()
         number, first = array.item(position), start.item(position)
-        base = self._packs.get(number) or self.store.open(
-            self.array_names.at(number), self.array_dtypes.at(number)
-        )
+        base = self._packs.get(number)
+        if base is None:
+            self._check_same_result()
+            base = self.store.open(self.array_names.at(number), self.array_dtypes.at(number))
         shape = tuple(shapes[position, : ndim.item(position)].tolist())
         if first != OWN_ARRAY:
             self._packs[number] = base
             if first + math.prod(shape) > base.info.shape[0]:
                 raise ValueError("is damaged: its pack is too short")
-            return Stored(base, first, shape, rate.item(position), pcm_bits.item(position))
-        if base.info.shape != shape:
+        elif base.info.shape != shape:
             raise ValueError(f"has the shape {base.info.shape}, but was converted with {shape}")
-        if base.info.sample_rate or not rate.item(position):
-            return base
-        return Stored(base, None, shape, rate.item(position), pcm_bits.item(position))
+        item = Stored(
+            base, None if first == OWN_ARRAY else first, shape, rate.item(position), pcm_bits.item(position)
+        )
+        if 0 not in shape:
+            item.checksums = self._pieces.get(position) or ((None, hashes.item(position)),)
+            item.where = functools.partial(self.where, position)
+        if text := self._attrs.at(position):
+            attrs = json.loads(text)
+            item.packing = attrs.get(PACKING) or {
+                name: attrs[name] for name in PACKING_ATTRIBUTES if name in attrs
+            }
+        return item
 
     def origin(self, position: int) -> Origin:
         return self.store.origin(self.array_names.at(self.columns["array"].item(position)))
@@ -109,7 +151,8 @@ class ConvertedCatalog(Catalog):
         return f"{self.store.path}/{self.keys.at(position)}"
 
     def attrs(self, position: int) -> dict[str, Any]:
-        return dict(json.loads(self._attrs.at(position) or "{}"))
+        attrs = json.loads(self._attrs.at(position) or "{}")
+        return {name: value for name, value in attrs.items() if name != PACKING}
 
     def former_keys(self) -> Strings:
         """Return the keys that all of the result's items had in the source, where those were kept."""
@@ -123,14 +166,18 @@ class ConvertedCatalog(Catalog):
         part.columns = {name: column[positions] for name, column in self.columns.items()}
         arrays, part.columns["array"] = np.unique(part.columns["array"], return_inverse=True)
         part.array_names, part.array_dtypes = self.array_names.take(arrays), self.array_dtypes.take(arrays)
+        part._pieces = {
+            new: self._pieces[old] for new, old in enumerate(positions.tolist()) if old in self._pieces
+        }
         return part
 
     def close(self) -> None:
-        self._packs.clear()
+        self._packs: dict[int, StoredArray] = {}
+        self._version = None
         self.store.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_packs": {}}
+        return {**vars(self), "_packs": {}, "_version": None}
 
 
 def is_listed(path: str, catalog: Catalog) -> bool:
@@ -160,3 +207,19 @@ def open_store(format: Format | None, path: str) -> StoredArray | Container | Co
         check_version(int(version))
         return ConvertedCatalog(Store(path, format, None))
     return opened
+
+
+def conversion_of_audio_above(path: str) -> str | None:
+    """Return the result that this file or array lies in, if only that one's index makes it audio."""
+    for folder in map(str, PurePath(path).parents):
+        if sidecar := find_sidecar(folder):
+            manifest = Manifest(functools.partial(_sidecar_column, sidecar))
+        elif os.path.isdir(f"{folder}/{GROUP}/header_checksum"):
+            manifest = Manifest(Store(folder, registry.by_name("zarr"), None).column)
+        else:
+            continue
+        holds_pcm = (
+            not TARGETS[manifest.header["request"]["to"]].is_audio and manifest.column("sample_rate").any()
+        )
+        return folder if holds_pcm else None
+    return None

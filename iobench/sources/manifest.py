@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
+from iobench.formats.checksums import checksum
 from iobench.items import Array
 from iobench.sources.catalog import Labels
 from iobench.sources.keys import Strings
@@ -19,10 +19,8 @@ SIDECAR = "iobench-index"
 """Elsewhere: an npz file of columns, inside the result under this name or beside it with this suffix."""
 PARTIAL_SUFFIX = ".iobench-partial"
 OWN_ARRAY = -1
-
-
-def checksum(values: Array) -> int:
-    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+PACKING = "iobench_packing"
+"""Among an item's attributes: its packing, where the source states that in another way than by them."""
 
 
 def text_column(strings: Iterable[str]) -> Array:
@@ -53,7 +51,8 @@ class Manifest:
 
     def __post_init__(self) -> None:
         header = self.load("header")
-        if checksum(header) != self.load("header_checksum")[0]:
+        self.checksum = checksum(header)
+        if self.checksum != self.load("header_checksum")[0]:
             raise ValueError("is damaged: the header of its iobench index does not match its checksum")
         self.header: dict[str, Any] = json.loads(header.tobytes())
         check_version(self.header["version"])

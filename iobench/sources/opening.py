@@ -1,18 +1,25 @@
 """From a path to its catalog."""
 
+import contextlib
 import logging
 import os
 from pathlib import PurePath
 
 import numpy as np
 
-from iobench.errors import Error, blame
+from iobench.errors import Error, blame, warn
 from iobench.formats import registry
 from iobench.formats.base import Container
 from iobench.formats.npy import RawFormat
 from iobench.sources import lists
 from iobench.sources.catalog import Catalog, Skipped
-from iobench.sources.converted import ConvertedCatalog, find_sidecar, open_sidecar, open_store
+from iobench.sources.converted import (
+    ConvertedCatalog,
+    conversion_of_audio_above,
+    find_sidecar,
+    open_sidecar,
+    open_store,
+)
 from iobench.sources.files import FileCatalog, FileCollector
 from iobench.sources.folders import format_of, list_folder, matcher, walk
 from iobench.sources.ids import unpacked_twins
@@ -24,9 +31,15 @@ def open_catalog(path: str, options: SourceOptions, skipped: Skipped) -> Catalog
     """Return the whole arrays at an absolute path, before they are split into rows."""
     if any(part.endswith(PARTIAL_SUFFIX) for part in PurePath(path).parts):
         raise Error(f"{path}: is an unfinished conversion; run the same convert command again to finish it")
-    if not os.path.exists(path):
+    try:
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
         unfinished = os.path.exists(path + PARTIAL_SUFFIX)
-        raise Error(f"{path}: no such file or folder" + "; its conversion is unfinished" * unfinished)
+        raise Error(
+            f"{path}: no such file or folder" + "; its conversion is unfinished" * unfinished
+        ) from None
+    except (OSError, ValueError) as error:
+        raise blame(path, error) from error
     try:
         catalog = _open(path, options, skipped)
     except Exception as error:
@@ -39,6 +52,8 @@ def open_catalog(path: str, options: SourceOptions, skipped: Skipped) -> Catalog
     converted_with = catalog.manifest.header["pattern"] if isinstance(catalog, ConvertedCatalog) else None
     if options.pattern and options.pattern != converted_with:
         catalog = _matching(path, catalog, options.pattern)
+    if isinstance(catalog, FileCatalog):
+        _warn_of_raw_audio(path, catalog)
     if isinstance(catalog, FileCatalog) and (twins := unpacked_twins(catalog.keys)):
         for position in twins:
             skipped.add(catalog.keys[position], "also there unpacked")
@@ -114,4 +129,15 @@ def _warn_of_additions(converted: ConvertedCatalog, skipped: Skipped) -> None:
             "%s: %d files such as %s were added after the conversion and are not read; delete %s to read the "
             "folder as it stands",
             *(store.path, len(added), added[0], store.sidecar),
+        )
+
+
+def _warn_of_raw_audio(path: str, catalog: FileCatalog) -> None:
+    result = None
+    with contextlib.suppress(Exception):  # a damaged index is a reason to open the arrays alone
+        result = conversion_of_audio_above(os.path.join(catalog.root, catalog.files.at(0)))
+    if result:
+        warn(
+            f"{path}: is a part of the conversion {result}, and alone its audio reads as stored samples "
+            "without a rate; open the whole, and choose with pattern= or by key"
         )

@@ -26,6 +26,7 @@ class SourceArguments(TypedDict, total=False):
     shape: str | int | Sequence[int] | None
     offset: int
     order: str
+    unpack: bool
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class SourceOptions:
     shape: Shape | None = None
     offset: int = 0
     order: Literal["C", "F"] = "C"
+    unpack: bool = False
 
     @classmethod
     def parse(cls, arguments: SourceArguments) -> "SourceOptions":
@@ -109,6 +111,7 @@ _PARSERS: dict[str, Any] = {
     "pattern": os.fspath,
     "root": lambda value: os.path.expanduser(os.fspath(value)),
     "column": str,
+    "unpack": bool,
     "dtype": _dtype,
     "shape": _shape,
     "offset": _offset,

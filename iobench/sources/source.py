@@ -1,10 +1,11 @@
 """The engine behind readers, datasets and conversions: a catalog, its described items, and batched reads."""
 
+import contextlib
 import dataclasses
 import math
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from iobench.errors import (
+    DamagedError,
     Error,
     IndexingError,
     MissingKeyError,
     TransientError,
+    UnavailableError,
     UsageError,
     blame,
     kind_of,
@@ -23,15 +26,20 @@ from iobench.errors import (
 )
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import StoredArray
+from iobench.formats.unpacking import Unpacked, in_effect, packing_caveat, without_packing
 from iobench.items import Array, Box, allocate, box_shape, whole
 from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.ranges.threads import spread, thread_count
+from iobench.retries import retried
 from iobench.sources.catalog import Catalog, RowCatalog, Skipped
 from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.files import FileCatalog
 from iobench.sources.ids import file_stem, item_id
 from iobench.sources.keys import HashIndex
 from iobench.sources.opening import open_catalog
 from iobench.sources.options import PathLike, SourceOptions
+from iobench.system.cache import files_below
+from iobench.system.forks import READING
 
 MAX_DESCRIBED = 32768
 """Sources up to this size keep every header. Larger ones revisit too rarely for that to pay."""
@@ -42,6 +50,15 @@ _WINDOW_BYTES = 128 * 2**20
 _Request = tuple[int, StoredArray, Box, Array]
 
 
+def _list_version(path: str) -> tuple[int, int, int]:
+    status = os.stat(path)
+    return os.stat(os.path.dirname(path)).st_ino, status.st_size, status.st_mtime_ns
+
+
+def caveats_of(array: StoredArray) -> tuple[str, ...]:
+    return (*array.caveats, *packing_caveat(array.packing))
+
+
 @dataclass
 class Source:
     path: str
@@ -50,19 +67,24 @@ class Source:
     skipped: Skipped = field(default_factory=Skipped)
     sample_rate: int | None = None
     mono: bool = False
+    caveats_given: set[str] = field(default_factory=set)
+    """Shared with the sources that are made from this one."""
+    list_version: tuple[int, int, int] | None = None
 
     def __post_init__(self) -> None:
         self.count = len(self.catalog.keys)
         self._described: dict[int, StoredArray] = {}
         self._ids: HashIndex | None = None
-        self._caveats_given: set[str] = set()
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions) -> "Source":
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(f"a source is a path or a reader, not {path!r}")
         absolute, skipped = os.path.abspath(os.path.expanduser(path)), Skipped()
-        source = cls(absolute, options, open_catalog(absolute, options, skipped), skipped)
+        with READING:
+            source = cls(absolute, options, retried(open_catalog, absolute, options, skipped), skipped)
+        if isinstance(source.catalog, FileCatalog) and source.catalog.labels:
+            source.list_version = _list_version(absolute)
         source._check_description()
         return source.as_rows() if options.rows else source
 
@@ -146,22 +168,24 @@ class Source:
         arrays: list[Any] = list(map(described.get, positions))
         if all(arrays):
             return arrays
+        if self.list_version:
+            self._check_same_list(self.list_version)
         missing = list(dict.fromkeys([position for position, array in zip(positions, arrays) if not array]))
         opened: dict[int, StoredArray] = {}
         start_opening, window = self.catalog.start_opening, DESCRIPTORS.capacity // 2
         position = 0
         try:
-            for first in range(0, len(missing), window):
-                started = []
-                for position in missing[first : first + window]:
-                    started.append((position, start_opening(position, len(missing) > 1)))
-                for position, finish_opening in started:
-                    opened[position] = finish_opening()
+            with READING:
+                for first in range(0, len(missing), window):
+                    started = []
+                    for position in missing[first : first + window]:
+                        started.append((position, start_opening(position, len(missing) > 1)))
+                    for position, finish_opening in started:
+                        array = opened[position] = finish_opening()
+                        if array.packing or array.caveats:
+                            opened[position] = self._as_meant(position, array)
         except Exception as error:
             raise self.failure(position, error) from error
-        for position, array in opened.items():
-            if array.caveats:
-                self._give_caveats(position, array)
         if self.sample_rate or self.mono:
             opened = {
                 position: adapt(array, self.sample_rate, self.mono) for position, array in opened.items()
@@ -171,11 +195,59 @@ class Source:
         described.update(opened)
         return [array or opened[position] for position, array in zip(positions, arrays)]
 
-    def _give_caveats(self, position: int, array: StoredArray) -> None:
-        for caveat in array.caveats:
-            if caveat not in self._caveats_given:
+    def _check_same_list(self, before: tuple[int, int, int]) -> None:
+        """A list may be edited under its reader. In another folder its old labels would meet new files."""
+        with contextlib.suppress(OSError):
+            now = _list_version(self.path)
+            if now[0] != before[0] and now[1:] != before[1:]:
+                raise UnavailableError(f"{self.path}: has been replaced with its folder; open it again")
+
+    def _as_meant(self, position: int, array: StoredArray) -> StoredArray:
+        """Apply what a file says of its values if that was asked for, and warn of the rest."""
+        if self.options.unpack and in_effect(array.packing):
+            array = Unpacked(array)
+        for caveat in caveats_of(array):
+            if caveat not in self.caveats_given:
                 warn(f"{self.catalog.where(position)}: {caveat}")
-                self._caveats_given.add(caveat)
+                self.caveats_given.add(caveat)
+        return array
+
+    def attrs(self, position: int) -> dict[str, Any]:
+        try:
+            with READING:
+                attrs = self.catalog.attrs(position)
+        except Exception as error:
+            raise self.failure(position, error) from error
+        return without_packing(attrs) if self.options.unpack else attrs
+
+    def check(self, position: int) -> None:
+        """Test the checksums that a read of a part of an item cannot."""
+        array = self.array(position)
+        try:
+            with READING:
+                array.check()
+        except Exception as error:
+            raise self.failure(position, error) from error
+
+    def files(self, positions: Iterable[int] | None = None) -> Iterator[str]:
+        """Yield all the files behind the items. One that a list names in several places may come again."""
+        previous, stores = None, set()
+        for position in range(self.count) if positions is None else positions:
+            format, path, name = self.catalog.origin(position)
+            if path == previous or path in stores:
+                continue
+            previous = path
+            if name or format.holds_many:
+                stores.add(path)
+            yield from files_below(path)
+            try:
+                with READING:
+                    linked = format.linked_files(path)
+            except Exception as error:
+                if kind_of(error) is not DamagedError:
+                    raise self.failure(position, error) from error
+            else:
+                yield from sorted(linked)
 
     def failure(self, position: int, cause: Exception) -> Error:
         if issubclass(kind_of(cause), TransientError):
@@ -194,14 +266,15 @@ class Source:
         most_requests = DESCRIPTORS.capacity // 2
         window: list[_Request] = []
         window_bytes = 0
-        for request in zip(positions, arrays, boxes, outs):
-            if size_bytes := request[3].nbytes:
-                window.append(request)
-                window_bytes += size_bytes
-            if len(window) >= most_requests or window_bytes >= _WINDOW_BYTES:
-                self._fill_window(window)
-                window, window_bytes = [], 0
-        self._fill_window(window)
+        with READING:
+            for request in zip(positions, arrays, boxes, outs):
+                if size_bytes := request[3].nbytes:
+                    window.append(request)
+                    window_bytes += size_bytes
+                if len(window) >= most_requests or window_bytes >= _WINDOW_BYTES:
+                    self._fill_window(window)
+                    window, window_bytes = [], 0
+            self._fill_window(window)
 
     def _fill_window(self, window: list[_Request]) -> None:
         is_heavy = len(window) > 1 and all(
@@ -251,10 +324,11 @@ class Source:
     def gather_rows(self, positions: Array) -> Array | None:
         """Return whole small rows of one array in a single copy, or `None` where that does not apply."""
         rows = self.catalog
-        if not isinstance(rows, RowCatalog) or len(rows.ends) > 1:
+        if not isinstance(rows, RowCatalog) or len(rows.ends) > 1 or self.options.unpack:
             return None
         try:
-            runs = rows.base(0).gather(positions if rows.chosen is None else rows.chosen[positions], 1)
+            with READING:
+                runs = rows.base(0).gather(positions if rows.chosen is None else rows.chosen[positions], 1)
         except Exception as error:
             raise self.failure(int(positions[0]), error) from error
         return None if runs is None else runs[:, 0]

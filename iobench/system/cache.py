@@ -16,11 +16,17 @@ def can_evict() -> bool:
 
 
 def files_below(path: str) -> Iterator[str]:
-    """Yield a file, or every file in a folder."""
+    """Yield a file, or every file in a folder and in those that it links to."""
     if not os.path.isdir(path):
         yield path
-    for folder, _, names in os.walk(path):
-        yield from (os.path.join(folder, name) for name in sorted(names))
+    visited = set()
+    for folder, inner, names in os.walk(path, followlinks=True):
+        inner.sort()
+        if (real := os.path.realpath(folder)) in visited:
+            inner.clear()
+        else:
+            visited.add(real)
+            yield from (os.path.join(folder, name) for name in sorted(names))
 
 
 def evict(paths: Iterable[str], *, sync: bool = True) -> None:

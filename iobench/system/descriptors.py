@@ -1,6 +1,7 @@
 """Positional reads and read-ahead hints, with what each platform has."""
 
 import contextlib
+import errno
 import mmap
 import os
 import sys
@@ -9,7 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 READER_THREADS = "iobench-reader"
-READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+# Opening a FIFO would otherwise wait for its writer.
+READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 # Linux cuts a hint down to the device's largest request, which can be this small.
 _HINT_BYTES = 256 * 1024
@@ -18,6 +20,8 @@ _WILLNEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
 _NOWAIT = getattr(os, "RWF_NOWAIT", 0)
 _preadv = getattr(os, "preadv", None)
 _seek_lock = threading.Lock()
+# Some mounts cannot sync, folders above all. 524 is the kernel's own ENOTSUPP.
+_UNSUPPORTED = (errno.EINVAL, errno.EBADF, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524)
 _one_byte = [bytearray(1)]
 
 
@@ -85,6 +89,9 @@ def sync(path: str) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 

@@ -2,32 +2,34 @@
 
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
+_OCTAL_ESCAPE = re.compile(r"\\([0-7]{3})")
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """Yield this process's cgroup and its ancestors, of either version. Any of them may set a limit."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, controllers, group = line.split(":", 2)
+    for line in _lines(root / "proc/self/cgroup"):
+        controllers, _, group = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
             inner = Path(group.lstrip("/"))
             yield from (mount / level for level in (inner, *inner.parents))
 
 
-def _words(path: Path) -> list[str]:
+def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(errors="surrogateescape").removesuffix("\n").split("\n")
     except OSError:
         return []
+
+
+def _words(path: Path) -> list[str]:
+    return " ".join(_lines(path)).split()
 
 
 def _available_bytes() -> int:
@@ -49,6 +51,8 @@ def cache_memory_bytes(root: Path = Path("/")) -> int:
             usage.get(name, 0)
             for name in ("anon", "total_rss", "shmem" if "anon" in usage else "total_shmem")
         )
+        if "hierarchical_memory_limit" in usage:  # in v1, also that of a parent which is not mounted
+            available = min(available, usage["hierarchical_memory_limit"] - pinned)
         for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             for limit in filter(str.isdigit, _words(folder / name)):
                 available = min(available, int(limit) - pinned)
@@ -78,8 +82,10 @@ def free_inodes(folder: str) -> int | None:
 
 def file_system(path: str) -> str:
     """Return the type of the last of the innermost mounts above a path. Only Linux is asked."""
-    real, words = Path(os.path.realpath(path)), _words(Path("/proc/self/mounts"))
-    mounts = [(point.replace("\\040", " "), kind) for point, kind in zip(words[1::6], words[2::6])]
+    real, mounts = Path(os.path.realpath(path)), []
+    for line in _lines(Path("/proc/self/mounts")):
+        if len(fields := line.split(" ")) > 2:  # the source may be empty, and options may hold spaces
+            mounts.append((_OCTAL_ESCAPE.sub(lambda code: chr(int(code[1], 8)), fields[1]), fields[2]))
     above = [(point, kind) for point, kind in reversed(mounts) if real.is_relative_to(point)]
     return max(above, key=lambda mount: len(mount[0]), default=("", "unknown"))[1]
 
@@ -91,4 +97,4 @@ def is_in_memory(path: str) -> bool:
 def disk_bytes_read() -> int | None:
     """Return what this process has had read from storage, page faults included."""
     words = _words(Path("/proc/self/io"))
-    return int(words[words.index("read_bytes:") + 1]) if words else None
+    return int(words[words.index("read_bytes:") + 1]) if "read_bytes:" in words else None

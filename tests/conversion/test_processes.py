@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import iobench
+from iobench.formats.writers.audio import WavTarget
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and resource limits")
 
@@ -142,7 +143,10 @@ def test_no_worker_outlives_a_broken_conversion(victim, clips, tmp_path):
         else:
             (parent if victim == "parent" else workers[0]).kill()
         stderr = parent.communicate(timeout=30)[1]  # the pipes close when the last worker has gone
-    assert {"workers": "worker process died", "parent": "", "ctrl-c": "KeyboardInterrupt()"}[victim] in stderr
+    if victim == "parent":
+        assert parent.returncode == -signal.SIGKILL
+    else:
+        assert {"workers": "worker process died", "ctrl-c": "KeyboardInterrupt()"}[victim] in stderr
     assert not (tmp_path / "result").exists()
     run(PRELUDE + "iobench.convert(source, result, target)", *arguments)
     assert iobench.verify(clips, tmp_path / "result").items == 12
@@ -181,3 +185,38 @@ def test_a_dask_cluster_finishes_without_one_of_its_workers(clips, tmp_path, mon
                 worker.kill()
                 worker.wait()
     assert iobench.verify(clips, tmp_path / "result").items == 12
+
+
+def test_dask_says_that_it_has_no_workers_and_writes_nothing_after_an_interrupt(
+    clips, tmp_path, monkeypatch, caplog
+):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
+    monkeypatch.setattr("iobench.conversion.workers._PATIENCE_S", 0.05)
+    writing, write = [], WavTarget.write
+
+    def slow_write(*arguments):
+        writing.append(True)
+        try:
+            time.sleep(0.3)
+            return write(*arguments)
+        finally:
+            writing.pop()
+
+    def progress(stage, done, total):
+        if stage == "writing" and done:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(WavTarget, "write", slow_write)
+    quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    settings = {"processes": False, "threads_per_worker": 2, "local_directory": tmp_path / "dask"}
+    with distributed.LocalCluster(
+        n_workers=0, host="127.0.0.1", protocol="tcp://", **settings, **quiet
+    ) as cluster:
+        caplog.handler.addFilter(lambda record: record.name == "iobench" and (cluster.scale(1) or True))
+        with pytest.raises(KeyboardInterrupt):
+            iobench.convert(
+                clips, tmp_path / "result", "wav", executor=cluster.scheduler_address, progress=progress
+            )
+        assert writing == []
+    assert "has no workers" in caplog.text

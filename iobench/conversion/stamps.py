@@ -1,0 +1,72 @@
+"""Telling whether a source is still the one that was converted."""
+
+import os
+import time
+import warnings
+from dataclasses import dataclass
+
+import xxhash
+
+from iobench.errors import DamagedError, DataWarning, blame
+from iobench.formats.checksums import checksum
+from iobench.sources.catalog import Catalog
+from iobench.sources.files import FileCatalog
+from iobench.sources.manifest import text_column
+from iobench.sources.source import Source
+from iobench.system.limits import is_in_memory
+from iobench.units import format_count
+
+# A write through a mapping moves a file's time only if the page was clean, as all are after this long.
+_WRITTEN_BACK_NS = 600 * 10**9
+
+
+def _listing_digest(catalog: Catalog) -> bytes:
+    columns = [text_column(catalog.keys), *catalog.labels.values()]
+    if isinstance(catalog, FileCatalog) and catalog.segments is not None:
+        columns.append(catalog.segments)
+    return b" ".join(b"%d" % checksum(text_column(c.tolist()) if c.dtype.kind == "T" else c) for c in columns)
+
+
+def changes_in_listing(source: Source) -> str | None:
+    """List the source again. A folder that is still being filled must not keep a conversion from ending."""
+    with warnings.catch_warnings(action="ignore", category=DataWarning):
+        now = Source.open(source.path, source.options).catalog
+    if _listing_digest(now) == _listing_digest(source.catalog):
+        return None
+    if new := [key for key in now.keys if key not in source.catalog.keys]:
+        return (
+            f"Not converted, as they arrived meanwhile: {format_count(len(new), 'item')}, such as {new[0]}."
+        )
+    return f"{source.path} has been edited meanwhile; the result has its items and labels from before."
+
+
+@dataclass(frozen=True)
+class Stamp:
+    contents: str
+    """Of the keys, the labels, and each file's size and time. Another source may have the same."""
+    identity: str
+    """Of each file's inode and time of change, which no tool can copy."""
+    is_settled: bool
+    """Whether every later write will change the stamp."""
+
+    @classmethod
+    def of(cls, source: Source) -> "Stamp":
+        contents, identity = xxhash.xxh3_128(_listing_digest(source.catalog)), xxhash.xxh3_128()
+        changed_ns, examples = 0, {}
+        for file in source.files():
+            try:
+                status = os.stat(file)
+            except OSError as error:
+                if not isinstance(failure := blame(file, error), DamagedError):
+                    raise failure from error
+                contents.update(b"missing")  # the survey names it
+                continue
+            contents.update(os.fsencode(f"{os.path.basename(file)} {status.st_size} {status.st_mtime_ns}\n"))
+            identity.update(b"%d %d\n" % (status.st_ino, status.st_ctime_ns))
+            changed_ns, examples[status.st_dev] = max(changed_ns, status.st_ctime_ns), file
+        is_old = time.time_ns() - changed_ns > _WRITTEN_BACK_NS
+        is_settled = is_old and not any(map(is_in_memory, examples.values()))
+        return cls(contents.hexdigest(), identity.hexdigest(), is_settled)
+
+    def vouches_for(self, later: "Stamp") -> bool:
+        return self.is_settled and (self.contents, self.identity) == (later.contents, later.identity)

@@ -1,0 +1,61 @@
+"""A fork waits for other threads' reads. The child would inherit each lock that a library holds for them."""
+
+import os
+import sys
+import threading
+import time
+from threading import get_ident
+
+# A read that is stuck on its storage must not stop the trainer from starting its workers.
+_MOST_WAIT_S = 10
+
+
+class _Reading:
+    """Entered around every call into a format. Any number of threads may be inside."""
+
+    def __init__(self) -> None:
+        self._door = threading.RLock()
+        self._depths: dict[int, int] = {}
+        self._module_count = self._closings = 0
+
+    def __enter__(self) -> None:
+        thread = get_ident()
+        if depth := self._depths.get(thread):
+            self._depths[thread] = depth + 1
+        else:
+            with self._door:
+                self._depths[thread] = 1
+            self._stay_first()
+
+    def __exit__(self, *exception: object) -> None:
+        thread = get_ident()
+        if self._depths[thread] > 1:
+            self._depths[thread] -= 1
+        else:
+            del self._depths[thread]
+
+    def _stay_first(self) -> None:
+        """The latest hook runs first. A library's own takes its lock, which the awaited read may need."""
+        if len(sys.modules) != self._module_count and hasattr(os, "register_at_fork"):
+            self._module_count = len(sys.modules)
+            os.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._restart)
+
+    def _close(self) -> None:
+        self._door.acquire()
+        self._closings += 1
+        deadline_s = time.monotonic() + _MOST_WAIT_S * (self._closings == 1)
+        while self._depths.copy().keys() - {get_ident()} and time.monotonic() < deadline_s:
+            time.sleep(0.001)
+
+    def _open(self) -> None:
+        if self._closings:  # a hook that was added in mid-fork has closed nothing
+            self._closings -= 1
+            self._door.release()
+
+    def _restart(self) -> None:
+        self._door, self._closings = threading.RLock(), 0
+        self._depths = {thread: depth for thread, depth in self._depths.items() if thread == get_ident()}
+
+
+READING = _Reading()
+READING._stay_first()
