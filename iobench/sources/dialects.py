@@ -16,6 +16,8 @@ Exists = Callable[[str], bool]
 
 PADDING = " \t\xa0"
 ID_SUFFIX = ".wav"
+SPAN = re.compile(r":(\d+):(\d+)$")
+"""fairseq writes a part of a file as `path:offset:length`."""
 _SAMPLE_ROWS = 64
 _PROBED_ROWS = 4
 _EMPTY_ROW = f'{PADDING},;|"'
@@ -38,7 +40,13 @@ def is_content(line: str) -> bool:
 
 
 def is_data_path(cell: str) -> bool:
-    return registry.by_suffix(cell) is not None or cell.lower().endswith(RawFormat.suffixes)
+    """A suffix alone, as in a column of formats, is no path."""
+    if span := SPAN.search(cell):
+        cell = cell[: span.start()]
+    if "." not in cell[1:] or cell.lower().lstrip(".") == "nii.gz":
+        return False
+    suffixes = (*RawFormat.suffixes, ".zip") if span else RawFormat.suffixes
+    return registry.by_suffix(cell) is not None or cell.lower().endswith(suffixes)
 
 
 @dataclass(frozen=True)
@@ -189,7 +197,7 @@ def _layout_of_paths(rows: list[Row], dialect: Dialect, column: str | None, exis
     return Layout(dialect, rows[first].line, width, choose_column(header, candidates, column), header)
 
 
-def _layout_of_ids(rows: list[Row], dialect: Dialect, exists: Exists) -> Layout | None:
+def _layout_of_ids(rows: list[Row], dialect: Dialect, column: str | None, exists: Exists) -> Layout | None:
     """LJSpeech lists ids in place of paths. Files with an unknown suffix are found in the same way."""
     for first, (_, cells) in enumerate(rows[: 4 * _PROBED_ROWS]):
         if len(cells) == 1 and dialect.separator != "\n":
@@ -198,10 +206,13 @@ def _layout_of_ids(rows: list[Row], dialect: Dialect, exists: Exists) -> Layout 
             if not cell or _KNOWN_HEADER.fullmatch(cell):
                 continue
             if (holds_ids := exists(cell + ID_SUFFIX)) or (cell.strip("./") and exists(cell)):
-                while first and _is_like(rows[first - 1].cells, cells, place):
-                    first -= 1  # rows whose files are missing are still rows
-                header = _header(rows[:first], dialect, len(cells), place)
-                return Layout(dialect, rows[first].line, len(cells), place, header, True, holds_ids)
+                top = first
+                while top and _is_like(rows[top - 1].cells, cells, place):
+                    top -= 1  # rows whose files are missing are still rows
+                header = _header(rows[:top], dialect, len(cells), place)
+                names = (str(place + 1), header[place].casefold() if header else "id")
+                if column is None or column.casefold() in names:
+                    return Layout(dialect, rows[top].line, len(cells), place, header, True, holds_ids)
     return None
 
 
@@ -236,7 +247,7 @@ def find_layout(lines: list[str], column: str | None, exists: Exists) -> Layout:
         most = max(len(paths) for _, paths in layouts)
         return next(layout for layout, paths in layouts if 4 * len(paths) >= 3 * most)
     for dialect, rows in samples.items():
-        if layout := _layout_of_ids(rows, dialect, exists):
+        if layout := _layout_of_ids(rows, dialect, column, exists):
             return layout
     raise ValueError(
         "is in an unknown format: as a file list it has no column of paths, nor of ids with a wavs folder; "

@@ -1,6 +1,5 @@
 """The catalog of items that are files, or arrays inside files."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -10,20 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from iobench.errors import DamagedError, blame, kind_of
 from iobench.formats.base import Container, Format, HeaderFormat, StoredArray
-from iobench.formats.views import Stretch
 from iobench.items import Array
 from iobench.ranges.files import File
 from iobench.sources.catalog import Catalog, Labels, Origin, Skipped
 from iobench.sources.converted import ConvertedCatalog, open_store
-from iobench.sources.keys import Strings
+from iobench.sources.keys import Strings, distinct
+from iobench.sources.segments import cut
 
 _HEADER_BYTES = 4096
 # A file this small is fetched whole with its header, which saves a second trip to the disk.
 _SMALL_FILE_BYTES = 32 * 1024
 _MAX_OPEN_STORES = 1024
-# Manifests round durations, so a segment may end a little after its file.
-_SEGMENT_SLACK_S = 0.05
 
 
 class SidecarFormat(Format):
@@ -47,8 +45,10 @@ class FileCatalog(Catalog):
     names: Strings | None = None
     hints: Strings | None = None
     segments: Array | None = None
-    """The offset and duration in seconds of items that are a stretch of their file; NaN for the rest."""
+    """Where items are stretches of their files, a row of numbers for each: the arguments of `cut`."""
     labels: Labels = field(default_factory=Labels)
+    rows: Array | None = None
+    """Where only some items were taken, their positions in the whole list."""
 
     def __post_init__(self) -> None:
         self._prefix = os.path.join(self.root, "")
@@ -76,6 +76,9 @@ class FileCatalog(Catalog):
 
     def _inside(self, converted: ConvertedCatalog, position: int) -> int:
         name = self._name(position)
+        hint = "" if self.hints is None else self.hints.at(position)
+        if hint.isdecimal() and int(hint) in converted.keys.find_all(name):
+            return int(hint)
         inner = converted.keys.find(name) if name else 0 if len(converted.keys) == 1 else None
         if inner is None:
             raise ValueError("does not hold the one item that it is listed for")
@@ -91,30 +94,34 @@ class FileCatalog(Catalog):
                 "" if self.hints is None else self.hints.at(position),
             )
             store = store.open_hinted(name, hint) if hint else store.open(name)
-        if self.segments is None or np.isnan(self.segments[position, 0]):
-            return store
-        return _segment(store, *self.segments[position].tolist())
+        return self._cut(position, store)
+
+    def _cut(self, position: int, array: StoredArray) -> StoredArray:
+        return array if self.segments is None else cut(array, *self.segments[position].tolist())
 
     def start_opening(self, position: int, announce: bool) -> Callable[[], StoredArray]:
         number = self.format_numbers.item(position)
-        if not self._has_header[number] or self.segments is not None:
+        if not self._has_header[number]:
             return super().start_opening(position, announce)
         file = File(self._path(position))
         if announce and file.value:
             file.value.announce(0, file.size_bytes if file.size_bytes <= _SMALL_FILE_BYTES else _HEADER_BYTES)
-        return functools.partial(self.formats[number].describe, file)
+        describe = functools.partial(self.formats[number].describe, file)
+        return describe if self.segments is None else lambda: self._cut(position, describe())
 
     def _listed_origin(self, position: int) -> Origin:
         return Origin(self.formats[self.format_numbers[position]], self._path(position), self._name(position))
 
     def origin(self, position: int) -> Origin:
         origin = self._listed_origin(position)
-        with contextlib.suppress(Exception):  # reading the item reports it
+        try:
             store = self._store(position) if origin.format.holds_many else None
             if isinstance(store, ConvertedCatalog):
                 return store.origin(self._inside(store, position))
             if isinstance(store, Container) and not origin.name:
                 return origin._replace(name=_only_name(store))
+        except Exception as error:
+            _raise_if_unavailable(origin.path, error)
         return origin
 
     def where(self, position: int) -> str:
@@ -137,6 +144,7 @@ class FileCatalog(Catalog):
             hints=None if self.hints is None else self.hints.take(positions),
             segments=None if self.segments is None else self.segments[positions],
             labels=self.labels.take(positions),
+            rows=positions if self.rows is None else self.rows[positions],
         )
 
     def close(self) -> None:
@@ -153,16 +161,10 @@ def _only_name(container: Container) -> str:
     return names[0]
 
 
-def _segment(audio: StoredArray, offset_s: float, duration_s: float) -> StoredArray:
-    rate = audio.info.sample_rate
-    if rate is None:
-        raise ValueError("is listed with an offset in seconds, but is not audio")
-    total = audio.info.shape[1]
-    start = round(offset_s * rate)
-    frames = round(duration_s * rate) if duration_s > 0 else total - start
-    if not 0 <= start <= total or start + frames > total + _SEGMENT_SLACK_S * rate:
-        raise ValueError(f"is {total / rate:.2f} s long, but is listed with {duration_s} s from {offset_s} s")
-    return Stretch(audio, 1, start, min(frames, total - start))
+def _raise_if_unavailable(path: str, error: Exception) -> None:
+    """Damage and a missing library last, so reading the item reports them. A storage failure may pass."""
+    if kind_of(error) is not DamagedError and not isinstance(error, ImportError):
+        raise blame(path, error) from error
 
 
 class FileCollector:
@@ -171,6 +173,8 @@ class FileCollector:
     def __init__(self, root: str, skipped: Skipped) -> None:
         self.root, self.skipped = root, skipped
         self.keys: list[str] = []
+        self.unlisted: dict[str, str] = {}
+        """The containers whose arrays are not known, each with the cause."""
         self._formats: list[Format] = []
         self._inner: dict[int, tuple[str, str, str]] = {}
 
@@ -179,13 +183,16 @@ class FileCollector:
         self._formats.append(format)
 
     def add_members(self, file: str, format: Format, *, bare_keys: bool = False) -> None:
-        """Add the arrays of a container. One that cannot be listed stays an item, and fails when read."""
+        """Add the arrays of a container. One that is damaged stays an item, and fails when read."""
         prefix = "" if bare_keys else f"{file}/"
         hints: dict[str, str] = {}
+        repeated = None
         try:
             store = open_store(format, os.path.join(self.root, file))
             if isinstance(store, ConvertedCatalog):
                 names = [] if list(store.array_names) == [""] else list(store.keys)
+                if len(set(names)) < len(names):
+                    repeated = distinct(store.keys, [np.arange(len(names))])
             elif isinstance(store, Container):
                 listing = store.listing()
                 names, hints = listing.names, listing.hints
@@ -195,15 +202,17 @@ class FileCollector:
                     return
             else:
                 names = []
-        except Exception:
+        except Exception as error:
             if bare_keys:
                 raise
-            names = []
+            _raise_if_unavailable(os.path.join(self.root, file), error)
+            names, self.unlisted[file] = [], str(error)
         if not names:
             self.add(file, format)
-        for name in names:
-            self._inner[len(self.keys)] = (file, name, hints.get(name, ""))
-            self.add(prefix + name, format)
+        for place, name in enumerate(names):
+            # A name that a conversion holds twice is told apart by its place.
+            self._inner[len(self.keys)] = (file, name, str(place) if repeated else hints.get(name, ""))
+            self.add(prefix + (repeated.at(place) if repeated else name), format)
 
     def catalog(self, *, sort: bool) -> FileCatalog:
         count = len(self.keys)

@@ -3,9 +3,11 @@
 import fnmatch
 import os
 import re
+import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from iobench.errors import DamagedError, kind_of, warn
 from iobench.formats import registry
 from iobench.formats.base import Format
 from iobench.formats.npy import RawFormat
@@ -17,6 +19,8 @@ from iobench.sources.options import SourceOptions
 NOT_DATA = "not in a format that iobench reads"
 PICKLE_SUFFIX, PICKLE = ".pkl", "a pickle, which is never loaded"
 _CONVERTED = SidecarFormat()
+# What follows the path in the key of a stretch or a repeat.
+_KEY_END = r"(?:@\d[\d.e+-]*)?(?:#\d+)?(?:/|$)"
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:
@@ -24,7 +28,7 @@ def matcher(pattern: str) -> Callable[[str], bool]:
     globs = {pattern, pattern.replace("**/", "")}
     bodies = (fnmatch.translate(glob.replace("\\", "/").removeprefix("./").rstrip("/")) for glob in globs)
     # `translate` ends in an anchor; a match may also end at the end of a part.
-    expression = re.compile(f"(?:.*/)?(?:{'|'.join(body[:-2] for body in bodies)})(?:/|$)", re.I | re.S)
+    expression = re.compile(f"(?:.*/)?(?:{'|'.join(body[:-2] for body in bodies)}){_KEY_END}", re.I | re.S)
     return lambda key: bool(expression.match(key))
 
 
@@ -62,9 +66,11 @@ def walk(root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
                 skipped.add(folder + name, "an unfinished conversion")
             elif f"{name}.{SIDECAR}" in entries:
                 yield folder + name, _CONVERTED
-            elif not _is_folder(entry):
+            elif (found := _entry_type(entry)) in (stat.S_IFREG, None):  # a broken link fails when read
                 if not name.endswith(SIDECAR):
                     yield folder + name, None
+            elif found != stat.S_IFDIR:
+                skipped.add(folder + name, "a pipe, socket or device")
             elif entry.is_symlink():
                 links.append(f"{folder}{name}/")
             else:
@@ -72,11 +78,20 @@ def walk(root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
         folders.extend(sorted(links))  # last, so that a folder keeps its real name
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def file_type(path: str) -> int | None:
+    """Return what is at a path, as `stat.S_IFMT` does, or `None`. A storage failure is not an answer."""
     try:
-        return entry.is_dir()
-    except OSError:  # a link to itself
-        return False
+        return stat.S_IFMT(os.stat(path).st_mode)
+    except (OSError, ValueError) as error:
+        if kind_of(error) is not DamagedError:
+            raise
+        return None
+
+
+def _entry_type(entry: os.DirEntry[str]) -> int | None:
+    if entry.is_symlink():
+        return file_type(entry.path)
+    return stat.S_IFREG if entry.is_file() else stat.S_IFDIR if entry.is_dir() else file_type(entry.path)
 
 
 def list_folder(root: str, options: SourceOptions, skipped: Skipped) -> FileCatalog:
@@ -92,4 +107,11 @@ def list_folder(root: str, options: SourceOptions, skipped: Skipped) -> FileCata
             collector.add_members(file, format)
         else:
             collector.add(file, format)
+    if options.pattern:
+        matches = matcher(options.pattern)
+        # A pattern that ends in a suffix chooses files, so it has passed this one over knowingly.
+        if not registry.suffix_pattern().search(options.pattern.rsplit("/", 1)[-1]):
+            for file, cause in collector.unlisted.items():
+                if not matches(file):
+                    warn(f"{root}/{file}: any arrays in it that match the pattern are left out: {cause}")
     return collector.catalog(sort=True)

@@ -11,7 +11,7 @@ import numpy as np
 from iobench.errors import Error
 from iobench.formats.registry import suffix_pattern
 from iobench.items import Array
-from iobench.sources.keys import Keys, Strings
+from iobench.sources.keys import REPEAT_MARK, Keys, Strings
 
 # nnU-Net and nnDetection unpack these members beside their npz, as CASE.npy and CASE_seg.npy.
 _CASE_MEMBER = re.compile(r"\.npz/(?:data|(seg))$", re.IGNORECASE)
@@ -26,12 +26,23 @@ _MASK_MARKS = [
     )
 ]
 _TAG_MARK = re.compile(r"[-_./]")
+_REPEAT = re.compile(rf"(.*(?:\.[A-Za-z]\w*|@[\d.]+)){REPEAT_MARK.pattern}")
 
 
 def item_id(key: str) -> str:
     if member := _CASE_MEMBER.search(key):
         return key[: member.start()] + ("_seg" if member[1] else "")
     return suffix_pattern().sub("", key)
+
+
+def shared_id(key: str) -> str:
+    """Return the id that the repeats of a list's key have in common. `take#2.wav` is no repeat."""
+    id = item_id(key)
+    return item_id(repeat[1]) if "#" in id and (repeat := _REPEAT.fullmatch(id)) else id
+
+
+def is_repeat(key: str) -> bool:
+    return shared_id(key) != item_id(key)
 
 
 def file_stem(key: str) -> str:
@@ -130,20 +141,32 @@ def _without_tags(fields: list[list[str]]) -> list[list[str]]:
     return [[id[tag] for id in ids] for ids, tag in zip(fields, best)]
 
 
-def pair(fields: Mapping[str, Sequence[str]]) -> tuple[list[str], dict[str, Array]]:
-    """Return the first field's ids, and where each field has them. An id that a field lacks is at -1."""
+def pair(
+    fields: Mapping[str, Sequence[str]], links: Mapping[str, tuple[str, Array]] | None = None
+) -> tuple[list[str], dict[str, Array]]:
+    """Return the first field's ids, and where each field has them. An id that a field lacks is at -1.
+
+    `links` are the partners that lists state: for a field, an earlier one and where that one's items are.
+    """
     first, *_ = keys = list(fields.values())
-    if all(len(other) == len(first) and (len(first) == 1 or other == first) for other in keys):
-        return [item_id(key) for key in first], dict.fromkeys(fields, np.arange(len(first)))
-    leading, *_ = ids_by_field = _without_tags([[item_id(key) for key in field] for field in keys])
-    positions = {}
-    for name, ids in zip(fields, ids_by_field):
-        places = {id: place for place, id in enumerate(ids)}
-        if len(places) < len(ids) and ids is not leading:
-            raise Error(
-                f"field {name!r} has two items with the id {_repeated(ids)!r}; narrow it with pattern="
-            )
-        positions[name] = (
-            np.arange(len(ids)) if ids is leading else np.array([places.get(id, -1) for id in leading])
-        )
+    in_step = all(len(other) == len(first) and (len(first) == 1 or other == first) for other in keys)
+    ids_by_field = [list(map(shared_id, field)) for field in (keys[:1] if in_step else keys)]
+    leading, *_ = ids_by_field = ids_by_field * len(keys) if in_step else _without_tags(ids_by_field)
+    positions: dict[str, Array] = {}
+    for (name, field), ids in zip(fields.items(), ids_by_field):
+        if links and name in links:
+            earlier, partners = links[name]
+            positions[name] = np.where(positions[earlier] < 0, -1, partners[positions[earlier]])
+        elif ids is leading:
+            positions[name] = np.arange(len(ids))
+        else:
+            places = {id: place for place, id in enumerate(ids)}
+            if len(places) == len(ids):
+                positions[name] = np.array([places.get(id, -1) for id in leading])
+            elif ids == leading and len(places) == len(ids) - sum(map(is_repeat, field)):
+                positions[name] = np.arange(len(ids))  # two lists that repeat the same rows
+            else:
+                raise Error(
+                    f"field {name!r} has two items with the id {_repeated(ids)!r}; narrow it with pattern="
+                )
     return leading, positions

@@ -1,6 +1,8 @@
 """Millions of strings in a few arrays. Python strings would be copied page by page into each worker."""
 
 import itertools
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, overload
 
@@ -9,6 +11,7 @@ import numpy as np
 from iobench.items import Array
 
 _BLOCK = 65536
+REPEAT_MARK = re.compile(r"#\d+$")
 
 
 class HashIndex:
@@ -44,10 +47,13 @@ class Keys(Sequence[str]):
     def __iter__(self) -> Iterator[str]:
         return map(self.at, range(len(self)))
 
-    def find(self, key: str) -> int | None:
+    def find_all(self, key: str) -> Iterator[int]:
         if self._lookup is None:
             self._lookup = HashIndex(self, len(self))
-        return next((position for position in self._lookup.candidates(key) if self.at(position) == key), None)
+        return (position for position in self._lookup.candidates(key) if self.at(position) == key)
+
+    def find(self, key: str) -> int | None:
+        return next(self.find_all(key), None)
 
     def __contains__(self, key: object) -> bool:
         return isinstance(key, str) and self.find(key) is not None
@@ -92,3 +98,28 @@ class Strings(Keys):
     def take(self, positions: Array) -> "Strings":
         spans = zip(self._starts[positions].tolist(), self._starts[positions + 1].tolist())
         return Strings(b"".join([self.blob[start:end] for start, end in spans]))
+
+
+def distinct(keys: Strings, facts: Sequence[Array]) -> Strings:
+    """Add `#2`, `#3`, ... to the repeats of a key whose items differ in any of the columns `facts`."""
+    if not facts:
+        return keys
+    hashes = np.fromiter(map(hash, keys), np.int64, len(keys))
+    if np.diff(np.sort(hashes)).all():
+        return keys
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
+    repeats = np.flatnonzero(firsts[groups] != np.arange(len(keys)))
+    differs = np.zeros(len(repeats), bool)
+    for column in facts:
+        mine, first = column[repeats], column[firsts[groups[repeats]]]
+        differs |= (mine != first) & ((mine == mine) | (first == first))  # NaN equals NaN
+    if not differs.any():
+        return keys
+    texts, counts = list(keys), Counter[str]()
+    taken = {key for key in texts if "#" in key}
+    for position in repeats[np.isin(groups[repeats], groups[repeats[differs]])].tolist():
+        key = texts[position]
+        while texts[position] == key or texts[position] in taken:
+            counts[key] += 1
+            texts[position] = f"{key}#{counts[key] + 1}"
+    return Strings.of(texts)

@@ -1,51 +1,37 @@
-"""A file list becomes a catalog with labels. Its files are not touched."""
+"""A file list becomes a catalog with labels. Only a few of its files are touched."""
 
-import json
 import os
 import posixpath
 import re
-from typing import Any
+import stat
 
 import numpy as np
 
+from iobench.errors import warn
 from iobench.formats import registry
 from iobench.formats.base import Format
-from iobench.items import Array
+from iobench.sources import kaldi
 from iobench.sources.catalog import Labels
-from iobench.sources.dialects import is_data_path
+from iobench.sources.dialects import SPAN, is_data_path
 from iobench.sources.files import FileCatalog
-from iobench.sources.folders import format_of
-from iobench.sources.keys import Strings
+from iobench.sources.folders import file_type, format_of
+from iobench.sources.keys import Strings, distinct
+from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
-from iobench.sources.tables import read_table
+from iobench.sources.segments import Extent, segments_of
+from iobench.sources.stretches import Stretches
+from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
 
-SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
-MAX_LIST_BYTES = 2**32
+_PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
+SUFFIXES = (*_PLAIN_SUFFIXES, *(f"{suffix}.gz" for suffix in _PLAIN_SUFFIXES))
 # Where Common Voice and LJSpeech keep the audio that their lists name.
 _AUDIO_FOLDERS = ("clips/", "wavs/")
-_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
-_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)?|", re.ASCII)
-_DECIMAL_COMMA = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:,\d+)?|")
-_MAYBE_THOUSANDS = re.compile(r"-?(?:[1-9]\d{0,2},\d{3}|\d*)")
+_PLACEHOLDER = re.compile(r"(?:\$?\{\w+\}|\$\w+)[/\\]+")
+_FOLDER_NAME = re.compile(r"(?:[/\\]|[A-Za-z]:[/\\]).*|\S*[/\\]\S*")
 _UNKNOWN = registry.UnknownFormat()
 
-
-def label_column(cells: list[Any]) -> Array:
-    """Make numbers of a column only if that loses nothing: `007` stays text."""
-    kinds = set(map(type, cells))
-    if kinds == {float} or (kinds == {int, float} and max(map(abs, cells)) < 2**53):
-        return np.array(cells, np.float64)
-    texts = [cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell) for cell in cells]
-    if all(map(_INTEGER.fullmatch, texts)):
-        return np.array(list(map(int, texts)), np.int64)
-    if any(texts) and (
-        all(map(_DECIMAL.fullmatch, texts))
-        or (all(map(_DECIMAL_COMMA.fullmatch, texts)) and not all(map(_MAYBE_THOUSANDS.fullmatch, texts)))
-    ):
-        return np.array([float(text.replace(",", ".") or "nan") for text in texts])
-    if any("\0" in text for text in texts):
-        raise ValueError("has a label with a zero byte in it")
-    return np.array(texts, np.dtypes.StringDType())
+_Place = tuple[str, str]
+"""A root, and the folder in it that a list's paths leave out."""
 
 
 def _clean(cells: list[str], folder: str, suffix: str, root: str) -> Strings:
@@ -80,48 +66,88 @@ def _catalog(root: str, files: Strings, options: SourceOptions) -> FileCatalog:
     return FileCatalog(root, files, files, formats, numbers)
 
 
+def _locate(cell: str, places: list[_Place]) -> _Place | None:
+    for place in places:
+        found = file_type(os.path.join(*place, SPAN.sub("", cell).replace("\\", "/")))
+        if found == stat.S_IFREG or (found == stat.S_IFDIR and is_data_path(cell)):
+            return place
+    return None
+
+
+def _place(path: str, table: Table, places: list[_Place], *, has_root: bool) -> _Place:
+    """Return where the list's paths start from."""
+
+    def first_found(places: list[_Place]) -> _Place | None:
+        return next(
+            filter(None, (_locate(cell + table.path_suffix, places) for cell in table.paths[:3])), None
+        )
+
+    if (mark := _PLACEHOLDER.match(table.paths[0])) and not first_found(places):
+        table.paths = [cell.removeprefix(mark[0]) or cell for cell in table.paths]
+        if not has_root:
+            warn(f"{path}: does not say where {mark[0]} is, so the list's folder is tried; give it as root=")
+    if has_root or not table.root_line:
+        return first_found(places) or places[0]
+    line = table.root_line.replace("\\", "/")
+    named = [(os.path.abspath(os.path.join(base, line)), "") for base, folder in places if not folder]
+    if place := first_found(named):
+        return place
+    place = first_found(places)
+    if not _FOLDER_NAME.fullmatch(line):  # a title
+        return place or places[0]
+    if place and not os.path.isabs(table.paths[0]):
+        warn(
+            f"{path}: its files are not in {line}, which its first line names, so those in {place[0]} are "
+            "read; say where they are with root="
+        )
+    return place or named[0]
+
+
+def _take_spans(table: Table) -> None:
+    """fairseq's `path:offset:length` counts samples of audio, but bytes of a zip."""
+    if not re.search(r":\d+:\d+\0", "\0".join([*table.paths, ""])):
+        return
+    spans = np.full((len(table.paths), 2), np.nan)
+    for row, cell in enumerate(table.paths):
+        if (span := SPAN.search(cell)) and is_data_path(cell):
+            table.paths[row], spans[row] = cell[: span.start()], (float(span[1]), float(span[2]))
+            if table.paths[row].lower().endswith(".zip"):
+                raise ValueError(f"names bytes in a zip ({cell}); unpack the zip, and list its files")
+    if not np.isnan(spans).all():
+        table.segments = segments_of(spans[:, 0], spans.sum(axis=1), Extent.END_SAMPLE)
+
+
+def _lines_beside(path: str, name: str) -> list[str] | None:
+    file = os.path.join(os.path.dirname(path), name)
+    return read_lines(file) if file_type(file) == stat.S_IFREG else None
+
+
 def list_files(path: str, options: SourceOptions) -> FileCatalog:
     if os.path.getsize(path) > MAX_LIST_BYTES:
         raise ValueError("is in an unknown format, and over the limit of 4 GiB for a file list")
-    if options.root is not None and not os.path.isdir(options.root):
+    if options.root is not None and file_type(options.root) != stat.S_IFDIR:
         raise ValueError(f"its root {options.root} is not a folder")
+    if os.path.basename(path) == kaldi.SEGMENTS:
+        recordings = os.path.join(os.path.dirname(path), kaldi.RECORDINGS)
+        path = recordings if file_type(recordings) == stat.S_IFREG else path
     root = os.path.abspath(options.root or os.path.dirname(path))
+    places = [(root, ""), *((root, folder) for folder in _AUDIO_FOLDERS)]
+    places += [] if options.root else [(os.getcwd(), "")]  # where Kaldi's paths start
 
-    def locate(cell: str) -> tuple[str, str] | None:
-        # Kaldi's paths are relative to the working folder.
-        places = [(root, ""), *((root, folder) for folder in _AUDIO_FOLDERS)]
-        for base, folder in places if options.root else [*places, (os.getcwd(), "")]:
-            file = os.path.join(base, folder, cell.replace("\\", "/"))
-            if os.path.isfile(file) or (is_data_path(cell) and os.path.isdir(file)):
-                return base, folder
-        return None
-
-    table = read_table(path, options.column, lambda cell: locate(cell) is not None)
-    found = (locate(cell + table.path_suffix) for cell in table.paths[:3])
-    root, folder = next(filter(None, found), (root, ""))
-    files = _clean(table.paths, folder, table.path_suffix, root)
-    catalog = _catalog(root, files, options)
+    table = read_table(path, options.column, lambda cell: _locate(cell, places) is not None)
+    _take_spans(table)
+    kaldi.join(path, table, lambda name: _lines_beside(path, name))
+    root, folder = _place(path, table, places, has_root=bool(options.root))
+    catalog = _catalog(root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels({name: label_column(cells) for name, cells in table.columns.items()})
-    if "offset" in catalog.labels and ("duration" in catalog.labels or table.path_name == "audio_filepath"):
-        _add_segments(catalog)
+    stretches = Stretches(path, table.path_name, catalog)
+    catalog.segments = segments = stretches.segments(table.segments)
+    keys, facts = catalog.files, list(catalog.labels.values())
+    if segments is not None:
+        starts = segments[:, 0].tolist()
+        keys = Strings.of(f"{key}@{start:.10g}" if start > 0 else key for key, start in zip(keys, starts))
+        facts += list(segments.T)
+    catalog.keys = distinct(keys, facts)
+    if segments is None:
+        stretches.check_unnamed(has_header=bool(table.path_name), repeats_files=catalog.keys is not keys)
     return catalog
-
-
-def _seconds(catalog: FileCatalog, name: str) -> Array:
-    """Return a column of times, with NaN where there is none."""
-    if name not in catalog.labels:
-        return np.full(len(catalog.keys), np.nan)
-    column = catalog.labels[name]
-    try:
-        return (np.where(column == "", "nan", column) if column.dtype.kind == "T" else column).astype(float)
-    except ValueError as error:
-        raise ValueError(f"its column {name!r} must hold seconds, as in 1.5 ({error})") from None
-
-
-def _add_segments(catalog: FileCatalog) -> None:
-    """A NeMo line with an offset stands for a stretch of its file."""
-    offsets, durations = (_seconds(catalog, name) for name in ("offset", "duration"))
-    catalog.segments = np.column_stack((offsets, durations))
-    catalog.keys = Strings.of(
-        f"{key}@{offset:.10g}" if offset > 0 else key for key, offset in zip(catalog.files, offsets.tolist())
-    )

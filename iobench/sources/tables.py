@@ -1,13 +1,16 @@
 """Reading the table in a file list, however it was saved or typed."""
 
 import contextlib
+import gzip
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from iobench.items import Array
+from iobench.sources import lhotse
 from iobench.sources.dialects import (
     ID_SUFFIX,
     PADDING,
@@ -19,11 +22,14 @@ from iobench.sources.dialects import (
     is_data_path,
 )
 
+MAX_LIST_BYTES = 2**32
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _COMMAND = re.compile(r"\s*[^|\s]+\s+[^|\s]+\s.*\|\s*$")
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*(?:[{"]|$))')
 _LJSPEECH_NAMES = ("id", "text", "normalized_text")
+_COUNTED_ROW = re.compile(r".*\S(?:\t.*|\s\d+\s*)")
 _BLOCK_ROWS = 512
+_BLOCK_CHARACTERS = 2**22
 
 
 @dataclass
@@ -34,38 +40,65 @@ class Table:
     """The header of the column of paths."""
     path_suffix: str = ""
     """What completes an id to a file name, where the list holds ids."""
+    root_line: str = ""
+    """What may be the folder that the paths start from."""
+    segments: Array | None = None
+    """The stretches that the list's format defines, whatever its columns are called."""
 
 
 def read_table(path: str, column: str | None, exists: Exists) -> Table:
-    lines = _read_lines(path)
+    lines = read_lines(path)
     sample = list(itertools.islice(filter(is_content, lines), 64))
     if not sample:
         raise ValueError("is an empty list")
     if _JSON_START.match(sample[0]) or any(line.startswith('{"') or line == "{" for line in sample):
-        return _read_json(lines, column, is_array=sample[0].lstrip()[0] == "[")
-    is_scp = path.lower().endswith(".scp")
+        return _read_json(lines, column, sample)
+    is_scp = path.lower().removesuffix(".gz").endswith(".scp")
     if is_scp or not all("|" in line.rstrip("| ") for line in sample[-3:]):
         _refuse_commands(lines)
+    root_line = _take_root_line(lines, sample)
     layout = find_layout(lines, column, exists)
     columns = _read_columns(lines, layout)
     paths = columns[layout.column]
     labels = _labels(columns, layout, is_scp=is_scp)
-    return Table(
-        paths, labels, layout.header[layout.column] if layout.header else "", ID_SUFFIX * layout.holds_ids
-    )
+    name = layout.header[layout.column] if layout.header else ""
+    return Table(paths, labels, name, ID_SUFFIX * layout.holds_ids, "" if layout.header else root_line)
 
 
-def _read_lines(path: str) -> list[str]:
+def read_lines(path: str) -> list[str]:
+    blocks: list[str] = []
+    opener = gzip.open if path.lower().endswith(".gz") else open
     try:
-        with open(path, encoding="utf-8-sig") as stream:
-            text = stream.read()
+        with opener(path, "rt", encoding="utf-8-sig") as stream:
+            while block := stream.read(_BLOCK_CHARACTERS):
+                if "\0" in block:
+                    raise ValueError(
+                        "is not UTF-8 text (it holds zero bytes); if it is a file list, save it as UTF-8"
+                    )
+                if len(blocks) * _BLOCK_CHARACTERS >= MAX_LIST_BYTES:
+                    raise ValueError("unpacks to more than the limit of 4 GiB for a file list")
+                blocks.append(block)
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f"is not UTF-8 text (byte {error.start:,}); if it is a file list, save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError("is not UTF-8 text (it holds zero bytes); if it is a file list, save it as UTF-8")
+        near = error.object[max(0, error.start - 20) : error.end + 10]
+        raise ValueError(f"is not UTF-8 text (at {near!r}); if it is a file list, save it as UTF-8") from None
+    text = "".join(blocks)
+    blocks.clear()
     return text.replace("\n\ufeff", "\n").split("\n")  # lists that were joined keep each one's mark
+
+
+def _take_root_line(lines: list[str], sample: list[str]) -> str:
+    """fairseq names a folder on a line of its own, above rows of a path and a count."""
+    for above, line in itertools.pairwise(sample):
+        if any(map(is_data_path, re.split(r'[\s,;|"]', above))):
+            break
+        if _COUNTED_ROW.fullmatch(line) and any(map(is_data_path, re.split(r'[\s"]', line))):
+            root = above.strip(f'{PADDING}"')
+            if len(root.split("\t" if "\t" in line else None)) > 1:  # a header, or a row
+                break
+            if "/" in root or "\\" in root:
+                lines[lines.index(above)] = ""
+            return root
+    return ""
 
 
 def _refuse_commands(lines: list[str]) -> None:
@@ -105,10 +138,47 @@ def _json_array(lines: list[str]) -> list[Any]:
     return [entry if isinstance(entry, dict) else {"path": entry} for entry in entries]
 
 
-def _read_json(lines: list[str], column: str | None, *, is_array: bool) -> Table:
+def _json_by_id(lines: list[str], sample: list[str]) -> list[Any] | None:
+    """SpeechBrain writes one object, with an entry under each id."""
+    if len(sample) > 1 and sample[0].rstrip().endswith("}") and sample[1].lstrip().startswith("{"):
+        return None
+    outermost: list[tuple[str, Any]] = []
+
+    def remember(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        outermost[:] = pairs  # a dict would drop the first of two entries with one id
+        return dict(pairs)
+
+    with contextlib.suppress(ValueError):
+        json.loads("\n".join(filter(is_content, lines)), object_pairs_hook=remember)
+        if outermost and all(isinstance(entry, dict) for _, entry in outermost):
+            return [{"id": id, **entry} for id, entry in outermost]
+    return None
+
+
+def _read_json(lines: list[str], column: str | None, sample: list[str]) -> Table:
+    whole = _json_array(lines) if sample[0].lstrip()[0] == "[" else _json_by_id(lines, sample)
+    blocks: Iterator[list[Any]] = filter(None, _json_lines(lines) if whole is None else [whole])
+    first = next(blocks, None)
+    if first is None:
+        raise ValueError("is an empty list")
+    blocks = itertools.chain([first], blocks)
+    if not lhotse.is_manifest(first[0]):
+        return _json_table(blocks, column)
+    rows = map(lhotse.flatten, itertools.chain.from_iterable(blocks))
+    table = _json_table(iter(lambda: list(itertools.islice(rows, _BLOCK_ROWS)), []), column or "path")
+    table.segments = lhotse.take_segments(table.columns)
+    return table
+
+
+def _nested_path(cell: Any) -> Any:
+    """SpeechBrain may give `{"file": ..., "start": ..., "stop": ...}` in place of a path."""
+    return cell.get("file", cell.get("path")) if isinstance(cell, dict) else cell
+
+
+def _json_table(blocks: Iterable[list[Any]], column: str | None) -> Table:
     columns: dict[str, list[Any]] = {}
     count = 0
-    for entries in [_json_array(lines)] if is_array else _json_lines(lines):
+    for entries in blocks:
         for name in dict.fromkeys(itertools.chain.from_iterable(entries)):
             if name not in columns:
                 columns[name] = [None] * count
@@ -116,9 +186,20 @@ def _read_json(lines: list[str], column: str | None, *, is_array: bool) -> Table
             values += [entry.get(name) for entry in entries]
         count += len(entries)
     names = list(columns)
-    candidates = [place for place, name in enumerate(names) if is_data_path(str(columns[name][0]))]
+    firsts = [cells[0] for cells in columns.values()]
+    candidates = [place for place, cell in enumerate(firsts) if is_data_path(str(cell))] or [
+        place for place, cell in enumerate(firsts) if is_data_path(str(_nested_path(cell)))
+    ]
+    if not candidates and "recording_id" in columns:
+        raise ValueError("holds lhotse's supervisions, which name no files; open the cuts made from them")
     name = names[choose_column(names, candidates, column)]
     paths = columns.pop(name)
+    if dict in set(map(type, paths)):
+        nested = [cell if isinstance(cell, dict) else {} for cell in paths]
+        for key in dict.fromkeys(itertools.chain.from_iterable(nested)):
+            if key not in ("file", "path"):
+                columns[f"{name}.{key}"] = [cell.get(key) for cell in nested]
+        paths = list(map(_nested_path, paths))
     for number, cell in enumerate(paths, 1):
         if not isinstance(cell, str) or not cell or "\0" in cell:
             raise ValueError(f"entry {number} has no path in {name!r}")

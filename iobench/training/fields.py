@@ -9,8 +9,9 @@ import numpy as np
 from iobench.errors import Error, IndexingError, UsageError
 from iobench.items import Array
 from iobench.sources.converted import is_listed
-from iobench.sources.ids import case_fields, file_stem, pair
-from iobench.sources.keys import Keys, Strings
+from iobench.sources.ids import case_fields, file_stem, is_repeat
+from iobench.sources.keys import REPEAT_MARK, Keys, Strings
+from iobench.sources.pairing import pair_sources
 from iobench.sources.source import Source
 
 SINGLE_FIELD = "data"
@@ -31,8 +32,7 @@ class SampleTable:
         if isinstance(source, dict):
             if not source:
                 raise UsageError("a dict of sources needs at least one field")
-            ids, positions = pair({name: field.catalog.keys for name, field in source.items()})
-            table = cls(source, Strings.of(ids), positions, is_plain=False)
+            table = cls(source, *pair_sources(source), is_plain=False)
         elif cases := case_fields(source.catalog.keys, source.path):
             table = cls(dict.fromkeys(cases[1], source), Strings.of(cases[0]), cases[1], is_plain=False)
         else:
@@ -119,6 +119,14 @@ class SampleTable:
         if self.is_plain and self.sources[SINGLE_FIELD].catalog.renamed:  # the label may know the old keys
             old_keys = {file_stem(key): key for key in label}
             keys = [key if key in label else old_keys.get(file_stem(key), key) for key in keys]
+        name, first = next(iter(self.sources.items()))
+        if getattr(first.catalog, "segments", None) is None:
+            # A file that is listed again is the same data, which another stretch of it is not.
+            items = map(first.catalog.keys.at, self.items(name, list(range(len(keys)))))
+            keys = [
+                key if key in label or "@" in item or not is_repeat(item) else REPEAT_MARK.sub("", key)
+                for key, item in zip(keys, items)
+            ]
         if (unknown := next((key for key in keys if key not in label), None)) is not None:
             raise Error(f"label has no entry for {unknown!r}")
         return [label[key] for key in keys]

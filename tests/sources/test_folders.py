@@ -1,11 +1,15 @@
 """Folders as people have them, and the pairing of their fields."""
 
+import errno
+import os
+
 import h5py
 import numpy as np
 import pytest
 import zarr
 
 import iobench
+from iobench.errors import DataWarning, UnavailableError
 from iobench.sources.ids import case_fields, pair
 
 
@@ -108,3 +112,27 @@ def test_fields_are_paired_by_id_and_never_by_order(first, second, ids, places):
 def test_a_field_with_an_id_twice_is_refused():
     with pytest.raises(iobench.Error, match="two items with the id 'a'"):
         pair({"audio": ["a.wav", "b.wav"], "mel": ["a.npy", "a.zarr", "b.npy"]})
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_skipped_and_a_broken_link_stays_an_item(tmp_path):
+    os.mkfifo(tmp_path / "pipe.npz")
+    (tmp_path / "link.npy").symlink_to("pipe.npz")
+    with pytest.raises(iobench.Error, match="a pipe, socket or device"):
+        iobench.open(tmp_path)
+    (tmp_path / "broken.npy").symlink_to("gone")
+    assert iobench.open(tmp_path).keys == ["broken.npy"]
+
+
+def test_a_container_that_cannot_be_listed_is_not_passed_over_in_silence(tmp_path, monkeypatch):
+    np.savez(tmp_path / "a.npz", data=np.ones(2))
+    (tmp_path / "b.npz").write_bytes(b"broken")
+    with pytest.warns(DataWarning, match=r"b\.npz"):
+        assert iobench.open(tmp_path, pattern="data").keys == ["a.npz/data"]
+
+    def fail(format, path):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr("iobench.sources.files.open_store", fail)
+    with pytest.raises(UnavailableError, match=r"\.npz: Stale"):
+        iobench.open(tmp_path)

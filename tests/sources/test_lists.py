@@ -177,3 +177,21 @@ def test_paths_are_tidied_and_each_keeps_its_own_format(open_list, tmp_path):
     reader = open_list(f"./{A}\n{tmp_path / B}\nid2//c.wav\nd.npy")
     assert reader.keys == [*PATHS, "d.npy"]
     assert [reader.info(item).shape for item in range(4)] == [(1, 800)] * 3 + [(3,)]
+
+
+@pytest.mark.parametrize("gap", ["NaN", "NA", "nan", "#N/A", ""])
+def test_a_gap_leaves_numbers_numbers_and_words_words(open_list, gap):
+    labels = open_list(f"path,n,land\n{A},1,DE\n{B},{gap},{gap}\n{C},2.5,FR").labels
+    np.testing.assert_array_equal(labels["n"], [1, np.nan, 2.5])
+    assert labels["land"].tolist() == ["DE", gap, "FR"]
+
+
+@pytest.mark.parametrize("word", ["wav", "mat", ".flac", "nii.gz"])
+def test_a_suffix_alone_is_no_path(open_list, word):
+    assert open_list(f"kind,clip\n{word},{A}\n{word},{B}").keys == [A, B]
+    assert open_list(json.dumps({"kind": word, "clip": A})).keys == [A]
+
+
+def test_column_chooses_among_columns_of_ids(open_list):
+    reader = open_list("noisy,clean\nn1,c1\nn2,c2", files=["wavs/n1.wav", "wavs/c1.wav"], column="clean")
+    assert reader.keys == ["wavs/c1.wav", "wavs/c2.wav"]

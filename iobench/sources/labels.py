@@ -1,0 +1,54 @@
+"""A list's cells become columns of numbers or of text."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from iobench.items import Array
+
+_INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
+_DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)?|", re.ASCII)
+_DECIMAL_COMMA = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:,\d+)?|")
+_MAYBE_THOUSANDS = re.compile(r"-?(?:[1-9]\d{0,2},\d{3}|\d*)")
+_MISSING = {"", "NaN", "nan", "NAN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None"}
+_MISSING_OR_INFINITE = _MISSING | {"inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"}
+
+
+def label_column(cells: list[Any]) -> Array:
+    """Make numbers of a column only if that loses nothing: `007` stays text, and so does `NA` among words."""
+    kinds = set(map(type, cells))
+    if kinds == {float} or (kinds == {int, float} and max(map(abs, cells)) < 2**53):
+        return np.array(cells, np.float64)
+    texts = cells
+    if kinds != {str}:
+        texts = [
+            cell if isinstance(cell, str) else "" if cell is None else json.dumps(cell) for cell in cells
+        ]
+    if all(map(_INTEGER.fullmatch, texts)):
+        return np.array(list(map(int, texts)), np.int64)
+
+    def all_match(number: re.Pattern[str]) -> bool:
+        others: Iterator[str] = itertools.filterfalse(number.fullmatch, texts)
+        return all(map(_MISSING_OR_INFINITE.__contains__, others))
+
+    if not _MISSING_OR_INFINITE.issuperset(texts) and (
+        all_match(_DECIMAL) or (all_match(_DECIMAL_COMMA) and not all_match(_MAYBE_THOUSANDS))
+    ):
+        return np.array([np.nan if text in _MISSING else float(text.replace(",", ".")) for text in texts])
+    if any("\0" in text for text in texts):
+        raise ValueError("has a label with a zero byte in it")
+    return np.array(texts, np.dtypes.StringDType())
+
+
+def numbers(column: Array) -> Array | None:
+    """Return a column that should hold numbers as floats, however they are spelt, or `None`."""
+    if column.dtype.kind != "T":
+        return column.astype(float)
+    try:
+        return np.array([np.nan if text in _MISSING else float(text) for text in column])
+    except ValueError:
+        return None

@@ -1,0 +1,276 @@
+"""A list says which stretch of a file it means. It is read, or the user hears why not."""
+
+import errno
+import gzip
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+
+import iobench
+from iobench.errors import DataWarning, UnavailableError
+
+pytestmark = pytest.mark.filterwarnings("error::iobench.errors.DataWarning")
+RATE, FRAMES = 4000, 24000
+WHOLE = (0, FRAMES)
+BOTH = [(2000, 8000), (12000, 20000)]
+
+
+@pytest.fixture(autouse=True)
+def recordings(tmp_path, monkeypatch):
+    """Each sample holds its own position, and the second channel its negative."""
+    monkeypatch.chdir(tmp_path)
+    ramp = np.arange(FRAMES, dtype=np.int16)
+    soundfile.write("a.wav", ramp, RATE)
+    soundfile.write("b.wav", ramp, RATE)
+    soundfile.write("stereo.wav", np.column_stack((ramp, -ramp)), RATE)
+
+
+def listed(text, name="list.csv", **options):
+    if not isinstance(text, str):
+        text = "\n".join(map(json.dumps, text))
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    return iobench.open(name, **options)
+
+
+def stretches(reader):
+    """Read by key, so that two items with one key would show."""
+    ramps = [np.rint(reader.read(key)[0] * 2**15).astype(int) for key in reader.keys]
+    assert all((np.abs(np.diff(ramp)) == 1).all() for ramp in ramps)
+    return [(ramp[0], ramp[0] + np.sign(ramp[-1]) * len(ramp)) for ramp in ramps]
+
+
+def table(names, first, second):
+    return f"path,{names}\na.wav,{first}\na.wav,{second}"
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "second"),
+    [
+        *[
+            (names, "0.5,2", "3,5")
+            for names in ("start,end", "Begin,END", "start_time,end_time", "onset,offset", "tStart,tEnd")
+        ],
+        ("starttime,stoptime", "0.5,2", "3,5"),
+        ("Start (s),End (s)", ".5,2", "3,5"),
+        ("start_sec,end_sec", "0.5,2", "3,5"),
+        ("offset,end", "0.5,2", "3,5"),
+        ("start_ms,end_ms", "500,2000", "3000,5000"),
+        ("offset_ms,duration_s", "500,1.5", "3000,2"),
+        ("start_sample,end_sample", "2000,8000", "12000,20000"),
+        ("start_sample,num_samples", "2000,6000", "12000,8000"),
+        ("start,duration", "0.5,1.5", "3,2"),
+        ("OFFSET,Duration", "0.5,1.5", "3,2"),
+        ("onset,offset,duration", "0.5,2,1.5", "3,5,2"),
+        ("start,offset,duration", "0.5,2,1.5", "3,5,2"),
+        ("offset,duration,end", "0.5,1.5,2", "3,2,5"),
+        ("start,end,duration", "0.5,2,6", "3,5,6"),
+    ],
+)
+def test_columns_with_a_clear_unit_are_applied(names, first, second):
+    assert stretches(listed(table(names, first, second))) == BOTH
+
+
+def test_a_missing_end_is_the_end_of_the_file():
+    rows = ["1.5,-1", "2.5,", "NA,NA", ",0.5", "0,0"]
+    reader = listed("path,start,end\n" + "\n".join(f"a.wav,{row}" for row in rows))
+    assert stretches(reader) == [(6000, FRAMES), (10000, FRAMES), WHOLE, (0, 2000), WHOLE]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "unit", "right"),
+    [("1,2", "3,5", "seconds", [(4000, 8000), BOTH[1]]), ("2000,8000", "12000,20000", "samples", BOTH)],
+)
+def test_a_unit_that_the_files_suggest_is_told(first, second, unit, right):
+    with pytest.warns(DataWarning, match=f"list.csv: 'start' and 'end' .* read as {unit}"):
+        assert stretches(listed(table("start,end", first, second))) == right
+
+
+@pytest.mark.parametrize(
+    ("names", "first", "second", "cause"),
+    [
+        ("start,end", "500,2000", "3000,5000", "'start' and 'end'.* unit is not clear"),
+        ("start_frame,end_frame", "1,2", "3,5", "unit is not clear"),
+        ("start,num_samples", "0.5,6000", "3,8000", "different units"),
+        ("start,end", "0,6.0", "58.5,64.5", "cut already"),
+        ("start,end", "100.5,101", "200,202", "outside the files"),
+        ("start,end", "0:01,0:02", "0:03,0:05", "'start' and 'end'"),
+        ("offset", "0.5", "3", "'offset'"),
+        ("noise_start,noise_end", "0.5,2", "3,5", "'noise_start' and 'noise_end'"),
+        ("segment", "0.5-2", "3-5", "'segment'"),
+        ("von,bis", "0.5,2", "3,5", "'von' and 'bis'"),
+    ],
+)
+def test_columns_that_are_not_applied_are_named(names, first, second, cause):
+    with pytest.warns(DataWarning, match=f"list.csv: .*{cause}.*start_s and end_s"):
+        assert stretches(listed(table(names, first, second))) == [WHOLE] * 2
+
+
+@pytest.mark.parametrize("text", ["a.wav 0.5 2.0\nb.wav 3 5", "a.wav,0,8000\na.wav,8000,9000"])
+def test_times_without_a_header_are_named(text):
+    with pytest.warns(DataWarning, match="each item is its whole file"):
+        assert stretches(listed(text)) == [WHOLE] * 2
+
+
+def test_other_columns_pass_in_silence():
+    reader = listed("path,duration,start_date,time_to_event,channel\na.wav,2.5,2024-01-02,3,0\nb.wav,6,,4,0")
+    assert (reader.keys, stretches(reader)) == (["a.wav", "b.wav"], [WHOLE] * 2)
+
+
+def test_a_stretch_of_an_array_a_channel_and_a_short_nemo_duration_are_named():
+    np.save("x.npy", np.arange(9))
+    with pytest.warns(DataWarning, match="'start' and 'end'.*not audio"):
+        assert listed("path,start,end\nx.npy,2,4").read(0).shape == (9,)
+    with pytest.warns(DataWarning, match="'channel'"):
+        assert listed("path,channel\nstereo.wav,1").read(0).shape == (2, FRAMES)
+    with pytest.warns(DataWarning, match="'duration'"):
+        assert stretches(listed([{"audio_filepath": "a.wav", "duration": 2}])) == [WHOLE]
+
+
+@pytest.mark.parametrize("times", ["5,4", "5,9", "-1,2", "1,inf"])
+def test_one_impossible_stretch_fails_alone(times):
+    reader = listed(table("start_s,end_s", "0.5,2", times))
+    assert reader.read(0).shape == (1, 6000)
+    with pytest.raises(iobench.Error, match=r"a\.wav"):
+        reader.read(1)
+
+
+def test_a_nemo_line_without_an_offset_keeps_its_duration_unless_that_is_the_files():
+    rows = [{"duration": 2}, {"duration": 5.99}, {"offset": 3, "duration": 2}]
+    assert stretches(listed([{"audio_filepath": "a.wav", **row} for row in rows])) == [
+        (0, 8000),
+        WHOLE,
+        BOTH[1],
+    ]
+
+
+def test_speechbrain_counts_samples():
+    text = "ID,duration,wav,start,stop,wav_format\nu,6.0,a.wav,2000,8000,wav\nv,6.0,a.wav,3000,3000,wav"
+    assert stretches(listed(text)) == [BOTH[0], (3000, FRAMES)]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_speechbrain_json_is_keyed_by_id_and_leaves_its_root_open(indent):
+    entries = {
+        "u": {"wav": {"file": "{data_root}/a.wav", "start": 2000, "stop": 8000}, "spk": "x"},
+        "v": {"wav": "{data_root}/b.wav", "spk": "y"},
+    }
+    reader = listed(json.dumps(entries, indent=indent), "lists/train.json", root=".")
+    assert (stretches(reader), reader.labels["id"].tolist()) == ([BOTH[0], WHOLE], ["u", "v"])
+    with pytest.warns(DataWarning, match=r"\{data_root\}.*root="):
+        iobench.open("lists/train.json")
+
+
+def test_fairseq_spans_count_samples_and_those_of_a_zip_are_refused():
+    text = "id\taudio\tn_frames\nu\ta.wav:2000:6000\t6000\nv\ta.wav:12000:8000\t8000"
+    assert stretches(listed(text, "train.tsv")) == BOTH
+    with pytest.raises(iobench.Error, match="bytes in a zip"):
+        listed(text.replace("a.wav", "fbank.zip"), "train.tsv")
+
+
+def test_fairseqs_first_line_is_the_root(tmp_path):
+    Path("my clips").mkdir()
+    soundfile.write("my clips/a.wav", np.zeros(7), RATE)
+    text = f"{tmp_path}/my clips\na.wav\t7"
+    assert listed(text, "train.tsv").read("a.wav").shape == (1, 7)
+    assert stretches(listed(text, "train.tsv", root=".")) == [WHOLE]
+    with pytest.warns(DataWarning, match="not in /gone"):
+        assert stretches(listed("/gone\na.wav\t7", "train.tsv")) == [WHOLE]
+
+
+@pytest.mark.parametrize("name", ["wav.scp", "segments"])
+def test_kaldis_segments_cut_its_recordings(name):
+    Path("wav.scp").write_text("01 a.wav\n02 stereo.wav\n")
+    Path("segments").write_text("u 01 0.5 2\nv 01 3 -1\nw 02 0.5 2 1\n")
+    Path("text").write_text("w three\nu one two\nv\n")
+    Path("utt2spk").write_text("u ann\nv ann\nw bob\n")
+    reader = iobench.open(name)
+    assert stretches(reader) == [BOTH[0], (12000, FRAMES), (-2000, -8000)]
+    assert reader.labels["text"].tolist() == ["one two", "", "three"]
+    assert reader.labels["speaker"].tolist() == ["ann", "ann", "bob"]
+    assert reader.read("w").shape == (1, 6000)
+    assert stretches(listed("u a.wav\nv b.wav", "other.scp")) == [WHOLE] * 2
+
+
+@pytest.mark.parametrize(
+    ("segments", "cause", "right"),
+    [("u r 0.5 2\nv gone 0 1", "such as 'gone'", BOTH[:1]), ("u r 0.5", "line 1", [WHOLE])],
+)
+def test_kaldi_segments_that_do_not_fit_are_named(segments, cause, right):
+    Path("segments").write_text(segments)
+    with pytest.warns(DataWarning, match=cause):
+        assert stretches(listed("r a.wav", "wav.scp")) == right
+
+
+def source(file, *channels, type="file"):
+    return {"type": type, "channels": list(channels), "source": file}
+
+
+def cut(*sources, channel=0, **more):
+    recording = {"id": "r", "sources": list(sources), "sampling_rate": RATE, **more}
+    return dict(id="c", start=0.5, duration=1.5, channel=channel, recording=recording, type="MonoCut")
+
+
+@pytest.mark.parametrize("name", ["cuts.jsonl", "cuts.jsonl.gz"])
+def test_lhotse_cuts_choose_their_file_stretch_and_channels(name):
+    sources = source("a.wav", 0), source("stereo.wav", 1, 2)
+    cuts = [cut(*sources, channel=channel) for channel in (0, 1, 2, [1, 2])]
+    cuts[0]["supervisions"] = [{"text": "hi", "speaker": "ann"}]
+    reader = listed(cuts, name)
+    assert stretches(reader) == [BOTH[0], BOTH[0], (-2000, -8000), BOTH[0]]
+    assert [reader.info(item).shape[0] for item in range(4)] == [1, 1, 1, 2]
+    assert reader.labels["text"].tolist() == ["hi", "", "", ""]
+    assert stretches(listed([cut(source("stereo.wav", 0, 1))["recording"]], name)) == [WHOLE]
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        (cut(source("touch ran.wav", 0, type="command")), "'command'"),
+        (cut(source("s3://bucket/a.wav", 0, type="url")), "'url'"),
+        (cut(source("a.wav", 0), transforms=[{"name": "Speed"}]), "transforms"),
+        (cut(source("a.wav", 0), source("b.wav", 1))["recording"], "not neighbours in one file"),
+        ({"id": "c", "tracks": [], "type": "MixedCut"}, "MixedCut"),
+        ({"id": "c", "features": {}, "type": "MonoCut"}, "no recording"),
+        ({"id": "s", "recording_id": "r", "start": 0, "duration": 1}, "supervisions"),
+    ],
+)
+def test_what_lhotse_would_compute_is_refused(entry, cause):
+    with pytest.raises(iobench.Error, match=rf"cuts\.jsonl: .*{cause}"):
+        listed([entry], "cuts.jsonl")
+
+
+REPEATS = "path,offset,duration,n\na.wav,1,1,0\na.wav,1,2,1\na.wav,0,6,2\na.wav,0,6,3"
+
+
+def test_rows_that_differ_get_keys_that_differ():
+    assert listed(REPEATS).keys == ["a.wav@1", "a.wav@1#2", "a.wav", "a.wav#2"]
+    assert len(iobench.open("list.csv", pattern="*.wav")) == 4
+    assert listed("path,n\na.wav,1\na.wav,1").keys == ["a.wav", "a.wav"]
+
+
+@pytest.mark.parametrize("to", ["wav", "flac", "npy", "zarr", "hdf5"])
+def test_repeats_survive_a_conversion(to):
+    keys = listed(REPEATS).keys
+    iobench.convert("list.csv", "out", to=to)
+    result = iobench.open("out")
+    assert [result.read(key).shape[1] for key in keys] == [4000, 8000, FRAMES, FRAMES]
+    assert iobench.verify("list.csv", "out").items == 4
+
+
+@pytest.mark.parametrize("name", ["a.wav", "segments"])
+def test_a_storage_failure_does_not_pass_for_a_missing_file(monkeypatch, name):
+    stat = os.stat
+
+    def failing(path, **flags):
+        if str(path).endswith(name):
+            raise OSError(errno.ESTALE, "Stale file handle", path)
+        return stat(path, **flags)
+
+    monkeypatch.setattr(os, "stat", failing)
+    with pytest.raises(UnavailableError, match=name):
+        listed("r a.wav", "wav.scp")

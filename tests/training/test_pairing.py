@@ -1,0 +1,107 @@
+"""A list says which items belong together, and each of its rows stays a sample of its own."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import soundfile
+
+import iobench
+from iobench.errors import DataWarning
+
+pytestmark = pytest.mark.filterwarnings("error::iobench.errors.DataWarning")
+ROWS = [(1, 2), (2, 1), (1, 3), (3, 3)]
+
+
+@pytest.fixture(autouse=True)
+def mixtures(tmp_path, monkeypatch):
+    """A file's number is its length."""
+    monkeypatch.chdir(tmp_path)
+    for folder in ("mix", "s1"):
+        Path(folder).mkdir()
+        for number in (1, 2, 3):
+            soundfile.write(f"{folder}/{number}.wav", np.zeros(number), 8000)
+    rows = "".join(f"{tmp_path}/mix/{mix}.wav,s1/{s1}.wav\n" for mix, s1 in ROWS)
+    Path("list.csv").write_text(f"mix,s1\n{rows}")
+
+
+def lengths(fields, **options):
+    return [
+        tuple(field.shape[-1] for field in sample.values()) for sample in iobench.Dataset(fields, **options)
+    ]
+
+
+def columns(**patterns):
+    return {name: iobench.open("list.csv", column=name, pattern=patterns.get(name)) for name in ("mix", "s1")}
+
+
+def test_two_columns_pair_by_row():
+    assert lengths(columns()) == ROWS
+    assert lengths(columns(), keys=iobench.Dataset(columns()).keys[::-1]) == ROWS[::-1]
+    assert lengths(columns(), keys=columns()["mix"].keys[::-1]) == ROWS[::-1]
+    assert lengths(columns(mix="1.wav")) == [(1, 2), (1, 3)]
+    with pytest.raises(iobench.Error, match="'s1' has no item"):
+        lengths(columns(s1="3.wav"))
+
+
+@pytest.mark.parametrize(("first", "second"), [("wav", "flac"), ("zarr", "hdf5"), (None, "npy")])
+@pytest.mark.parametrize("pattern", [None, "1.wav"])
+def test_converted_columns_pair_by_row(first, second, pattern):
+    fields = columns(mix=pattern)
+    for name, to, chosen in (("mix", first, pattern), ("s1", second, None)):
+        if to:
+            iobench.convert("list.csv", f"{name}_out", to=to, column=name, pattern=chosen)
+            fields[name] = f"{name}_out"
+    assert lengths(fields) == [row for row in ROWS if row[0] == 1 or not pattern]
+
+
+def test_a_folder_meets_every_repeat_of_a_file_and_a_repeat_is_no_partner():
+    assert lengths({**columns(), "folder": "s1"}) == [(mix, s1, mix) for mix, s1 in ROWS]
+    with pytest.raises(iobench.Error, match="two items with the id"):
+        lengths({"folder": "s1", "mix": columns()["mix"]})
+
+
+def test_one_column_under_two_patterns_pairs_by_id():
+    Path("one.csv").write_text("path,n\nmix/1.wav,0\nmix/2.wav,1\ns1/2.wav,2\ns1/1.wav,3")
+    assert lengths({name: iobench.open("one.csv", pattern=name) for name in ("mix", "s1")}) == [
+        (1, 1),
+        (2, 2),
+    ]
+
+
+def test_two_lists_pair_by_their_ids():
+    Path("wav.scp").write_text("u mix/1.wav\nv mix/2.wav")
+    Path("spk1.scp").write_text("v s1/3.wav\nu s1/2.wav")
+    assert lengths({"mix": "wav.scp", "s1": "spk1.scp"}) == [(1, 2), (2, 3)]
+    Path("spk1.scp").write_text("v s1/1.wav\nu s1/2.wav")
+    with pytest.warns(DataWarning, match="file names disagree"):
+        assert lengths({"mix": "wav.scp", "s1": "spk1.scp"}) == [(1, 2), (2, 1)]
+
+
+def test_each_repeat_has_its_own_label():
+    Path("one.csv").write_text("path,n\nmix/1.wav,0\nmix/1.wav,1")
+    keys = iobench.open("one.csv").keys
+
+    def labels(**options):
+        return [sample["label"] for sample in iobench.Dataset("one.csv", **options)]
+
+    assert labels(label="n", keys=keys[::-1]) == [1, 0]
+    assert labels(label=dict(zip(keys, "xy"))) == ["x", "y"]
+    assert labels(label={"mix/1.wav": 7}) == [7, 7]
+
+
+@pytest.mark.parametrize("label_rows", [3, 2, 4])
+def test_rows_pair_within_each_shard(label_rows):
+    Path("shards").mkdir()
+    for shard in (0, 1):
+        with h5py.File(f"shards/train{shard}.h5", "w") as file:
+            file["data"] = 10 * shard + np.arange(3)
+            file["label"] = 10 * shard + np.arange(3 if shard else label_rows)
+    fields = {name: iobench.open("shards", pattern=name, rows=True) for name in ("data", "label")}
+    if label_rows == 3:
+        samples = [(int(sample["data"]), int(sample["label"])) for sample in iobench.Dataset(fields)]
+        assert samples == [(n, n) for n in (0, 1, 2, 10, 11, 12)]
+    else:
+        with pytest.raises(iobench.Error, match="train0"):
+            iobench.Dataset(fields)
