@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import operator
 import os
@@ -75,6 +76,7 @@ class Source:
         self.count = len(self.catalog.keys)
         self._described: dict[int, StoredArray] = {}
         self._ids: HashIndex | None = None
+        self._listed_ids: HashIndex | None = None
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions) -> "Source":
@@ -138,19 +140,22 @@ class Source:
     def _find(self, key: str) -> int:
         """Find a key, an id, a list's id, or a key from before a conversion changed the suffix."""
         catalog = self.catalog
-        position = catalog.keys.find(key)
-        if position is not None:
-            return position
+        if found := list(itertools.islice(catalog.keys.find_all(key), 2)):
+            if len(found) > 1 and isinstance(catalog, ConvertedCatalog):  # 0.1 kept no repeats apart
+                warn(f"{self.path}: {key!r} names several items and gives the first; ask by position")
+            return found[0]
         if key in self.skipped.arrays:
             raise MissingKeyError(f"{self.path}: {key} {self.skipped.arrays[key]}")
         if self._ids is None:
             self._ids = HashIndex(map(item_id, catalog.keys), self.count)
         wanted = file_stem(key) if catalog.renamed else key
         found = [place for place in self._ids.candidates(wanted) if item_id(catalog.keys.at(place)) == wanted]
-        if not found and "id" in catalog.labels:
-            found = np.flatnonzero(
-                catalog.labels["id"].astype(np.dtypes.StringDType(), copy=False) == key
-            ).tolist()
+        if (ids := catalog.labels.get("id")) is not None:
+            self._listed_ids = self._listed_ids or HashIndex(map(str, ids), self.count)
+            listed = [place for place in self._listed_ids.candidates(key) if str(ids[place]) == key]
+            if len(found) == 1 and listed and found[0] not in listed:
+                warn(f"{self.path}: {key!r} gives {catalog.keys[found[0]]}, not the row with that id")
+            found = found or listed
         if len(found) == 1:
             return found[0]
         if found:

@@ -195,3 +195,9 @@ def test_a_suffix_alone_is_no_path(open_list, word):
 def test_column_chooses_among_columns_of_ids(open_list):
     reader = open_list("noisy,clean\nn1,c1\nn2,c2", files=["wavs/n1.wav", "wavs/c1.wav"], column="clean")
     assert reader.keys == ["wavs/c1.wav", "wavs/c2.wav"]
+
+
+def test_an_id_that_is_also_another_rows_file_is_named(open_list):
+    reader = open_list("b a.wav\nc b.wav", "wav.scp", ["a.wav", "b.wav"])
+    with pytest.warns(iobench.errors.DataWarning, match="not the row with that id"):
+        assert reader.read("b").shape == (1, 800)
