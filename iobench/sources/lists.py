@@ -149,5 +149,5 @@ def list_files(path: str, options: SourceOptions) -> FileCatalog:
         facts += list(segments.T)
     catalog.keys = distinct(keys, facts)
     if segments is None:
-        stretches.check_unnamed(has_header=bool(table.path_name), repeats_files=catalog.keys is not keys)
+        stretches.check_unnamed(table.above, repeats_files=catalog.keys is not keys)
     return catalog

@@ -42,6 +42,8 @@ def cut(
         start = 0
     if rate is None:
         raise ValueError("is listed with a stretch of time, but is not audio")
+    if math.isinf(start) or math.isinf(extent):
+        raise ValueError("is listed with an infinite time")
     count, total = audio.info.shape
 
     def frame(time: float) -> int:

@@ -209,6 +209,8 @@ class Stretches:
         if unit not in fits:
             fitting = [name for name, fit in fits.items() if len(fit) and fit.all()]
             unit, is_guess = self._unit(start, other, fitting)
+        if unit == "samples" and self._has_points(start, other) and np.nanmax(reach) < 1000:
+            raise _Unclear("their points may mark thousands")
         was_cut = np.isclose((ends - starts)[rows] / per_second[unit], seconds, 0, SLACK_S) & ~fits[unit]
         if was_cut.any():
             raise _Unclear("the files seem to be cut already")
@@ -219,28 +221,34 @@ class Stretches:
                 f"{self.path}: {start.name!r} and {other.name!r} name no unit, and are read as {unit}, which "
                 f"suits the files; {_RENAME}"
             )
+        if (np.isnan(starts) & ~np.isnan(ends)).any():
+            warn(f"{self.path}: rows with nothing in {start.name!r} are read from their file's start")
         if unit == "samples":
             return segments_of(starts, ends, Extent.END_SAMPLE)
         scale = per_second[unit]
         return segments_of(starts / scale, extents / scale, Extent.DURATION if is_length else Extent.END)
 
     def _is_speechbrain(self, start: _Column, other: _Column) -> bool:
-        own = self.path_name
-        names = (start.name, other.name)
+        own, names = self.path_name.casefold(), (start.name.casefold(), other.name.casefold())
         return names == (f"{own}.start", f"{own}.stop") or (
             names in (("start", "stop"), (f"{own}_start", f"{own}_stop"))
             and "id" in self.catalog.labels
             and "wav" in own
         )
 
+    def _has_points(self, *columns: _Column) -> bool:
+        """One gap in a column of whole numbers makes floats of them all, which says nothing."""
+        return any(
+            self.catalog.labels[column.name].dtype.kind == "f" and not np.isnan(column.values).any()
+            for column in columns
+        )
+
     def _unit(self, start: _Column, other: _Column, fitting: list[str]) -> tuple[str, bool]:
         """Return the unit of columns that name none, and whether it is a guess."""
         times = np.concatenate((start.values, other.values))
-        # One gap in a column of whole numbers makes floats of them all.
         labels = self.catalog.labels
-        has_points = "f" in (labels[c.name].dtype.kind for c in (start, other)) and not np.isnan(times).any()
         if not (start.unit or other.unit):
-            if (np.modf(times)[0] > 0).any() or (has_points and "seconds" in fitting):
+            if (np.modf(times)[0] > 0).any() or (self._has_points(start, other) and "seconds" in fitting):
                 return "seconds", False
             if self._is_speechbrain(start, other) and "seconds" not in fitting:
                 return "samples", False
@@ -258,11 +266,15 @@ class Stretches:
                 if ((column.values[rows] > 0) & (column.values[rows] < 0.9 * seconds - SLACK_S)).any():
                     self._name([column.name], "each item is its whole file, which is longer; add an offset")
 
-    def check_unnamed(self, *, has_header: bool, repeats_files: bool) -> None:
+    def check_unnamed(self, above: str, *, repeats_files: bool) -> None:
         """Whatever they are called, rising pairs of numbers beside a repeated file look like its parts."""
-        if has_header and not repeats_files:
+        has_header, labels = bool(self.path_name), self.catalog.labels
+        if not labels or (has_header and not repeats_files):
             return
-        sample = {name: cells[:64] for name, cells in self.catalog.labels.items()}
+        if len({_ROLES.get(word) for word in {*_words(above)} - {"from", "to", "n", "num"}} - {None}) > 1:
+            self._name(list(labels), f"the line above the table is not read as its header; {_RENAME}")
+            return
+        sample = {name: cells[:64] for name, cells in labels.items()}
         if any(
             getattr(_column(*item, self.path_name), "role", "length") != "length" for item in sample.items()
         ):

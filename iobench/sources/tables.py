@@ -42,6 +42,8 @@ class Table:
     """What completes an id to a file name, where the list holds ids."""
     root_line: str = ""
     """What may be the folder that the paths start from."""
+    above: str = ""
+    """The titles and comments above a table that has no header."""
     segments: Array | None = None
     """The stretches that the list's format defines, whatever its columns are called."""
 
@@ -61,8 +63,10 @@ def read_table(path: str, column: str | None, exists: Exists) -> Table:
     columns = _read_columns(lines, layout)
     paths = columns[layout.column]
     labels = _labels(columns, layout, is_scp=is_scp)
-    name = layout.header[layout.column] if layout.header else ""
-    return Table(paths, labels, name, ID_SUFFIX * layout.holds_ids, "" if layout.header else root_line)
+    suffix = ID_SUFFIX * layout.holds_ids
+    if layout.header:
+        return Table(paths, labels, layout.header[layout.column], suffix)
+    return Table(paths, labels, "", suffix, root_line, " ".join(lines[: layout.first_line - 1]))
 
 
 def read_lines(path: str) -> list[str]:

@@ -98,8 +98,9 @@ def test_a_list_gives_its_stretches_or_an_error(layout, tmp_path, monkeypatch, c
             files = LAYOUTS[layout](rows)
             with warnings.catch_warnings(action="error"):
                 assert read_all(files) == right, files
-            # Damage may spell another valid list, but it cannot change more rows than it touches.
+            # Damage may spell another valid list, but below the header it changes only the rows it touches.
             name = generator.choice(list(files))
+            header = files[name].partition("\n")[0]
             files[name] = damaged(files[name], generator)
             with warnings.catch_warnings(record=True, action="always") as heard:
                 try:
@@ -108,6 +109,6 @@ def test_a_list_gives_its_stretches_or_an_error(layout, tmp_path, monkeypatch, c
                     continue
             assert all(issubclass(warning.category, iobench.Error) for warning in heard), files
             wrong = [item for item in found if item is not None and item not in right]
-            assert heard or len(wrong) <= 3, files
+            assert heard or len(wrong) <= 3 or not files[name].startswith(f"{header}\n"), files
 
     capped(fuzz)

@@ -76,9 +76,11 @@ def test_columns_with_a_clear_unit_are_applied(names, first, second):
 
 
 def test_a_missing_end_is_the_end_of_the_file():
-    rows = ["1.5,-1", "2.5,", "NA,NA", ",0.5", "0,0"]
+    rows = ["1.5,-1", "2.5,", "NA,NA", "0,0"]
     reader = listed("path,start,end\n" + "\n".join(f"a.wav,{row}" for row in rows))
-    assert stretches(reader) == [(6000, FRAMES), (10000, FRAMES), WHOLE, (0, 2000), WHOLE]
+    assert stretches(reader) == [(6000, FRAMES), (10000, FRAMES), WHOLE, WHOLE]
+    with pytest.warns(DataWarning, match="nothing in 'start'"):
+        assert stretches(listed(table("start,end", ",0.5", "3,5"))) == [(0, 2000), BOTH[1]]
 
 
 @pytest.mark.parametrize(
@@ -94,6 +96,7 @@ def test_a_unit_that_the_files_suggest_is_told(first, second, unit, right):
     ("names", "first", "second", "cause"),
     [
         ("start,end", "500,2000", "3000,5000", "'start' and 'end'.* unit is not clear"),
+        ("start_sample,end_sample", "2.000,8.000", "12.000,20.000", "thousands"),
         ("start_frame,end_frame", "1,2", "3,5", "unit is not clear"),
         ("start,num_samples", "0.5,6000", "3,8000", "different units"),
         ("start,end", "0,6.0", "58.5,64.5", "cut already"),
@@ -110,9 +113,12 @@ def test_columns_that_are_not_applied_are_named(names, first, second, cause):
         assert stretches(listed(table(names, first, second))) == [WHOLE] * 2
 
 
-@pytest.mark.parametrize("text", ["a.wav 0.5 2.0\nb.wav 3 5", "a.wav,0,8000\na.wav,8000,9000"])
+@pytest.mark.parametrize(
+    "text",
+    ["a.wav 0.5 2.0\nb.wav 3 5", "a.wav,0,8000\na.wav,8000,9000", "# path start end\na.wav 1 2\nb.wav 3 5"],
+)
 def test_times_without_a_header_are_named(text):
-    with pytest.warns(DataWarning, match="each item is its whole file"):
+    with pytest.warns(DataWarning, match="as labels only"):
         assert stretches(listed(text)) == [WHOLE] * 2
 
 
