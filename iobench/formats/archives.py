@@ -3,11 +3,30 @@
 import zipfile
 from typing import IO, Any
 
+from iobench.ranges.files import File
+
+_PIECE_BYTES = 2**20
+
 
 class SharedZipFile(zipfile.ZipFile):
     _lock: Any
+
+    def __init__(self, file: File) -> None:
+        try:
+            super().__init__(file.path)
+        except zipfile.BadZipFile as error:
+            if isinstance(error.__context__, OSError):  # zipfile calls a file that it cannot read "not a zip"
+                raise error from error.__context__
+            raise
+        finally:
+            file.check()
 
     def open(self, *arguments: Any, **options: Any) -> IO[bytes]:
         # Some Pythons seek relatively here, from wherever another thread's read has left the file.
         with self._lock:
             return super().open(*arguments, **options)
+
+
+def drain(stream: Any) -> int:
+    """Read to the end, where a stream tests its checksum, and return the count of bytes."""
+    return sum(map(len, iter(lambda: stream.read(_PIECE_BYTES), b"")))

@@ -64,7 +64,7 @@ class ChunkedArray(PlannedArray):
 
     @abstractmethod
     def fill_value(self) -> Any:
-        """Return what an absent chunk reads as, or raise if none may be absent."""
+        """Return what an absent chunk reads as."""
 
     def _announce_run(self, wanted: slice) -> Finish | None:
         """Uncompressed chunks of a flat array that follow each other in a shard are one read."""
@@ -134,6 +134,7 @@ class ChunkedArray(PlannedArray):
 
     def _read_parts(self, plans: list[tuple[Shard | None, list[Any]]], out: Array) -> None:
         decode = codecs.decoder(self._pipeline, self._stored_dtype.itemsize)
+        most_bytes = codecs.most_stored_bytes(self._chunk_bytes)
         chunk = np.empty(self.chunks, self._stored_dtype)
         chunk_bytes = chunk.reshape(-1).view(np.uint8)
         for shard, parts in plans:
@@ -143,7 +144,7 @@ class ChunkedArray(PlannedArray):
                 if offset == ABSENT or not (shard and handle):
                     out[target] = self.fill_value()
                     continue
-                if decode and offset not in shard.unencoded:
+                if decode and offset not in shard.unencoded and size <= most_bytes:
                     decode(handle.read(offset, size), chunk_bytes)
                 elif size == self._chunk_bytes:
                     low, high = self._wanted_bytes(source)

@@ -11,6 +11,8 @@ from iobench.ranges.strided import Extent
 # Longer runs gain nothing from being gathered, and read faster from a file than through page faults.
 _GATHER_BYTES = 64 * 1024
 
+SURPLUS = "holds more data than its header states, as when arrays are appended; the rest is not read"
+
 
 class ContiguousArray(PlannedArray):
     def __init__(

@@ -6,31 +6,50 @@ import math
 import struct
 import warnings
 import zipfile
+import zlib
 from dataclasses import dataclass
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, NamedTuple
 
 import numpy as np
 
-from iobench.formats.archives import SharedZipFile
-from iobench.formats.base import Container, Format, HeaderFormat, Library, Listing, StoredArray
-from iobench.formats.contiguous import ContiguousArray
-from iobench.items import Array, Box, DType, Shape, array_info
+from iobench.formats.archives import SharedZipFile, drain
+from iobench.formats.base import Container, Finish, Format, HeaderFormat, Library, Listing, StoredArray
+from iobench.formats.codecs import DEFLATE_RATIO
+from iobench.formats.contiguous import SURPLUS, ContiguousArray
+from iobench.formats.listings import despite_damage
+from iobench.items import Array, Box, DType, Shape, array_info, whole
 from iobench.ranges.files import File
 from iobench.ranges.pools import LIBRARY_HANDLES, Held
 
 NPY_MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 10_000  # numpy's own limit
+_CHECKED_BYTES = 2**20
+_MOST_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: DEFLATE_RATIO}
 _ZIP_NAME_LENGTHS = struct.Struct("<26xHH")
 
 
+class _Header(NamedTuple):
+    shape: Shape
+    fortran_order: bool
+    dtype: DType
+    length: int
+    file_bytes: int
+    """With the values."""
+
+
 @functools.lru_cache(maxsize=1024)
-def _parse_header(header: bytes) -> tuple[Shape, bool, DType]:
+def _parse_header(header: bytes) -> _Header:
     stream = io.BytesIO(header)
-    major, _ = np.lib.format.read_magic(stream)
-    with warnings.catch_warnings(action="ignore"):  # numpy remarks on headers from Python 2
-        if major == 1:
-            return np.lib.format.read_array_header_1_0(stream)
-        return np.lib.format.read_array_header_2_0(stream)
+    version = np.lib.format.read_magic(stream)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"has an npy header of the unknown version {version}")
+    parse = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
+    try:
+        with warnings.catch_warnings(action="ignore"):  # numpy remarks on headers from Python 2
+            shape, fortran_order, dtype = parse(stream)
+    except MemoryError:  # Python's parser says so of deep nesting
+        raise ValueError("has a corrupt npy header") from None
+    return _Header(shape, fortran_order, dtype, len(header), len(header) + math.prod(shape) * dtype.itemsize)
 
 
 def _header_length(start: bytes) -> int:
@@ -40,10 +59,18 @@ def _header_length(start: bytes) -> int:
     return min(length_end + int.from_bytes(start[8:length_end], "little"), _MAX_HEADER_BYTES)
 
 
-def _describe_npy(file: File, offset: int = 0) -> StoredArray:
-    length = _header_length(file.head(12, offset))
-    shape, fortran_order, dtype = _parse_header(file.head(length, offset))
-    return ContiguousArray(file, offset + length, shape, dtype, fortran_order=fortran_order)
+def _header_at(file: File, offset: int) -> _Header:
+    return _parse_header(file.head(_header_length(file.head(12, offset)), offset))
+
+
+def _describe_npy(file: File) -> StoredArray:
+    header = _header_at(file, 0)
+    array = ContiguousArray(
+        file, header.length, header.shape, header.dtype, fortran_order=header.fortran_order
+    )
+    if file.size_bytes > header.file_bytes:
+        array.caveats = (SURPLUS,)
+    return array
 
 
 def _map_npy(path: str, name: str) -> Any:
@@ -98,59 +125,108 @@ class RawFormat(HeaderFormat):
         return (Library("numpy", self._map, keep_open=True),)
 
 
-def _read_header(member: IO[bytes]) -> tuple[Shape, bool, DType]:
+def _read_header(member: IO[bytes]) -> _Header:
     start = member.read(12)
     return _parse_header(start + member.read(max(0, _header_length(start) - len(start))))
 
 
-class _DeflatedArray(StoredArray):
+class _StoredMember(ContiguousArray):
+    """Its checksum is tested on the first whole read."""
+
+    def __init__(self, file: File, member: zipfile.ZipInfo) -> None:
+        lengths = _ZIP_NAME_LENGTHS.unpack(file.head(_ZIP_NAME_LENGTHS.size, member.header_offset))
+        self._file, self._member = file, member
+        self._start = member.header_offset + _ZIP_NAME_LENGTHS.size + sum(lengths)
+        self.header = header = _header_at(file, self._start)
+        super().__init__(
+            file, self._start + header.length, header.shape, header.dtype, fortran_order=header.fortran_order
+        )
+        self._untested: Box | None = whole(self.info.shape)
+
+    def announce(self, box: Box) -> Finish:
+        finish = super().announce(box)
+        if box != self._untested:
+            return finish
+
+        def finish_and_test(out: Array) -> None:
+            finish(out)
+            stored = out.T if self.fortran_order else out
+            if stored.dtype != self.header.dtype or not stored.flags.c_contiguous:
+                self.check()
+            else:
+                header = self._file.head(self.header.length, self._start)
+                self._compare(zlib.crc32(stored.reshape(-1).view(np.uint8).data, zlib.crc32(header)))
+
+        return finish_and_test
+
+    def check(self) -> None:
+        handle, end, checksum = self._file.handle(), self._start + self._member.file_size, 0
+        for offset in range(self._start, end, _CHECKED_BYTES):
+            checksum = zlib.crc32(handle.read(offset, min(_CHECKED_BYTES, end - offset)), checksum)
+        self._compare(checksum)
+
+    def _compare(self, checksum: int) -> None:
+        if checksum != self._member.CRC:
+            raise ValueError("is corrupt: it does not match its CRC-32 checksum")
+        self._untested = None
+
+
+class _DeflatedMember(StoredArray):
     seekable = False
     codec = "deflate"
 
     def __init__(self, archive: Held[SharedZipFile], member: zipfile.ZipInfo, file: File) -> None:
         self._archive, self._member, self._file = archive, member, file
         with archive.get().open(member) as stream:
-            shape, _, dtype = _read_header(stream)
-        self.info = array_info(shape, dtype)
-        if self.info.size_bytes > member.file_size:
-            raise EOFError(f"is truncated: it is too short for its shape {shape}")
+            self.header = _read_header(stream)
+        self.info = array_info(self.header.shape, self.header.dtype)
 
     def read(self, box: Box, out: Array) -> None:
         self._file.check()
         with self._archive.get().open(self._member) as stream:
             out[...] = np.lib.format.read_array(stream, allow_pickle=False)[box]
 
+    def check(self) -> None:
+        self._file.check()
+        with self._archive.get().open(self._member) as stream:
+            drain(stream)
+
 
 class _NpzFile(Container):
     def __init__(self, path: str) -> None:
-        self._file = File(path)
-        self._archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(path))
+        self._file = file = File(path)
+        self._archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(file))
 
     def listing(self) -> Listing:
         listing = Listing()
         archive = self._archive.get()
-        for member in archive.namelist():
+        for member in dict.fromkeys(archive.namelist()):  # of two with one name, the later counts
             name = member.removesuffix(".npy")
             if name == member:
                 listing.skipped[name] = "is not an array"
                 continue
-            with archive.open(member) as stream:
-                shape, _, dtype = _read_header(stream)
-            try:
-                array_info(shape, dtype)
-                listing.names.append(name)
-            except ValueError as error:
-                listing.skipped[name] = str(error)
+            with despite_damage(), archive.open(member) as stream:
+                dtype = _read_header(stream).dtype
+                try:
+                    array_info((), dtype)
+                except ValueError as error:
+                    listing.skipped[name] = str(error)
+                    continue
+            listing.names.append(name)
         return listing
 
     def open(self, name: str) -> StoredArray:
         member = self._archive.get().getinfo(f"{name}.npy")
-        if member.compress_type != zipfile.ZIP_STORED:
-            return _DeflatedArray(self._archive, member, self._file)
-        lengths = _ZIP_NAME_LENGTHS.unpack(self._file.head(_ZIP_NAME_LENGTHS.size, member.header_offset))
-        array = _describe_npy(self._file, member.header_offset + _ZIP_NAME_LENGTHS.size + sum(lengths))
-        if array.info.size_bytes > member.file_size:
+        if member.compress_type == zipfile.ZIP_STORED:
+            array: _StoredMember | _DeflatedMember = _StoredMember(self._file, member)
+        else:
+            array = _DeflatedMember(self._archive, member, self._file)
+        ratio = _MOST_RATIOS.get(member.compress_type, math.inf)
+        if array.header.file_bytes > min(member.file_size, ratio * member.compress_size):
             raise EOFError(f"is truncated: it is too short for its shape {array.info.shape}")
+        if member.file_size > array.header.file_bytes:
+            array.check()  # its header may be what is wrong
+            array.caveats = (SURPLUS,)
         return array
 
 

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from iobench.formats.base import Container, Format, Library
-from iobench.formats.hdf5.files import Hdf5File, despite_damage, open_with_h5py
+from iobench.formats.hdf5.files import Hdf5File, open_with_h5py
+from iobench.formats.listings import despite_damage
 from iobench.ranges.files import File
 
 _SHARED_SUFFIXES = (".hdf", ".mat", ".nc")

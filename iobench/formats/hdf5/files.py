@@ -1,11 +1,9 @@
 """Listing an HDF5 file, and choosing how each of its datasets is read."""
 
-import contextlib
 import functools
 import json
 import os
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +23,7 @@ from iobench.formats.hdf5.datasets import (
     has_plain_chunks,
 )
 from iobench.formats.hdf5.virtual import VirtualArray, parts_of, source_path
-from iobench.formats.revisits import Revisits
+from iobench.formats.listings import Revisits, despite_damage
 from iobench.items import DType, Shape
 from iobench.ranges.files import File
 from iobench.ranges.pools import LIBRARY_HANDLES, Held
@@ -64,16 +62,6 @@ def _open_unchanged(file: File) -> Any:
 
 def _open_source(path: str, name: str) -> StoredArray:
     return Hdf5File(path).open(name)
-
-
-@contextlib.contextmanager
-def despite_damage() -> Iterator[None]:
-    """For a survey that goes on, as reading reports the damage. A failure of the storage ends it."""
-    try:
-        yield
-    except Exception as error:
-        if kind_of(error) is not DamagedError:
-            raise
 
 
 class Hdf5File(Container):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.writers.base import ArrayPlan, Site, Slabs, Target
 from iobench.formats.writers.shards import encoded_chunks, grid_position, write_shard
-from iobench.formats.zarr.planned import COMPLETE_ATTRIBUTE
+from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
 from iobench.items import Array, Box
 from iobench.ranges.grid import grid_shape
 

@@ -47,14 +47,22 @@ class PlainLayout:
     separator: str
     sharding: Sharding | None = None
 
+    def key(self, coordinates: Shape) -> str:
+        return self.key_prefix + self.separator.join(map(str, coordinates))
+
 
 def recognise(metadata: dict[str, Any]) -> PlainLayout | None:
     try:
-        layout = _v3(metadata) if metadata["zarr_format"] == 3 else _v2(metadata)
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError, ZeroDivisionError):
+        layout = {2: _v2, 3: _v3}[metadata["zarr_format"]](metadata)
+        plain = DECODABLE.issuperset(layout.pipeline) and layout.separator in ("/", ".")
+    except (ArithmeticError, AttributeError, KeyError, SyntaxError, TypeError, ValueError):
         return None
-    plain = DECODABLE.issuperset(layout.pipeline) and layout.separator in ("/", ".")
     return layout if plain and len(layout.shape) == len(layout.chunks) > 0 else None
+
+
+def _sizes(sizes: list[Any]) -> Shape:
+    _expect(type(sizes) is list and all(type(size) is int for size in sizes))
+    return tuple(sizes)
 
 
 def _expect(condition: object) -> None:
@@ -63,37 +71,40 @@ def _expect(condition: object) -> None:
 
 
 def _fill_value(value: Any, dtype: DType) -> Any:
+    _expect(dtype.kind in "fc" or value is None or value == int(value))
     if isinstance(value, list):
+        _expect(dtype.kind == "c" and len(value) == 2)
         return dtype.type(complex(*map(float, value)))
     _expect(not isinstance(value, str) or value in ("NaN", "Infinity", "-Infinity"))
     return dtype.type(float(value) if isinstance(value, str) else 0 if value is None else value)
 
 
 def _v2(metadata: dict[str, Any]) -> PlainLayout:
+    _expect(isinstance(metadata["dtype"], str))
     dtype = np.dtype(metadata["dtype"])
     _expect(dtype.kind in "biufc" and not metadata.get("filters"))
     _expect(metadata["order"] == "C" or len(metadata["shape"]) == 1)
     compressor = metadata["compressor"]
     _expect(compressor is None or compressor["id"] != "crc32c")
     return PlainLayout(
-        tuple(metadata["shape"]),
+        _sizes(metadata["shape"]),
         dtype,
-        tuple(metadata["chunks"]),
+        _sizes(metadata["chunks"]),
         () if compressor is None else (compressor["id"],),
         _fill_value(metadata["fill_value"], dtype),
         "",
-        metadata.get("dimension_separator") or ".",
+        "." if metadata.get("dimension_separator") is None else metadata["dimension_separator"],
     )
 
 
 def _v3(metadata: dict[str, Any]) -> PlainLayout:
     _expect(_V3_FIELDS.issuperset(metadata) and not metadata.get("storage_transformers"))
     _expect(metadata["data_type"] in _V3_DTYPES and metadata["chunk_grid"]["name"] == "regular")
-    chunks = tuple(metadata["chunk_grid"]["configuration"]["chunk_shape"])
+    chunks = _sizes(metadata["chunk_grid"]["configuration"]["chunk_shape"])
     codecs, sharding = metadata["codecs"], None
     if [codec["name"] for codec in codecs] == ["sharding_indexed"]:
         inner = codecs[0]["configuration"]
-        shards, chunks, codecs = chunks, tuple(inner["chunk_shape"]), inner["codecs"]
+        shards, chunks, codecs = chunks, _sizes(inner["chunk_shape"]), inner["codecs"]
         _expect(len(shards) == len(chunks) and not any(s % c or s < 1 for s, c in zip(shards, chunks)))
         index_bytes, *index_rest = inner["index_codecs"]
         _expect(index_bytes == {"name": "bytes", "configuration": {"endian": "little"}})
@@ -111,7 +122,7 @@ def _v3(metadata: dict[str, Any]) -> PlainLayout:
     prefixed = {"default": True, "v2": False}[encoding["name"]]
     separator = encoding.get("configuration", {}).get("separator", "/" if prefixed else ".")
     return PlainLayout(
-        tuple(metadata["shape"]),
+        _sizes(metadata["shape"]),
         dtype,
         chunks,
         tuple(codec["name"] for codec in compressors),

@@ -2,22 +2,20 @@
 
 import functools
 import math
-import os
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from iobench.errors import warn
 from iobench.formats.base import Finish
 from iobench.formats.chunked import ChunkedArray, Shard
 from iobench.formats.codecs import check_crc32c
+from iobench.formats.zarr.completeness import MAYBE_LOST, expects_every_file, public_attrs, refuse_broken_link
 from iobench.formats.zarr.metadata import PlainLayout, Sharding
 from iobench.items import Box, Shape
 from iobench.ranges.files import File
 from iobench.ranges.pools import CHUNK_INDEX_BYTES, Held
 
-COMPLETE_ATTRIBUTE = "iobench_complete"
-"""Marks arrays whose every chunk was written, where a missing one is damage and not the fill value."""
 MAX_INDEX_BYTES = 2**28
 _MAX_KNOWN_SHARDS = 16384
 _SHARD_OVERHEAD_BYTES = 1024
@@ -28,8 +26,10 @@ def _index_bytes(sharding: Sharding) -> int:
 
 
 def _load_shard(path: str, sharding: Sharding, metadata: File) -> Shard:
-    metadata.check()  # new chunks must never be read by an old layout
-    file = File(path)
+    try:
+        file = File(path)
+    finally:
+        metadata.check()  # new chunks must never be read by an old layout
     size = _index_bytes(sharding)
     if file.size_bytes < size:
         raise EOFError(f"is truncated: {path} is too short for its index")
@@ -43,9 +43,7 @@ def _load_shard(path: str, sharding: Sharding, metadata: File) -> Shard:
 
 
 class PlannedZarrArray(ChunkedArray):
-    def __init__(
-        self, folder: str, layout: PlainLayout, metadata: File, attrs: Callable[[], dict[str, Any]]
-    ) -> None:
+    def __init__(self, folder: str, layout: PlainLayout, metadata: File, attrs: dict[str, Any]) -> None:
         sharding = layout.sharding
         if sharding and _index_bytes(sharding) > MAX_INDEX_BYTES:
             raise ValueError("claims more chunks in a shard than the limit of 16 million")
@@ -53,15 +51,17 @@ class PlannedZarrArray(ChunkedArray):
         super().__init__(layout.shape, layout.dtype, layout.chunks, per_shard, layout.pipeline)
         self._folder, self._layout, self._metadata, self._attrs = folder, layout, metadata, attrs
         self._shards: dict[Shape, Held[Shard]] = {}
+        self._warns_of_gaps = expects_every_file(layout, attrs)
 
     def _path(self, coordinates: Shape) -> str:
-        layout = self._layout
-        return f"{self._folder}/{layout.key_prefix}{layout.separator.join(map(str, coordinates))}"
+        return f"{self._folder}/{self._layout.key(coordinates)}"
 
     def announce(self, box: Box) -> Finish:
-        if self._layout.sharding is None:  # shards stay open, and so notice a change themselves
-            self._metadata.check()
-        return super().announce(box)
+        try:
+            return super().announce(box)
+        finally:
+            if self._layout.sharding is None:  # shards stay open, and so notice a change themselves
+                self._metadata.check()
 
     def shard(self, coordinates: Shape) -> Shard | None:
         sharding = self._layout.sharding
@@ -78,19 +78,14 @@ class PlannedZarrArray(ChunkedArray):
                 held = self._shards[coordinates] = Held(CHUNK_INDEX_BYTES, load, weight)
             return held.get()
         except FileNotFoundError:
-            path = self._path(coordinates)
-            if self._is_complete or os.path.islink(path) or not os.path.isdir(self._folder):
-                raise FileNotFoundError(f"is damaged: {path} is missing") from None
-            return None
-
-    @functools.cached_property
-    def _is_complete(self) -> bool:
-        return COMPLETE_ATTRIBUTE in self._attrs()
+            refuse_broken_link(self._folder, self._layout.key(coordinates))
+        if self._warns_of_gaps:
+            warn(f"{self._folder}: {MAYBE_LOST}")
+            self._warns_of_gaps = False
+        return None
 
     def fill_value(self) -> Any:
-        if self._is_complete:
-            raise ValueError("is damaged: a chunk is missing")
         return self._layout.fill_value
 
     def attrs(self) -> dict[str, Any]:
-        return {name: value for name, value in self._attrs().items() if name != COMPLETE_ATTRIBUTE}
+        return public_attrs(self._attrs)

@@ -1,8 +1,21 @@
-"""A bound on listing a container whose groups are linked from several places."""
+"""What the listings of all containers must get past: damaged members, and groups that are linked often."""
 
-from collections.abc import Hashable
+import contextlib
+from collections.abc import Hashable, Iterator
 
-_FREE_LINKS, _REPEATS_PER_LINK = 10_000, 100
+from iobench.errors import DamagedError, kind_of
+
+_FREE_LINKS, _REPEATS_PER_LINK = 2000, 100
+
+
+@contextlib.contextmanager
+def despite_damage() -> Iterator[None]:
+    """For a listing that goes on, as reading reports the damage. A failure of the storage ends it."""
+    try:
+        yield
+    except Exception as error:
+        if kind_of(error) is not DamagedError:
+            raise
 
 
 class Revisits:
