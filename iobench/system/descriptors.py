@@ -1,6 +1,5 @@
 """Positional reads and read-ahead hints, with what each platform has."""
 
-import contextlib
 import errno
 import mmap
 import os
@@ -94,35 +93,3 @@ def sync(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-class _Muting:
-    """The first thread to enter redirects the descriptor, and the last to leave restores it."""
-
-    def __init__(self) -> None:
-        self._lock, self._depth, self._original = threading.Lock(), 0, -1
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._depth:
-                self._original, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-                os.dup2(sink, 2)
-                os.close(sink)
-            self._depth += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._depth -= 1
-            if not self._depth:
-                os.dup2(self._original, 2)
-                os.close(self._original)
-
-
-_muting = _Muting()
-
-
-def muted_stderr() -> contextlib.AbstractContextManager[None]:
-    """Discard what a C library prints, but never behind the main thread's back."""
-    thread = threading.current_thread()
-    is_main_threads_work = thread is threading.main_thread() or thread.name.startswith(READER_THREADS)
-    return _muting if is_main_threads_work and sys.__stderr__ else contextlib.nullcontext()

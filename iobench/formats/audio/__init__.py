@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from iobench.formats.audio.baselines import LIBRARIES
-from iobench.formats.audio.ffmpeg import FfmpegAudio
-from iobench.formats.audio.sndfile import describe_with_soundfile
-from iobench.formats.audio.wav import describe_wav
+from iobench.formats.audio.describing import describe_audio
 from iobench.formats.base import HeaderFormat, Library, StoredArray
 from iobench.ranges.files import File
 
@@ -17,9 +15,7 @@ class AudioFormat(HeaderFormat):
     magic: tuple[bytes, ...] = ()
 
     def describe(self, file: File) -> StoredArray:
-        if not file.size_bytes:
-            raise EOFError("is empty")
-        return describe_wav(file) or describe_with_soundfile(file) or FfmpegAudio(file)
+        return describe_audio(file)
 
     def libraries(self) -> tuple[Library, ...]:
         return LIBRARIES

@@ -29,6 +29,7 @@ class AdaptedAudio(PlannedArray):
         self.info = Info((1 if mono else channels, -(-frames * to_rate // from_rate)), FLOAT32, to_rate)
         self.seekable, self.lossy = base.seekable, base.lossy
         self.threads_from_bytes = base.threads_from_bytes
+        self.caveats, self.other_metadata = base.caveats, base.other_metadata
 
     def announce(self, box: Box) -> Finish:
         wanted_channels, wanted = box
@@ -55,6 +56,9 @@ class AdaptedAudio(PlannedArray):
             out[...] = samples[wanted_channels, skipped : skipped + out.shape[1]]
 
         return finish_adapted
+
+    def check(self) -> None:
+        self._base.check()
 
     def attrs(self) -> dict[str, Any]:
         return self._base.attrs()

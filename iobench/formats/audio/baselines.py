@@ -1,14 +1,17 @@
 """How people read audio without iobench."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from iobench.formats.audio.channels import wav_order
 from iobench.formats.audio.ffmpeg import decode_blocks, open_stream
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Library
 from iobench.items import Array, Box
+from iobench.ranges.files import File
 
 
 @dataclass
@@ -45,12 +48,19 @@ def _with_pyav(path: str) -> _Decoded:
         return _Decoded(samples, stream.codec_context.sample_rate)
 
 
+def _in_wav_order(samples: Array, path: str, sound: Any) -> Array:
+    """Without this step a library's channels could not be compared with iobench's."""
+    order = wav_order(File(path), sound) if len(samples) > 2 else None
+    return samples[order] if order else samples
+
+
 def _whole(path: str, name: str) -> _Decoded:
     import soundfile
 
     try:
         with soundfile.SoundFile(path) as sound:
-            return _Decoded(sound.read(sound.frames, "float32", always_2d=True).T, sound.samplerate)
+            samples = sound.read(sound.frames, "float32", always_2d=True).T
+            return _Decoded(_in_wav_order(samples, path, sound), sound.samplerate)
     except (soundfile.SoundFileError, ValueError):
         return _with_pyav(path)
 
@@ -70,9 +80,14 @@ def _seek(path: str, name: str) -> Any:
 
 def _with_librosa(path: str, name: str) -> _Decoded:
     import librosa
+    import soundfile
 
     samples, rate = librosa.load(path, sr=None, mono=False)
-    return _Decoded(np.atleast_2d(samples), int(rate))
+    samples = np.atleast_2d(samples)
+    if len(samples) > 2:
+        with contextlib.suppress(soundfile.SoundFileError), soundfile.SoundFile(path) as sound:
+            samples = _in_wav_order(samples, path, sound)
+    return _Decoded(samples, int(rate))
 
 
 _SEEK_USAGE = """\

@@ -36,6 +36,8 @@ class DecodedAudio(Audio):
             size_bytes += block.nbytes
             if size_bytes <= _MAX_KEPT_BYTES:
                 kept.append(block)
+            else:
+                kept.clear()
         if 0 < size_bytes <= _MAX_KEPT_BYTES:
             DECODED_BYTES.admit(self._kept, size_bytes)
             self._kept.value = kept[0] if len(kept) == 1 else np.concatenate(kept, axis=1)

@@ -1,15 +1,19 @@
 """Audio that only PyAV decodes. It is always decoded from the start: AAC differs after any seek."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+import io
+import os
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from iobench.formats.audio.decoded import DecodedAudio
+from iobench.formats.audio.extents import UNSTATED
+from iobench.formats.audio.streaminfo import Signature, StreamInfo
 from iobench.formats.base import Finish
 from iobench.items import FLOAT32, Array, Box, Info
-from iobench.ranges.files import File
+from iobench.ranges.files import File, Handle
 
 # No playlists or other formats that would open further files or hosts.
 _OPTIONS = {
@@ -18,26 +22,69 @@ _OPTIONS = {
 }
 _LOSSLESS_CODECS = ("alac", "flac", "pcm_", "shorten", "wavpack")
 _BLOCK_FRAMES = 2**18
+_READ_AT_ONCE_BYTES = 2**21
 _DAMAGE_TOLERANCE_S = 0.25
+CHANGES_MIDWAY = "changes its sample rate, channels or encoding midway; split it, or encode it again"
+
+
+class _Window:
+    """A range of a file. A failed read waits in `failure`, as FFmpeg would take it for the end."""
+
+    def __init__(self, handle: Handle, part: range) -> None:
+        self._handle, self._part, self._position = handle, part, 0
+        self.failure: BaseException | None = None
+
+    def read(self, size: int) -> bytes:
+        wanted = self._part[self._position : self._position + size]
+        try:
+            data = self._handle.read(wanted.start, len(wanted))
+        except BaseException as error:
+            self.failure, data = error, b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, len(self._part))[whence])
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
 
 
 @contextlib.contextmanager
-def open_stream(path: str) -> Iterator[Any]:
+def _open_part(file: File, part: range, format_name: str | None) -> Iterator[Any]:
+    """We do the reading, because FFmpeg reports corrupt data with the errno of failed storage too."""
+    handle = file.handle()
+    is_small = len(part) <= _READ_AT_ONCE_BYTES
+    source: Any = io.BytesIO(handle.read(part.start, len(part))) if is_small else _Window(handle, part)
+    source.name = ascii(os.path.splitext(file.path)[1])[1:-1]  # a hint at the format
+    try:
+        with open_stream(source, format_name) as stream:
+            yield stream
+    finally:
+        if not is_small and source.failure:
+            raise source.failure
+
+
+@contextlib.contextmanager
+def open_stream(source: Any, format_name: str | None = None) -> Iterator[Any]:
     import av
 
     # Tags in another encoding must not stop a read. PyAV 19 has no such argument.
     tags: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(path, options=_OPTIONS, **tags) as container:
+        with av.open(source, "r", format_name, _OPTIONS, **tags) as container:
             if not container.streams.audio:
                 raise ValueError("holds no audio")
             stream = container.streams.audio[0]
             if stream.codec_context is None:
                 raise ValueError("has a sample format that neither soundfile nor PyAV decodes")
             stream.codec_context.thread_count = 1
+            if stream.codec_context.name == "flac":
+                stream.codec_context.options = {"err_detect": "crccheck+explode"}
             yield stream
     except av.FFmpegError as error:
-        raise ValueError(f"is corrupt, truncated or in an unsupported encoding: {error.strerror}") from error
+        raise ValueError(f"is corrupt, truncated or in an unsupported encoding: {error.strerror}") from None
 
 
 def decode_blocks(stream: Any, stop: int | None = None) -> Generator[Array, None, None]:
@@ -47,9 +94,17 @@ def decode_blocks(stream: Any, stop: int | None = None) -> Generator[Array, None
     # Joining packets in C is several times faster than making an array of each.
     queue = av.AudioFifo()
     decoded = 0
+    is_numbered, first_number = stream.container.format.name == "flac", 0
     for frame in stream.container.decode(stream):
+        if is_numbered and frame.pts is not None:  # FFmpeg steps over a damaged FLAC frame
+            first_number = first_number if decoded else frame.pts
+            if frame.pts != first_number + decoded:
+                raise ValueError("is corrupt, or joined from several files: its frames are out of sequence")
         frame.pts = None
-        queue.write(frame)
+        try:
+            queue.write(frame)
+        except ValueError:
+            raise ValueError(CHANGES_MIDWAY) from None
         decoded += frame.samples
         if stop is not None and decoded >= stop:
             break
@@ -66,44 +121,76 @@ def _samples(frame: Any) -> Array:
     return (samples ^ np.uint8(128)).view(np.int8) if samples.dtype == np.uint8 else samples
 
 
+def _check_duration(stream: Any, frames: int) -> None:
+    """FFmpeg ends quietly at a cut. These containers state a duration, where others estimate one."""
+    container = stream.container
+    if not container.format.name.startswith(("mov", "matroska")):
+        return
+    if stream.duration:
+        stated_s = float(stream.duration * stream.time_base)
+    else:
+        stated_s = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
+    decoded_s = frames / (stream.codec_context.sample_rate or 1)
+    if decoded_s < stated_s - _DAMAGE_TOLERANCE_S:
+        raise EOFError(f"is truncated: it holds {decoded_s:.2f} s of its {stated_s:.2f} s of audio")
+
+
 class FfmpegAudio(DecodedAudio):
+    """The parts of a file, one after the other. Opening decodes them all, and tests their checksums."""
+
     seekable = False
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: File, parts: Sequence[range] = (), format_name: str | None = None) -> None:
         super().__init__(file)
+        self._parts, self._format_name = parts or [range(file.size_bytes)], format_name
         self._used_low_byte = False
-        with open_stream(file.path) as stream:
-            frames = self._count_frames(map(self._note_format, decode_blocks(stream)))
-            if not frames:
-                raise ValueError("is corrupt: it holds no audio that can be decoded")
-            self.codec = stream.codec_context.name
-            self.lossy = not self.codec.startswith(_LOSSLESS_CODECS)
-            self.info = Info((self._channels, frames), FLOAT32, stream.codec_context.sample_rate)
-            self._check_complete(stream)
+        self._formats: set[tuple[int, int, int]] = set()
+        frames = self._count_frames(self._first_pass())
+        if not frames:
+            raise ValueError("is corrupt: it holds no audio that can be decoded")
+        channels, rate, _ = self._formats.pop()
+        self.info = Info((channels, frames), FLOAT32, rate)
         if self.pcm_bits == 32 and not self._used_low_byte:
             self.pcm_bits = 24
 
-    def _note_format(self, block: Array) -> Array:
-        self._channels = len(block)
+    def _first_pass(self) -> Iterator[Array]:
+        for part in self._parts:
+            with _open_part(self._file, part, self._format_name) as stream:
+                yield from self._checked_blocks(stream)
+
+    def _checked_blocks(self, stream: Any) -> Iterator[Array]:
+        context, frames = stream.codec_context, 0
+        self.codec = context.name
+        self.lossy = not context.name.startswith(_LOSSLESS_CODECS)
+        if len(stream.container.streams.audio) > 1:
+            self.caveats = ("holds several audio streams, and only the first is read",)
+            self.other_metadata = ("audio streams after the first",)
+        stated = StreamInfo.parse(context.extradata or b"") if context.name == "flac" else None
+        signature = Signature(stated) if stated else None
+        for block in decode_blocks(stream):
+            self._note_format(block, context.sample_rate)
+            frames += block.shape[1]
+            if signature:
+                signature.add(block)
+            yield block
+        _check_duration(stream, frames)
+        # In another container, the header may still be that of the file from which the stream was cut.
+        if stated and signature and (stream.container.format.name == "flac" or frames == stated.frames):
+            if frames < stated.frames:
+                raise EOFError(f"is truncated: it holds {frames:,} of its {stated.frames:,} frames")
+            if frames > stated.frames > 0:
+                self.caveats = (UNSTATED,)
+            signature.check()
+
+    def _note_format(self, block: Array, rate: int) -> None:
+        self._formats.add((len(block), rate, block.dtype.num))
+        if len(self._formats) > 1:
+            raise ValueError(CHANGES_MIDWAY)
         if block.dtype.kind == "f":
             self.float_dtype = block.dtype
         else:
             self.pcm_bits = 8 * block.dtype.itemsize
             self._used_low_byte |= bool(block.astype(np.uint8).any())
-        return block
-
-    def _check_complete(self, stream: Any) -> None:
-        """FFmpeg ends quietly at a cut. These containers state a duration, where others estimate one."""
-        container = stream.container
-        if not container.format.name.startswith(("mov", "flac", "matroska")):
-            return
-        if stream.duration:
-            stated_s = float(stream.duration * stream.time_base)
-        else:
-            stated_s = (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0
-        decoded_s = self.info.shape[1] / (self.info.sample_rate or 1)
-        if decoded_s < stated_s - _DAMAGE_TOLERANCE_S:
-            raise EOFError(f"is truncated: it holds {decoded_s:.2f} s of its {stated_s:.2f} s of audio")
 
     def announce(self, box: Box) -> Finish:
         self._announce_bytes(0, self.info.shape[1])
@@ -112,9 +199,12 @@ class FfmpegAudio(DecodedAudio):
     def _decode(self, start: int, stop: int, exact: bool) -> Array:
         wanted = []
         position = 0
-        with open_stream(self._file.path) as stream:
-            for block in decode_blocks(stream, stop):
-                if position + block.shape[1] > start:
-                    wanted.append(block[:, max(0, start - position) : stop - position])
-                position += block.shape[1]
+        for part in self._parts:
+            with _open_part(self._file, part, self._format_name) as stream:
+                for block in decode_blocks(stream, stop - position):
+                    if position + block.shape[1] > start:
+                        wanted.append(block[:, max(0, start - position) : stop - position])
+                    position += block.shape[1]
+            if position >= stop:
+                break
         return np.concatenate(wanted, axis=1) if wanted else np.empty((0, 0))

@@ -1,23 +1,20 @@
 """The planned read of PCM and float wav. Any other wav is left to soundfile."""
 
+import functools
 import struct
-import warnings
 
 import numpy as np
 
-from iobench.errors import TruncatedWarning
+from iobench.formats.audio.extents import CONTRADICTORY, Extent
 from iobench.formats.audio.samples import Audio, copy_samples
 from iobench.formats.base import Finish, PlannedArray
 from iobench.items import FLOAT32, Array, Box, DType, Info
 from iobench.ranges.files import File
 
-_HEAD_BYTES = 512
 _ANNOUNCE_AHEAD_BYTES = 4 * 2**20
-_MAX_CHUNKS = 1000
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _BYTE_ORDERS = {b"RIFF": "<", b"RF64": "<", b"RIFX": ">"}
-_CHUNK = {order: struct.Struct(f"{order}4sI") for order in "<>"}
-_FMT = {order: struct.Struct(f"{order}HHI4xHH") for order in "<>"}
+_FMT = {order: struct.Struct(f"{order}HHIIHH") for order in "<>"}
 _STANDARD_GUID_END = bytes.fromhex("000000001000800000aa00389b71")
 # 24-bit samples are widened to int32 as they are read.
 _DTYPES = {
@@ -32,8 +29,6 @@ _DTYPES = {
         (_FLOAT, 8, "f8"),
     )
 }
-# What programs that write to a pipe leave in place of the length.
-_UNKNOWN_SIZE_FROM = 0x7FFF0000
 
 
 class WavAudio(Audio, PlannedArray):
@@ -71,43 +66,38 @@ class WavAudio(Audio, PlannedArray):
         return np.frombuffer(data, self._dtype)
 
 
-def describe_wav(file: File) -> WavAudio | None:
-    head = file.head(_HEAD_BYTES)
-    order = _BYTE_ORDERS.get(head[:4])
-    if order is None or head[8:12] != b"WAVE":
-        return None
-    fmt = long_size = None
-    position = 12
-    for _ in range(_MAX_CHUNKS):
-        chunk = head[position : position + 48] if position + 48 <= _HEAD_BYTES else file.head(48, position)
-        if len(chunk) < 8:
-            return None
-        name, size = _CHUNK[order].unpack_from(chunk)
-        position += 8
-        if name == b"data":
-            break
-        if name == b"fmt " and 16 <= size <= 40:
-            fmt = chunk[8 : 8 + size]
-        elif name == b"ds64" and head[:4] == b"RF64":
-            long_size = int.from_bytes(chunk[16:24], "little")
-        position += size + (size & 1)
-    else:
-        return None
-    size = size if long_size is None else long_size
-    present = file.size_bytes - position
-    if present < size and (size < _UNKNOWN_SIZE_FROM or long_size is not None):
-        if not present:
-            raise EOFError("is truncated: it ends right after its header")
-        message = f"{file.path}: is truncated: it holds {present:,} of its {size:,} bytes of audio"
-        warnings.warn(TruncatedWarning(message), stacklevel=1)
-    if fmt is None or (size == 0 and present):
-        return None
-    tag, channels, rate, frame_bytes, bits = _FMT[order].unpack_from(fmt)
-    if tag == _EXTENSIBLE and order == "<" and fmt[26:] == _STANDARD_GUID_END:
+@functools.lru_cache(maxsize=64)
+def _encoding(magic: bytes, fmt: bytes) -> tuple[DType | None, int, int, int, tuple[str, ...]]:
+    """Return the dtype if the samples can be planned, their width, the channels, the rate and any caveats."""
+    order = _BYTE_ORDERS.get(magic)
+    if order is None or len(fmt) < 16:
+        return None, 0, 0, 0, ()
+    tag, channels, rate, bytes_per_s, frame_bytes, bits = _FMT[order].unpack_from(fmt)
+    if not 0 < rate < 2**31 or not channels:
+        raise ValueError(f"is corrupt: its header states {channels:,} channels at {rate:,} Hz")
+    if tag == _EXTENSIBLE and order == "<" and fmt[26:40] == _STANDARD_GUID_END:
         tag = int.from_bytes(fmt[24:26], "little")
     width = (bits + 7) // 8
-    dtype = _DTYPES.get((order, tag, width))
-    if dtype is None or not channels or not rate or frame_bytes != channels * width:
+    if tag not in (_PCM, _FLOAT):
+        return None, width, channels, rate, ()
+    if frame_bytes > channels * width and bytes_per_s == rate * frame_bytes:
+        raise ValueError(
+            f"has an unsupported encoding: its header states {channels} x {bits} bits in frames of "
+            f"{frame_bytes} bytes, and not where in them the samples lie"
+        )
+    if frame_bytes != channels * width:
+        return None, width, channels, rate, (CONTRADICTORY,)
+    # Careless writers forget a factor of the bytes a second, but not the rate.
+    caveats = (CONTRADICTORY,) if bytes_per_s % rate else ()
+    return _DTYPES.get((order, tag, width)), width, channels, rate, caveats
+
+
+def describe_wav(file: File, head: bytes, extent: Extent) -> WavAudio | None:
+    """Doubts about the format join the extent's caveats, as they hold for any reader."""
+    dtype, width, channels, rate, caveats = _encoding(head[:4], extent.chunks.get(b"fmt ", b""))
+    if caveats:
+        extent.caveats += caveats
+    if dtype is None:
         return None
-    frames = (size if size < present else present) // frame_bytes
-    return WavAudio(file, position, Info((channels, frames), FLOAT32, rate), dtype, width)
+    info = Info((channels, extent.size_bytes // (channels * width)), FLOAT32, rate)
+    return WavAudio(file, extent.start, info, dtype, width)

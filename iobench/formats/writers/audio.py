@@ -8,6 +8,7 @@ from iobench.formats.writers.base import ArrayPlan, Site, Slabs, Target
 from iobench.items import Box, DType, Shape
 
 _RIFF_LIMIT_BYTES = 2**31 - 2**20
+_MAX_CHANNELS = 1024
 
 
 class WavTarget(Target):
@@ -19,6 +20,8 @@ class WavTarget(Target):
     def refusal(self, shape: Shape, dtype: DType, sample_rate: int, pcm_bits: int) -> str | None:
         if not sample_rate:
             return f"is not audio, so {self.name} cannot hold it"
+        if shape[0] > _MAX_CHANNELS:
+            return f"has {shape[0]:,} channels, and soundfile writes at most {_MAX_CHANNELS:,}"
         return f"{self.name} cannot hold float16 samples" if dtype == np.float16 else None
 
     def _encoding(self, array: ArrayPlan) -> dict[str, str]:
