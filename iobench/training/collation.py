@@ -11,7 +11,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from iobench.errors import Error
 from iobench.items import DType, Shape, allocate
-from iobench.training.handover import shared_batch
+from iobench.training.handover import is_lendable, shared_batch
 
 # Once this process has collated without a copy, its batches are read straight into shared memory.
 _collates_in_place = False
@@ -32,7 +32,7 @@ def new_batch(shape: Shape, dtype: DType, what: str, *, leaves_as_is: bool) -> t
 
 
 def _common_batch(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    """Claim the fresh batch whose rows these are, in order and unaltered in shape."""
+    """Claim the fresh batch whose rows these are, in order and viewed as they were read."""
     batch = tensors[0]._base
     if batch is None or batch.shape[:1] != (len(tensors),) or not batch.is_contiguous():
         return None
@@ -40,12 +40,13 @@ def _common_batch(tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
     row_bytes = batch.nbytes // len(tensors)
     for place, tensor in enumerate(tensors):
         if not (
-            isinstance(tensor, torch.Tensor)
+            type(tensor) is torch.Tensor
             and tensor._base is batch
             and tensor.data_ptr() == start + place * row_bytes
             and tensor.shape == shape
             and tensor.stride() == strides
             and tensor.dtype == batch.dtype
+            and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
         ):
             return None
     return batch if vars(batch).pop(_UNCLAIMED, False) else None
@@ -59,8 +60,15 @@ def collate(samples: Sequence[Any]) -> Any:
         return {name: collate([sample[name] for sample in samples]) for name in first}
     if isinstance(first, torch.Tensor) and (batch := _common_batch(samples)) is not None:
         _collates_in_place = True
-        return batch
+        return _sendable(batch)
     return default_collate(list(samples))
+
+
+def _sendable(batch: torch.Tensor) -> torch.Tensor:
+    """Share a worker's batch now. Its queue would do so on a thread whose failure hangs the trainer."""
+    if get_worker_info() is not None and not is_lendable(batch):
+        batch.share_memory_()  # type: ignore[no-untyped-call]
+    return batch
 
 
 def pad_collate(samples: Sequence[Any], pad: float | Mapping[str, float] = 0) -> dict[str, Any]:
@@ -81,8 +89,8 @@ def pad_collate(samples: Sequence[Any], pad: float | Mapping[str, float] = 0) ->
             batch[name] = collate(values)
         else:
             filler = pad.get(name, 0) if isinstance(pad, Mapping) else pad
-            batch[name] = _padded(name, list(map(torch.as_tensor, values)), filler)
-        batch[f"{name}_shape"] = torch.tensor(shapes)
+            batch[name] = _sendable(_padded(name, list(map(torch.as_tensor, values)), filler))
+        batch[f"{name}_shape"] = _sendable(torch.tensor(shapes))
     return batch
 
 
@@ -94,6 +102,6 @@ def _padded(name: str, values: list[torch.Tensor], filler: float) -> torch.Tenso
         raise Error(f"the field {name!r} has the dtype {dtype}, which cannot hold the pad value {filler}")
     largest = [max(sizes) for sizes in zip(*(value.shape for value in values))]
     batch = torch.full((len(values), *largest), filler, dtype=dtype)
-    for row, value in zip(batch, values):
-        row[tuple(map(slice, value.shape))] = value
+    for row, value in enumerate(values):
+        batch[row][tuple(map(slice, value.shape))] = value
     return batch

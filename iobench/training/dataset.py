@@ -5,6 +5,7 @@ import logging
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from inspect import ismethod
 from typing import Any, Literal, NamedTuple, Unpack
 
@@ -19,9 +20,11 @@ from iobench.reader import Reader, source_of
 from iobench.retries import retried
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.sources.source import Source
+from iobench.training.affines import AffineCheck
 from iobench.training.collation import as_batch, collate, new_batch
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field
 from iobench.training.placement import Pad, Picker, overhangs, padded_read, picked_boxes, place_together
+from iobench.training.subclasses import honour_getitem
 
 _MAX_SUBSTITUTES = 100
 
@@ -103,18 +106,24 @@ class Dataset(torch.utils.data.Dataset[Any]):
         self._length, self._transform, self._seed, self._on_error = length, transform, seed, on_error
         self._axes = max([1, *(len(crop.lengths) for crop in self._crops.values() if isinstance(crop, Crop))])
         self._lengths: dict[tuple[str, int, int | None], Lengths] = {}
-        self._check_crops()
+        self._affines = AffineCheck(table)
+        self._check_first_sample()
 
-    def _check_crops(self) -> None:
-        """A crop that cannot fit is reported here rather than from inside a worker."""
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        honour_getitem(cls)
+
+    def _check_first_sample(self) -> None:
+        """A crop that cannot fit, or affines that differ, are reported here rather than in each worker."""
+        arrays = {}
         for name, source in self._table.sources.items():
             (position,) = self._table.items(name, [0])
-            try:
-                array = source.array(position)
-            except Error:
-                continue
-            if isinstance(self._crops[name], Crop):
-                self._crop_lengths(name, position, array)
+            with suppress(Error):
+                arrays[name] = [source.array(position)]
+            if name in arrays and isinstance(self._crops[name], Crop):
+                self._crop_lengths(name, position, *arrays[name])
+        if len(arrays) == len(self._table.sources):
+            self._affines.look([0], arrays)
 
     @property
     def keys(self) -> Sequence[str]:
@@ -152,7 +161,9 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return samples if self._transform is None else list(map(self._transform, samples))
 
     def _draw(self, indices: Sequence[Any]) -> Draws:
-        size, count = len(self), len(self._table.keys)
+        # A subclass with its own `__getitem__` may number its samples otherwise.
+        size = len(self) if type(self).__getitem__ is Dataset.__getitem__ else Dataset.__len__(self)
+        count = len(self._table.keys)
         rows = list(map(operator.index, indices))
         if min(rows) < 0 or max(rows) >= size:
             if outside := [row for row in rows if not -size <= row < size]:
@@ -189,6 +200,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             fields: dict[str, Sequence[Any]] = {SINGLE_FIELD: as_batch(torch.from_numpy(gathered)).unbind()}
         else:
             arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
+            self._affines.look(draws.rows, arrays)
             boxes = self._place(draws, positions, arrays)
             fields = {
                 name: self._read(name, positions[name], arrays[name], boxes[name], leaves_as_is)

@@ -56,9 +56,17 @@ _recent_sizes: deque[int] = deque(maxlen=_MOST_BUFFERS)
 _forks = 0
 
 
+def is_lendable(batch: torch.Tensor) -> bool:
+    return isinstance(batch, _Lendable)
+
+
 def shared_batch(shape: Shape, dtype: DType) -> torch.Tensor:
     """Return a tensor that reaches the trainer without a copy. For use in a worker."""
     size_bytes = math.prod(shape) * dtype.itemsize
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":  # type: ignore[no-untyped-call]
+        # Such memory outlives a worker that exits while it holds it, so none is kept.
+        storage = torch.UntypedStorage._new_shared(size_bytes)  # type: ignore[no-untyped-call]
+        return torch.from_numpy(np.empty(0, dtype)).set_(storage).resize_(shape)
     _recent_sizes.append(size_bytes)
     buffer = None
     for _ in range(len(_buffers)):  # taken out while it is looked at, so that no other thread can claim it
@@ -82,9 +90,17 @@ def _lend(batch: _Lendable) -> tuple[Any, ...]:
     buffer = batch.buffer
     is_unaltered = batch.data_ptr() == buffer.bytes.ctypes.data + _HEADER_BYTES and batch.is_contiguous()
     if buffer.bytes[0] != _WITH_WORKER or not is_unaltered or batch.requires_grad:
-        return torch.as_tensor, (batch.detach().clone(),)
+        try:
+            copy = batch.detach().clone().share_memory_()  # type: ignore[no-untyped-call]
+        except RuntimeError as error:  # the queue's thread would drop the batch, and the trainer wait for it
+            return _fail, (str(error),)
+        return torch.as_tensor, (copy.requires_grad_(batch.requires_grad),)
     buffer.bytes[0] = _LENT
     return _borrow, (buffer.storage, tuple(batch.shape), batch.numpy().dtype)
+
+
+def _fail(reason: str) -> None:
+    raise RuntimeError(reason)
 
 
 def _borrow(storage: torch.UntypedStorage, shape: Shape, dtype: DType) -> torch.Tensor:

@@ -12,6 +12,7 @@ from iobench.items import Array, Box, DType, Region, Shape, shift, spell_out
 
 Picker: TypeAlias = Callable[[str, Shape, np.random.Generator], Region]
 Pad: TypeAlias = float | Literal["wrap"] | None
+_Extent: TypeAlias = tuple[int, int]  # a crop's length and the item's size, along one axis
 
 # Features lose a few frames to their window, so fields at different rates never end quite together.
 _SLACK_STEPS = 8
@@ -20,27 +21,50 @@ _SLACK_STEPS = 8
 def place_together(
     lengths: Sequence[Lengths], shapes: Sequence[Shape], fractions: Sequence[float]
 ) -> list[Box]:
-    """Crop several fields at one place. A field with a longer crop is taken to have a higher rate."""
+    """Crop several fields so that they start at one place."""
     boxes = [[slice(0, size) for size in shape] for shape in shapes]
-    cropped = [[axis for axis, length in enumerate(field) if length][::-1] for field in lengths]
-    for turn in range(max(map(len, cropped))):
-        members = [
-            (box, axes[turn], field[axes[turn]] or 0, shape[axes[turn]])
-            for box, axes, field, shape in zip(boxes, cropped, lengths, shapes)
-            if turn < len(axes)
-        ]
-        unit, coarse_size = min((length, size) for _, _, length, size in members)
-        for _, _, length, size in members:
-            if abs(size * unit / length - coarse_size) > (0 if length == unit else _SLACK_STEPS):
-                raise Error(
-                    f"fields with the shapes {list(shapes)} cannot be cropped at the same place; "
-                    "leave a field out of a crop dict to take it whole, or give it a callable"
-                )
-        room = max(0, min((size - length) * unit // length for _, _, length, size in members))
-        step = int(fractions[-1 - turn] * (room + 1))
-        for box, axis, length, _ in members:
-            box[axis] = slice(step * length // unit, step * length // unit + length)
+    for turn, axes in enumerate(_shared_axes(lengths, shapes)):
+        extents = [(lengths[field][axis] or 0, shapes[field][axis]) for field, axis in axes]
+        rates = list(filter(None, (_rate(extent, extents) for extent in extents)))
+        if len(rates) < len(extents):
+            raise Error(
+                f"fields with the shapes {list(shapes)} cannot be cropped at the same place; "
+                "leave a field out of a crop dict to take it whole, or give it a callable"
+            )
+        room = min((size - length) * down // up for (length, size), (up, down) in zip(extents, rates))
+        step = int(fractions[-1 - turn] * (max(0, room) + 1))
+        for (field, axis), (length, _), (up, down) in zip(axes, extents, rates):
+            boxes[field][axis] = slice(step * up // down, step * up // down + length)
     return [tuple(box) for box in boxes]
+
+
+def _shared_axes(lengths: Sequence[Lengths], shapes: Sequence[Shape]) -> list[list[tuple[int, int]]]:
+    """Group the cropped axes, as (field, axis): the same axes where the sizes agree, else from the last."""
+    cropped = [[axis for axis in range(-1, -len(field) - 1, -1) if field[axis]] for field in lengths]
+    most = max(cropped, key=len)
+    lead = shapes[cropped.index(most)]
+    groups: list[list[tuple[int, int]]] = [[] for _ in most]
+    for field, (axes, shape) in enumerate(zip(cropped, shapes)):
+        is_part = len(axes) < len(most) and all(axis in most and shape[axis] == lead[axis] for axis in axes)
+        for turn, axis in enumerate(axes):
+            groups[most.index(axis) if is_part else turn].append((field, axis))
+    return groups
+
+
+def _rate(extent: _Extent, extents: list[_Extent]) -> tuple[int, int] | None:
+    """Return a field's steps for each of the coarsest field's, as the fraction that best explains its size.
+
+    Fields of one size have one rate, whatever their crops. Between others it is a ratio of their crops.
+    """
+    (length, size), (unit, coarse_size) = extent, min(extents)
+    if size == coarse_size:
+        return 1, 1
+    if length == unit:
+        return None
+    rates = [(1, 1)]
+    rates += [(up, down) for up, a in extents for down, b in extents if (a, b) == (size, coarse_size)]
+    rates = [(up, down) for up, down in rates if abs(size * down / up - coarse_size) <= _SLACK_STEPS]
+    return min(rates, key=lambda rate: abs(coarse_size * rate[0] / rate[1] - size), default=None)
 
 
 def picked_boxes(region: Region, shapes: Sequence[Shape]) -> list[Box]:

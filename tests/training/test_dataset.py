@@ -1,6 +1,7 @@
 """What a sample holds."""
 
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import iobench
 from iobench import Dataset
+from iobench.training.affines import AffineCheck
 
 
 def save(folder, arrays):
@@ -177,3 +179,61 @@ def test_a_corrupt_item_is_named_or_replaced_with_its_label(ramps, caplog):
     assert torch.equal(batch["data"][:, 0] // 1000, batch["label"])
     assert "2.npy" in caplog.text
     assert torch.equal(dataset[[0, 3, 5]]["data"][::2], sound[::5])
+
+
+@pytest.mark.parametrize("sizes", [(100, 100), (400, 400), (9000, 9000), (401, 400)])
+@pytest.mark.parametrize("crops", [(65, 64), (64, 65), (64, 32), (1, 90)])
+def test_fields_of_one_length_start_together_whatever_their_crops(crops, sizes, tmp_path):
+    save(tmp_path, {"x/a.npy": np.arange(sizes[0]), "y/a.npy": np.arange(sizes[1])})
+    fields = {name: tmp_path / name for name in "xy"}
+    batch = Dataset(fields, crop=dict(zip("xy", crops)), length=50, seed=0, pad=None)[:]
+    assert torch.equal(batch["x"][:, 0], batch["y"][:, 0]) and batch["x"][:, 0].any()
+
+
+@pytest.mark.parametrize("crops", [(513, 512, 32, 32), (528, 528, 33, 32)])
+def test_a_longer_crop_does_not_change_a_rate_among_other_rates(crops, tmp_path):
+    times = {"x": np.arange(8000), "y": np.arange(8000), "mel": np.arange(0, 8000, 16)}
+    times["f0"] = times["mel"]
+    save(tmp_path, {f"{name}/a.npy": values for name, values in times.items()})
+    fields = {name: tmp_path / name for name in times}
+    batch = Dataset(fields, crop=dict(zip(times, crops)), length=50, seed=0, pad=None)[:]
+    assert len({tuple(values[:, 0].tolist()) for values in batch.values()}) == 1
+
+
+def test_a_field_that_is_cropped_on_fewer_axes_shares_those(tmp_path):
+    save(tmp_path, dict.fromkeys(["x/a.npy", "y/a.npy"], np.arange(900).reshape(30, 30)))
+    fields = {name: tmp_path / name for name in "xy"}
+    batch = Dataset(fields, crop={"x": (8, 8), "y": (8, None)}, length=20, seed=0)[:]
+    assert torch.equal(batch["x"][:, :, 0] // 30, batch["y"][:, :, 0] // 30)
+
+
+def images_and_masks(folder, mask_affines):
+    nibabel = pytest.importorskip("nibabel")
+    for name, affines in (("data", [np.eye(4)] * len(mask_affines)), ("seg", mask_affines)):
+        (folder / name).mkdir()
+        for number, affine in enumerate(affines):
+            nibabel.save(
+                nibabel.Nifti1Image(np.ones((4, 4, 4), "i2"), affine), folder / f"{name}/{number}.nii"
+            )
+    return {name: folder / name for name in ("data", "seg")}
+
+
+@pytest.mark.parametrize(("crop", "target"), [(None, None), ((2, 2, 2), None), (None, "zarr")])
+def test_the_first_mask_with_another_affine_is_named(crop, target, tmp_path, recwarn):
+    flipped = np.diag([-1.0, 1, 1, 1])
+    fields = images_and_masks(tmp_path, [np.eye(4), np.diag([1.00001, 1, 1, 1]), flipped, flipped])
+    if target:
+        fields["seg"] = iobench.convert(fields["seg"], tmp_path / "seg.zarr").destination
+    recwarn.clear()
+    dataset = Dataset(fields, crop=crop)
+    dataset[:2]
+    assert not recwarn
+    dataset[:], dataset[:]
+    (warning,) = recwarn
+    assert re.search(r"2(\.nii)?: its affine differs from that of the field 'data'", str(warning.message))
+
+
+def test_fields_without_affines_are_not_asked_for_each_sample(cases, monkeypatch):
+    dataset, asked = Dataset(cases, crop=(4, 4, 4)), []
+    monkeypatch.setattr(AffineCheck, "_affine", lambda *arguments: asked.append(arguments))
+    assert len(dataset[:]["seg"]) == 4 and not asked

@@ -161,3 +161,119 @@ def count_buffers(samples):
 def test_a_worker_needs_only_a_few_buffers_for_an_epoch(ramps):
     loader = DataLoader(Dataset(ramps, crop=64, length=400), 4, num_workers=1, collate_fn=count_buffers)
     assert 2 < len({buffer for _, buffer in loader}) <= 6
+
+
+class Negated(Dataset):
+    def __getitem__(self, index):
+        return -super().__getitem__(index)
+
+
+class Negating:
+    def __getitem__(self, index):
+        return -super().__getitem__(index)
+
+
+class Mixed(Negating, Dataset):
+    pass
+
+
+class ThroughBatches(Dataset):
+    def __getitem__(self, index):
+        return -self.__getitems__([index])[0]
+
+
+class Both(Negated):
+    def __getitem__(self, index):
+        return 3 * super().__getitem__(index)
+
+    def __getitems__(self, indices):
+        return [3 * sample for sample in super().__getitems__(indices)]
+
+
+class AfterBoth(Both):
+    def __getitem__(self, index):
+        return 2 * super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    ("kind", "factor"), [(Negated, -1), (Mixed, -1), (ThroughBatches, -1), (Both, -3), (AfterBoth, -6)]
+)
+def test_a_subclass_changes_each_sample_once_however_it_is_reached(kind, factor, ramps):
+    dataset = kind(ramps, crop=4, seed=0)
+    expected = (factor * Dataset(ramps, crop=4, seed=0)[:][:, 0]).tolist()
+    assert [int(sample[0]) for sample in dataset] == expected
+    for reached in (dataset, Subset(dataset, range(8)), ConcatDataset([dataset])):
+        assert firsts(DataLoader(reached, 3, collate_fn=collate)) == expected
+
+
+def test_a_subclass_may_renumber_its_samples(ramps):
+    class Odd(Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return super().__getitem__(2 * index + 1)
+
+    assert [value // 10**6 for value in firsts(DataLoader(Odd(ramps, crop=4), 2))] == [1, 3, 5, 7]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.conj, torch._neg_view, torch.Tensor.requires_grad_, lambda row: row.as_subclass(Tagged)],
+    ids=["conj", "neg", "requires_grad", "subclass"],
+)
+def test_collate_keeps_what_a_transform_did_without_touching_memory(transform, tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(8).reshape(4, 2) * (1 + 2j))
+    dataset = Dataset(tmp_path / "a.npy", rows=True, transform=transform)
+    (ours,), (theirs,) = (DataLoader(dataset, 4, collate_fn=function) for function in (collate, None))
+    assert torch.equal(ours, theirs)
+    assert (type(ours), ours.requires_grad) == (type(theirs), theirs.requires_grad)
+
+
+def with_gradients(samples):
+    return collate(samples).requires_grad_()
+
+
+def test_a_batch_that_requires_gradients_still_does_in_the_trainer(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones((2, 50)))
+    dataset = Dataset(tmp_path / "a.npy", crop=4, length=6)
+    loader = DataLoader(dataset, 2, num_workers=1, collate_fn=with_gradients)
+    assert [batch.requires_grad for batch in loader] == [True] * 3
+
+
+def refuse_shared_memory(worker):
+    def refuse(*_, **__):
+        raise RuntimeError("no space left")
+
+    for name in ("_new_shared", "_share_fd_cpu_", "_share_filename_cpu_"):
+        setattr(torch.UntypedStorage, name, refuse)
+
+
+@pytest.mark.parametrize(("crop", "function"), [(4, collate), (None, pad_collate)])
+def test_a_lack_of_shared_memory_raises_in_the_trainer(crop, function, clips):
+    options = dict(num_workers=1, collate_fn=function, worker_init_fn=refuse_shared_memory, timeout=60)
+    with pytest.raises(RuntimeError, match="no space left"):
+        next(iter(DataLoader(Dataset(clips, crop=crop), 2, **options)))
+
+
+def share_by_name(worker):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+
+
+def with_names_held(samples):
+    with open("/proc/self/maps") as maps:
+        held = sum(f"/torch_{os.getpid()}_" in line for line in maps)
+    return collate(samples), held
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux's list of mappings")
+def test_a_worker_keeps_no_memory_that_would_outlive_it(ramps):
+    dataset = Dataset(ramps, crop=64, length=40, seed=0)
+    options = dict(num_workers=1, worker_init_fn=share_by_name, prefetch_factor=1)
+    batches, held = zip(*DataLoader(dataset, 4, collate_fn=with_names_held, **options))
+    assert torch.equal(torch.cat(batches), dataset[:])
+    assert max(held) <= 2  # the batch being read, and perhaps the one being sent
