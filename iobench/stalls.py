@@ -6,18 +6,23 @@ It uses torch only if the trainer has imported it.
 
 from __future__ import annotations
 
+import atexit
+import copy
 import json
 import os
+import pickle
 import sys
 import threading
 import weakref
 from collections import Counter, deque
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field, replace
 from glob import glob
+from logging import Logger
 from math import inf
 from time import perf_counter, sleep
-from typing import Any, Callable, Generic, Iterable, Iterator, Tuple, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Callable, Generic, Iterable, Iterator, Tuple, TypeVar
 
 __all__ = ["Result", "Row", "watch"]
 
@@ -30,6 +35,13 @@ _SLOW_FORWARD_RATIO = 1.2
 _RESTARTS_SEEN = 5
 _FIRST_CHORES_S, _CHORES_S = 0.1, 5.0
 _STORE_TIMEOUT_S, _STRAGGLER_S = 2.0, 1.0
+_HOST_CLOCK = "CUDA cannot be timed, so queued work on the device may count as waiting"
+# Whoever reads both is building a loader of its own.
+_REBUILDERS_READ = frozenset({"collate_fn", "timeout"})
+_REBUILT = (
+    "The watched loader's settings were copied, as Accelerate's prepare and skip_first_batches do. "
+    "The copy cannot be timed: watch the loader that they return"
+)
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,7 @@ class Result:
 
     ranks: tuple[Row, ...]
     world_size: int = 1
+    _notes: tuple[str, ...] = field(default=(), repr=False)  # what could not be measured
 
     @property
     def wait_share(self) -> float:
@@ -86,6 +99,9 @@ class Result:
         return times[-1][1] if times and times[-1][0] >= _SLOW_FORWARD_RATIO * times[0][0] else None
 
     def __str__(self) -> str:
+        return " ".join([self._conclusion(), *self._notes])
+
+    def _conclusion(self) -> str:
         timed = [row for row in self.ranks if row.step_s]
         if not timed:
             return self._without_steps()
@@ -185,7 +201,7 @@ def watch(
     caller = sys._getframe(1)
     meter = _meter_for(loader, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
     every_s = inf if every_s is None else every_s
-    return Watched(loader, _Loop(meter, _without_ddp(model), every_s, log, threading.get_ident()))
+    return _wrap(loader, _Loop(meter, _without_ddp(model), every_s, log))
 
 
 def _without_ddp(model: Any) -> Any:
@@ -212,86 +228,229 @@ def _meter_for(loader: object, line: str) -> _Meter:
     return meter
 
 
+def _poses_as(loader: object) -> bool:
+    """Trainers go by a loader's class. Others are not posed as: C code would take a tensor at its word."""
+    return any("Loader" in kind.__name__ for kind in type(loader).__mro__)
+
+
+def _wrap(loader: Iterable[Batch], loop: _Loop) -> Watched[Batch]:
+    """Make a class for this loader, since Python and the trainers ask the class what an object can do."""
+    kind: Any = type(loader)
+    weak_loop = weakref.ref(loop)  # a class lingers until a full collection, and must not hold the model
+
+    def rebuild(cls: type, *args: Any, **options: Any) -> Any:
+        """Lightning calls `type(loader)` to put in its own sampler."""
+        rebuilt, loop = kind(*args, **options), weak_loop()
+        return rebuilt if loop is None else _wrap(rebuilt, loop)
+
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda self, *args, **options: getattr(self._watch_loader, name)(*args, **options)
+
+    members: dict[str, Any] = {"__new__": rebuild, "_watch_poses": _poses_as(loader)}
+    members.update({n: forward(n) for n in ("__len__", "state_dict", "load_state_dict") if hasattr(kind, n)})
+    if hasattr(kind, "__next__"):
+        members["__next__"] = Watched._watch_next
+    bases: tuple[type, ...] = (Watched,)
+    if issubclass(kind, Watched):
+        bases = (kind,)
+    elif members["_watch_poses"] and loader.__class__ is not kind:  # Accelerate's have two classes
+        bases = (Watched, kind)
+    watched: Watched[Batch] = object.__new__(type(f"Watched{kind.__name__}", bases, members))
+    for name, value in (("loader", loader), ("loop", loop), ("pass", None), ("reads", set())):
+        object.__setattr__(watched, f"_watch_{name}", value)
+    return watched
+
+
+def _unpickle(loader: Any, name: str, every_s: float, log: Any, had_model: bool) -> Watched[Any]:
+    loop = _Loop(_meter_for(loader, f"{name}/copy"), None, every_s, log)
+    if had_model:
+        loop.meter.notes.append("model= did not survive pickling, so no forward pass is timed.")
+    return _wrap(loader, loop)
+
+
 class Watched(Generic[Batch]):
     """A loader with a `result`. Everything else is the loader's own."""
 
-    _loader: Any
-    _loop: _Loop
-    _own_pass: _Pass[Batch] | None
+    _watch_loader: Any
+    _watch_loop: _Loop
+    _watch_pass: _Pass[Batch] | None  # for a loader that is its own iterator
+    _watch_reads: set[str]
+    _watch_poses: bool
 
-    def __init__(self, loader: Iterable[Batch], loop: _Loop) -> None:
-        vars(self).update(_loader=loader, _loop=loop, _own_pass=None)
+    if TYPE_CHECKING:  # these exist where the loader has them
+
+        def __len__(self) -> int: ...
+        def __next__(self) -> Batch: ...
 
     @property
     def result(self) -> Result:
-        return self._loop.meter.result()
+        return self._watch_loop.result()
 
     def __iter__(self) -> Iterator[Batch]:
         tensorflow = sys.modules.get("tensorflow")
         if tensorflow is not None and getattr(tensorflow, "inside_function", bool)():  # tracing would not end
             raise TypeError("watch cannot time a loop inside tf.function; compile only the step")
-        meter = self._loop.meter
-        meter.begin()
-        if meter.epochs == 1 and meter.closing is None and self._own_pass is None:
-            self._loop.chores(epoch_ended=True)  # a loop that counts its steps never meets the epoch's end
-        start = meter.mark()
-        iterator = iter(self._loader)
-        if iterator is not self._loader:
-            return _Pass(iterator, self._loop, (start, meter.mark()))
-        # An iterator goes on where it stopped, and the time since then was not a step.
-        own_pass = self._resume()
-        own_pass._handed = None
+        loop, meter = self._watch_loop, self._watch_loop.meter
+        loop.begin()
+        if meter.epochs == 1 and meter.closing is None and self._watch_pass is None:
+            loop.chores(epoch_ended=True)  # a loop that counts its steps never meets the epoch's end
+        start = loop.mark()
+        iterator = iter(self._watch_loader)
+        if self._watch_pass is not None:
+            self._watch_pass._handed = None  # the time since its last batch was not a step
+        # A plain iterator goes on where it stopped. A loader that is its own iterator starts an epoch.
+        if iterator is self._watch_loader and not self._watch_poses:
+            return self._watch_resume()
+        return _Pass(iterator, loop, (start, loop.mark()))
+
+    def _watch_next(self) -> Batch:
+        return next(self._watch_resume())
+
+    def _watch_resume(self) -> _Pass[Batch]:
+        own_pass = self._watch_pass
+        if own_pass is None:
+            self._watch_loop.begin()
+            own_pass = _Pass(self._watch_loader, self._watch_loop, None)
+            object.__setattr__(self, "_watch_pass", own_pass)
         return own_pass
 
-    def __next__(self) -> Batch:
-        return next(self._resume() if self._own_pass is None else self._own_pass)
-
-    def _resume(self) -> _Pass[Batch]:
-        if self._own_pass is not None:
-            return self._own_pass
-        if not hasattr(self._loader, "__next__"):
-            raise TypeError(f"{type(self._loader).__name__!r} object is not an iterator")
-        self._loop.meter.begin()
-        own_pass: _Pass[Batch] = _Pass(self._loader, self._loop, None)
-        vars(self)["_own_pass"] = own_pass
-        return own_pass
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return bool(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_loader" or name.startswith("__"):  # copy and pickle probe an empty instance
-            raise AttributeError(name)
-        return getattr(self._loader, name)
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith("_watch_") or name in _OWN or (name.startswith("__") and not self._watch_poses):
+            return object.__getattribute__(self, name)
+        if name in _REBUILDERS_READ:
+            self._watch_reads.add(name)
+            if self._watch_reads == _REBUILDERS_READ:
+                self._watch_loop.note(_REBUILT)
+        return getattr(self._watch_loader, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._loader, name, value)
+        setattr(self._watch_loader, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._watch_loader, name)
+
+    def __del__(self) -> None:
+        """An inherited one would shut down the loader, which may live on."""
+
+    def __bool__(self) -> bool:
+        return bool(self._watch_loader)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._watch_loader  # trainers keep lists of what they have prepared
+
+    def __hash__(self) -> int:
+        return object.__hash__(self._watch_loader)
+
+    def __copy__(self) -> Watched[Batch]:
+        loader = self._watch_loader
+        return _wrap(copy.copy(loader) if self._watch_poses else loader, self._watch_loop)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Watched[Batch]:
+        loader, loop = copy.deepcopy(self._watch_loader, memo), self._watch_loop
+        return _wrap(loader, replace(loop, meter=_meter_for(loader, f"{loop.meter.peers.name}/copy")))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        """Pickle whenever the loader does, and so without the model, or a `log` that has a state."""
+        loop, log = self._watch_loop, _to_stderr
+        with suppress(Exception):
+            if isinstance(getattr(loop.log, "__self__", sys), (ModuleType, Logger, type)):
+                log = pickle.loads(pickle.dumps(loop.log))
+        return _unpickle, (
+            self._watch_loader,
+            loop.meter.peers.name,
+            loop.every_s,
+            log,
+            loop.model is not None,
+        )
 
 
-@dataclass(frozen=True)
+_OWN = frozenset({"result", "__iter__", "__next__", "__copy__", "__deepcopy__", "__reduce_ex__"})
+
+
+@dataclass(frozen=True, eq=False)
 class _Loop:
-    """The arguments of one `watch`. They are kept off the meter, which must not keep a loader alive."""
+    """The arguments of one `watch`. They are kept off the meter, which must not keep a loader alive.
+
+    None of its methods raises: whatever goes wrong in measuring, the training goes on.
+    """
 
     meter: _Meter
     model: Any
     every_s: float
     log: Callable[[str], object]
-    thread: int
+    thread: int = field(default_factory=threading.get_ident)
+
+    def say(self, line: str) -> None:
+        try:
+            self.log(line)
+        except Exception as error:
+            with suppress(Exception):
+                _to_stderr(f"{line} (log= raised {error!r})")
+
+    def note(self, text: str) -> None:
+        """Say, once and then in each conclusion, what cannot be measured."""
+        if f"{text}." not in self.meter.notes:
+            self.meter.notes.append(f"{text}.")
+            self.say(f"{text}.")
+
+    @contextmanager
+    def trying(self, otherwise: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not any(note.startswith(otherwise) for note in self.meter.notes):
+                self.note(f"{otherwise} ({type(error).__name__}: {' '.join(str(error).split())[:200]})")
+
+    def leave_cuda(self) -> None:
+        """Call while handling an error from CUDA's events."""
+        self.meter.device, self.meter.has_left_cuda = None, True
+        self.meter.queued.clear()
+        with self.trying(_HOST_CLOCK):
+            raise
+
+    def begin(self) -> None:
+        if self.meter.began_at == inf:
+            with self.trying("Disk reads are not counted"):
+                self.meter.begin()
+
+    def mark(self) -> _Mark:
+        try:
+            return self.meter.mark()
+        except Exception:
+            self.leave_cuda()
+            return self.meter.mark()
+
+    def collect(self) -> None:
+        try:
+            self.meter.collect()
+        except Exception:
+            self.leave_cuda()
+
+    def result(self, gather: bool = True, patient: bool = True) -> Result:
+        meter = self.meter
+        self.collect()
+        with self.trying("Disk reads are not counted"):
+            meter.sample_disk()
+        rows: tuple[Row, ...] = (meter.row(),)
+        with self.trying("The other ranks could not be asked"):
+            meter.peers.locate()
+            rows = meter.peers.exchange(meter.row(), meter.closing is not None, gather, patient)
+        return Result(rows, meter.peers.world_size, tuple(meter.notes))
 
     def chores(self, epoch_ended: bool = False) -> None:
         """Do all that is too slow for every step. The caller keeps it out of both clocks."""
         meter = self.meter
-        meter.device = _cuda_device(self.model)
+        if not meter.has_left_cuda:
+            with self.trying(f"{_HOST_CLOCK}; model= would name the device"):
+                meter.device = _cuda_device(self.model)
         meter.on_other_thread = threading.get_ident() != self.thread
-        due = perf_counter() - meter.reported_at >= self.every_s
-        due |= epoch_ended and not meter.has_reported and self.every_s < inf
-        result = meter.result(gather=meter.peers.locate() == 0 and (due or epoch_ended), patient=due)
-        if due and meter.peers.rank == 0 and any(row.step_s for row in result.ranks):
-            meter.reported_at, meter.has_reported = perf_counter(), True
-            self.log(str(result))
+        with self.trying("No conclusion could be drawn"):
+            due = perf_counter() - meter.reported_at >= self.every_s
+            due |= epoch_ended and not meter.has_reported and self.every_s < inf
+            result = self.result(gather=meter.peers.locate() == 0 and (due or epoch_ended), patient=due)
+            if due and meter.peers.rank == 0 and any(row.step_s for row in result.ranks):
+                meter.reported_at, meter.has_reported = perf_counter(), True
+                self.say(str(result))
         # Often at first, so that the ranks of a short run know of each other.
         now = perf_counter()
         pause_s = min(max(_FIRST_CHORES_S, (now - meter.began_at) / 2), _CHORES_S, self.every_s)
@@ -306,32 +465,37 @@ class _Pass(Generic[Batch]):
         self._loop = loop
         self._opening = opening
         self._at_start = True
+        self._began = (0, 0, 0)  # the process, and the meter's epochs and batches at the first batch
         self._handed: _Mark | None = None
-        self._forward = _ForwardTimer(loop.meter)
+        self._forward = _ForwardTimer(loop)
 
     def __iter__(self) -> Iterator[Batch]:
         return self
 
     def __next__(self) -> Batch:
-        meter = self._loop.meter
-        asked = meter.mark()
+        loop, meter = self._loop, self._loop.meter
+        asked = loop.mark()
         if self._handed is not None:
             meter.add_step(self._handed, asked, self._forward.spans)
             self._handed = None
+            if meter.queued:
+                loop.collect()
         if asked[0] >= meter.chores_due_at:
-            self._loop.chores()
-            asked = meter.mark()
+            loop.chores()
+            asked = loop.mark()
         try:
             batch = next(self._iterator)
         except StopIteration:
             self._end_epoch(asked)
             raise
-        handed = meter.mark()
+        handed = loop.mark()
         if self._at_start:
             meter.add_first_batch([*filter(None, [self._opening]), (asked, handed)])
             self._at_start, self._opening = False, None
-            self._forward.attach(self._loop.model)
-            handed = meter.mark()
+            self._began = (os.getpid(), meter.epochs, meter.batches + 1)
+            _passes.add(self)
+            self._forward.attach(loop.model)
+            handed = loop.mark()
         else:
             meter.add(meter.wait, asked, handed)
         meter.batches += 1
@@ -343,16 +507,27 @@ class _Pass(Generic[Batch]):
         if self._at_start:
             return
         meter = self._loop.meter
-        meter.closing = (asked, meter.mark())
+        meter.closing = (asked, self._loop.mark())
         self._at_start = True
         self._forward.detach()
         # Very short epochs cannot each afford the chores.
         if (
             meter.epochs == 1
+            or (not meter.has_reported and self._loop.every_s < inf and meter.step.count)
             or meter.peers.world_size > 1
             or asked[0] - meter.chores_done_at > _FIRST_CHORES_S
         ):
             self._loop.chores(epoch_ended=True)
+
+    def _abandon(self) -> None:
+        """End an epoch that the loop left, by `break` or, like Lightning, by counting its batches."""
+        self._forward.detach()  # validation must not find the hooks still on the model
+        if self._at_start or sys.is_finalizing():  # by then a new thread would never start
+            return
+        meter = self._loop.meter
+        pid, epochs, batches = self._began
+        if pid == os.getpid() and epochs == meter.epochs and batches < meter.batches:
+            self._end_epoch(self._loop.mark())
 
     def __len__(self) -> int:
         return len(self._iterator)  # type: ignore[arg-type]
@@ -366,35 +541,45 @@ class _Pass(Generic[Batch]):
         return getattr(self._iterator, name)
 
     def __del__(self) -> None:
-        # After a `break`, validation must not find the hooks still on the model.
-        with suppress(AttributeError):
-            self._forward.detach()
+        with suppress(AttributeError, TypeError):  # half made, or Python is shutting down
+            self._abandon()
+
+
+_passes: weakref.WeakSet[_Pass[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _conclude_unfinished() -> None:
+    for unfinished in list(_passes):
+        unfinished._abandon()
 
 
 class _ForwardTimer:
     """A module's pre-hook and hook in one: only the latter is given an output."""
 
-    def __init__(self, meter: _Meter | None = None) -> None:
-        self.meter = meter
+    def __init__(self, loop: _Loop | None = None) -> None:
+        self.loop = loop
         self.spans: list[tuple[_Mark, _Mark]] = []
         self.start: _Mark | None = None
         self.handles: list[Any] = []
 
     def attach(self, model: Any) -> None:
-        if model is not None:
-            self.handles = [model.register_forward_pre_hook(self), model.register_forward_hook(self)]
+        if model is not None and self.loop is not None:
+            with self.loop.trying("The forward pass cannot be timed"):  # TorchScript takes no hooks
+                self.handles.append(model.register_forward_pre_hook(self))
+                self.handles.append(model.register_forward_hook(self))
 
     def detach(self) -> None:
         while self.handles:
             self.handles.pop().remove()
 
     def __call__(self, module: object, inputs: object, *output: object) -> None:
-        if _is_compiling() or self.meter is None or self.meter.is_capturing():
+        if _is_compiling() or self.loop is None or self.loop.meter.is_capturing():
             return
         if not output:
-            self.start = self.meter.mark()
+            self.start = self.loop.mark()
         elif self.start is not None:
-            self.spans.append((self.start, self.meter.mark()))
+            self.spans.append((self.start, self.loop.mark()))
             self.start = None
 
     def __reduce__(self) -> tuple[type[_ForwardTimer], tuple[()]]:
@@ -440,7 +625,8 @@ class _Meter:
         self.wait, self.step, self.forward, self.first_batch, self.restart = (_Total() for _ in range(5))
         self.queued: deque[tuple[_Total, Any, Any, int]] = deque()
         self.epochs = self.batches = 0
-        self.warmed_up = self.has_reported = self.on_other_thread = False
+        self.warmed_up = self.has_reported = self.on_other_thread = self.has_left_cuda = False
+        self.notes: list[str] = []
         self.closing: tuple[_Mark, _Mark] | None = None
         self.began_at = self.reported_at = self.chores_done_at = self.chores_due_at = inf
         self.disk_start_bytes: int | None = None
@@ -448,9 +634,8 @@ class _Meter:
         self.disk_sampled_for: tuple[int, bool] | None = None
 
     def begin(self) -> None:
-        if self.began_at == inf:
-            self.disk_start_bytes = _disk_bytes(os.getpid())
-            self.began_at = self.reported_at = perf_counter()
+        self.began_at = self.reported_at = perf_counter()
+        self.disk_start_bytes = _disk_bytes(os.getpid())
 
     def mark(self) -> _Mark:
         if self.device is None:
@@ -470,7 +655,7 @@ class _Meter:
         if start[1] is None or end[1] is None:
             total.seconds += end[0] - start[0]
             total.count += count
-        elif start[1].device == end[1].device:
+        elif start[1].device == end[1].device and not self.has_left_cuda:
             self.queued.append((total, start[1], end[1], count))
 
     def add_step(self, start: _Mark, end: _Mark, forward_spans: list[tuple[_Mark, _Mark]]) -> None:
@@ -481,8 +666,6 @@ class _Meter:
         for span in forward_spans:
             self.add(self.forward, *span, count=0)
         self.add(self.step, start, end)
-        if self.queued:
-            self.collect()
 
     def add_first_batch(self, spans: list[tuple[_Mark, _Mark]]) -> None:
         for index, span in enumerate(spans):
@@ -501,11 +684,9 @@ class _Meter:
             total.seconds += max(0.0, start.elapsed_time(end)) / 1e3
             total.count += count
 
-    def result(self, gather: bool = True, patient: bool = True) -> Result:
-        self.collect()
-        self.sample_disk()
-        row = Row(
-            rank=self.peers.locate(),
+    def row(self) -> Row:
+        return Row(
+            rank=self.peers.rank,
             epochs=self.epochs,
             batches=self.batches,
             wait_s=self.wait.mean_s(),
@@ -517,8 +698,6 @@ class _Meter:
             clock="host" if self.device is None else "cuda",
             on_other_thread=self.on_other_thread,
         )
-        rows = self.peers.exchange(row, self.closing is not None, gather, patient)
-        return Result(rows, self.peers.world_size)
 
     def sample_disk(self) -> None:
         # Once the loop stands still, what the process goes on to read is not the loader's.

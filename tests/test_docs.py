@@ -12,7 +12,10 @@ PAGES = [ROOT / "README.md", ROOT / "datasets/README.md", *sorted((ROOT / "docs"
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    """A block that starts by naming itself a script is a trainer's recipe, which tests/trainers runs."""
+    return re.findall(
+        r"^```python\n(?!# train_\w+\.py\n)(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))

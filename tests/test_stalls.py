@@ -1,5 +1,6 @@
 import ast
 import copy
+import gc
 import itertools
 import json
 import os
@@ -10,11 +11,13 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Iterator, Sized
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from iobench import stalls, watch
 
@@ -394,7 +397,7 @@ def test_a_rank_that_left_early_keeps_its_last_row(monkeypatch, clock):
         watched = watch(Loader(clock, batches=8))
         for _ in itertools.islice(watched, steps):
             clock.spend(10)
-    assert [(row.rank, row.batches) for row in watched.result.ranks] == [(0, 8), (1, 3)]
+    assert [(row.rank, row.batches) for row in watched.result.ranks] == [(0, 8), (1, 4)]
     assert str(watched.result).endswith("no figures from rank 2.")
 
 
@@ -451,3 +454,105 @@ def test_a_loop_that_tensorflow_is_tracing_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", SimpleNamespace(inside_function=lambda: True))
     with pytest.raises(TypeError, match=r"tf\.function"):
         iter(watch(range(3)))
+
+
+def test_a_watched_dataloader_is_one_and_a_rebuilt_one_is_still_watched():
+    loader = DataLoader(range(8), 2)
+    watched = watch(loader)
+    assert isinstance(watched, DataLoader) and isinstance(watch(watched), DataLoader)
+    assert vars(watched) is vars(loader) and watched in [loader]
+    rebuilt = type(watched)(watched.dataset, 2, sampler=[1, 3, 5])
+    assert [batch.tolist() for batch in rebuilt] == [[1, 3], [5]]
+    assert watched.result.ranks[0].batches == 2
+
+
+def test_the_wrapper_claims_only_what_the_loader_can_do():
+    sized, stream = watch([1]), watch(iter([1]))
+    assert (isinstance(sized, Sized), isinstance(sized, Iterator)) == (True, False)
+    assert (hasattr(stream, "__len__"), isinstance(stream, Iterator)) == (False, True)
+    assert not isinstance(watch(torch.ones(2)), torch.Tensor)
+
+
+def test_the_wrapper_does_not_keep_the_model_until_a_collection():
+    model = Model()
+    reference = weakref.ref(model)
+    gc.disable()
+    try:
+        list(watch(DataLoader(range(4)), model=model))
+        del model
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_loader_built_from_the_settings_is_said_to_be_untimed():
+    lines = []
+    watched = watch(DataLoader(range(8)), log=lines.append)
+    assert watched.collate_fn and not lines
+    for _ in range(2):
+        DataLoader(watched.dataset, collate_fn=watched.collate_fn, timeout=watched.timeout)
+    (line,) = lines
+    assert "cannot be timed" in line and line in str(watched.result)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_in_mid_epoch_is_a_watched_loader(duplicate):
+    model = Model()
+    model.lock = threading.Lock()  # which can be neither copied nor pickled
+    watched = watch(DataLoader(range(6), 2), model=model, log=lambda line: None)
+    for _ in watched:
+        twin = duplicate(watched)
+    before = twin.result.ranks[0].batches
+    assert isinstance(twin, DataLoader)
+    assert [batch.tolist() for batch in twin] == [[0, 1], [2, 3], [4, 5]]
+    assert twin.result.ranks[0].batches == before + 3
+
+
+def test_a_single_epoch_that_is_never_exhausted_gets_its_conclusion(clock):
+    lines = []
+    watched = watch(Loader(clock, wait_s=0.03), log=lines.append)
+    next(iter(watched))
+    for _ in itertools.islice(watched, len(watched)):
+        clock.spend(0.01)
+    assert [line[:28] for line in lines] == ["Data holds up the loop: 75% "]
+
+
+def test_an_iterator_that_lives_until_the_exit_gets_its_conclusion(tmp_path):
+    shutil.copy(stalls.__file__, tmp_path)
+    script = "import stalls\nbatches = iter(stalls.watch(range(9)))\nfor _ in range(5): next(batches)"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    (line,) = done.stderr.splitlines()
+    assert "no loader could gain more than" in line
+
+
+def fail(*_):
+    raise RuntimeError("out of order")
+
+
+def test_a_log_that_raises_gives_way_to_stderr(clock, capsys):
+    assert train(watch(Loader(clock), log=fail), clock.spend, 1, epochs=2).ranks[0].batches == 10
+    assert "The loader keeps up" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["_disk_bytes", "_distributed", "_cuda_device"])
+def test_a_chore_that_raises_is_named_and_the_rest_is_measured(name, clock, monkeypatch):
+    monkeypatch.setattr(stalls, name, fail)
+    lines = []
+    result = train(watch(Loader(clock, wait_s=3), log=lines.append), clock.spend, 1, epochs=2)
+    assert (result.ranks[0].batches, result.wait_share) == (10, 0.75)
+    assert "out of order" in lines[0] and "out of order" in str(result)
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Cuda, "memory_reserved"), (Event, "record"), (Event, "query")])
+def test_where_cuda_raises_the_host_clock_serves(owner, name, clock, cuda, monkeypatch):
+    monkeypatch.setattr(owner, name, fail)
+    result = train(watch(Loader(clock, batches=50, wait_s=1)), cuda.launch, 0.1)
+    assert (result.ranks[0].batches, result.ranks[0].clock, result.ranks[0].wait_s) == (50, "host", 1)
+    assert str(result).count("CUDA cannot be timed") == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_leaves_only_the_forward_pass_untimed(clock):
+    result = train(watch(Loader(clock), model=torch.jit.script(torch.nn.Linear(1, 1))), clock.spend, 1, 2)
+    assert (result.ranks[0].step_s, result.ranks[0].forward_s) == (1, None)
+    assert str(result).count("The forward pass cannot be timed") == 1
