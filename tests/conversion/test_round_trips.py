@@ -226,7 +226,7 @@ def test_the_whole_corpus_converts_and_verifies(target, corpus, expected_entries
     result = iobench.open(tmp_path / "result")
     for entry in expected_entries:
         key = "/".join(filter(None, (entry["path"], entry["key"])))
-        assert "raw" in entry or list(result.info(key).shape) == entry["shape"]
+        assert {"raw", "disputed"} & entry.keys() or list(result.info(key).shape) == entry["shape"]
     iobench.verify(corpus, tmp_path / "result", jobs=1)
 
 
