@@ -13,12 +13,13 @@ import time
 
 import iobench
 from benchmarks import common
-from iobench.advice.forecast import Forecast, Setup
 from iobench.crops import Crop
-from iobench.harness import preparation
-from iobench.harness.referee import Referee
-from iobench.harness.rounds import Rounds
-from iobench.harness.workload import Flags
+from iobench.diagnosis.advice.forecast import Forecast, Setup
+from iobench.diagnosis.contenders import facts
+from iobench.diagnosis.contenders.preparation import prepare
+from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.trials.process import TrialProcess
+from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reader import source_of
 from iobench.results import Measurements
 from iobench.system.limits import cache_memory_bytes
@@ -32,27 +33,36 @@ SERVER_BYTES = 300 * 10**6
 
 def measure(reader, crop, sampler):
     """Return the trials that a run would make, with a steady measurement of the same loaders between them."""
-    with contextlib.closing(Referee()) as referee:
-        lineup = preparation.prepare(source_of(reader, {}), Flags(Crop.parse(crop), sampler=sampler), 60)
-        lineup.add_readers(steady=True)
-        lineup.close()
-        referee.brief(preparation.arena_of(lineup))
-        rounds = Rounds(lineup, referee, 60, time.perf_counter() + 3600, lambda activity: None)
-        setups = [Setup(lineup.workload.baseline, 0), Setup("iobench", 0)]
-        rounds.play(setups, "")
-        lineup.workload = lineup.workload.model_copy(update={"memory_bytes": cache_memory_bytes()})
-        outgrows = lineup.overview.size_bytes > lineup.workload.memory_bytes
+    with contextlib.closing(TrialProcess()) as process:
+        contenders = prepare(source_of(reader, {}), Flags(Crop.parse(crop), sampler=sampler), 60)
+        contenders.add_readers(steady=True)
+        contenders.close()
+        schedule = Schedule(
+            contenders.records,
+            contenders.replays,
+            contenders.workload,
+            process,
+            60,
+            time.perf_counter() + 3600,
+            lambda activity: None,
+        )
+        setups = [Setup(contenders.workload.baseline, 0), Setup("iobench", 0)]
+        schedule.run_round(setups, "")
+        schedule.workload = contenders.workload = contenders.workload.model_copy(
+            update={"memory_bytes": cache_memory_bytes()}
+        )
+        outgrows = contenders.dataset_bytes > contenders.workload.memory_bytes
         for setup in setups:
-            rounds.settle(setup)
+            schedule.settle(setup, contenders.dataset_bytes)
             for _ in range(2):  # like a run's confirming rounds, these evict only data that does not fit
-                rounds.play(setups, "", cold=outgrows)
+                schedule.run_round(setups, "", cold=outgrows)
     return Measurements(
-        machine=preparation.machine_facts(lineup),
-        dataset=preparation.dataset_facts(lineup),
-        workload=lineup.workload,
-        contenders=list(lineup.contenders.values()),
-        trials=rounds.trials(),
-        curve=rounds.curve,
+        machine=facts.machine_facts(contenders.data_file),
+        dataset=facts.dataset_facts(contenders),
+        workload=contenders.workload,
+        contenders=list(contenders.records.values()),
+        trials=schedule.trials(),
+        curve=schedule.curve,
     )
 
 

@@ -20,10 +20,10 @@ import psutil
 import iobench
 from benchmarks import common, device, following
 from iobench.crops import Crop
-from iobench.harness import preparation
-from iobench.harness.referee import Referee
-from iobench.harness.rounds import Rounds
-from iobench.harness.workload import Flags
+from iobench.diagnosis.contenders.preparation import prepare
+from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.trials.process import TrialProcess
+from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reader import source_of
 from iobench.results import Result
 from iobench.system.cache import evict, files_below
@@ -157,14 +157,21 @@ def against_fio(folder):
 
     pieces = common.made(folder / f"pieces-{_PIECES}", write)
     paths, baseline, fio_rates = list(map(str, pieces.iterdir())), "benchmarks.trust:read_whole", []
-    with contextlib.closing(Referee()) as referee:
-        lineup = preparation.prepare(source_of(pieces, {}), Flags(Crop(), baseline=baseline), 60)
-        lineup.add_readers(steady=False)
-        referee.brief(preparation.arena_of(lineup))
-        rounds = Rounds(lineup, referee, 240, time.perf_counter() + 600, lambda activity: None)
+    with contextlib.closing(TrialProcess()) as process:
+        contenders = prepare(source_of(pieces, {}), Flags(Crop(), baseline=baseline), 60)
+        contenders.add_readers(steady=False)
+        schedule = Schedule(
+            contenders.records,
+            contenders.replays,
+            contenders.workload,
+            process,
+            240,
+            time.perf_counter() + 600,
+            lambda activity: None,
+        )
         for _ in range(RUNS):
-            rounds.play([(baseline, 0)], "")
-            cold = next(trial for trial in rounds.trials() if trial.cache == "cold")
+            schedule.run_round([(baseline, 0)], "")
+            cold = next(trial for trial in schedule.trials() if trial.cache == "cold")
             passes, left_out = divmod(cold.repeats[-1].samples, _PIECES)
             assert not left_out
             fio_rates.append(_PIECES / statistics.mean(fio_pass_s(paths) for _ in range(passes)))

@@ -8,10 +8,10 @@ from iobench.version import __version__
 
 if TYPE_CHECKING:
     from iobench.conversion import convert, verify
+    from iobench.diagnosis.run import run
     from iobench.items import Info
     from iobench.reader import Reader, array, open
     from iobench.stalls import watch
-    from iobench.study import run
     from iobench.training.collation import collate, pad_collate
     from iobench.training.dataset import Dataset
 
@@ -42,7 +42,7 @@ _HOMES = {
     "convert": "conversion",
     "open": "reader",
     "pad_collate": "training.collation",
-    "run": "study",
+    "run": "diagnosis.run",
     "verify": "conversion",
     "watch": "stalls",
 }

@@ -1,7 +1,9 @@
 """The errors that users can cause. Each names the file and the cause."""
 
 import errno
+import importlib
 import warnings
+from types import ModuleType
 
 # The storage has answered, and what was asked for is not there.
 _FINAL_ANSWERS = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
@@ -83,3 +85,13 @@ def blame(what: str, cause: Exception) -> Error:
     error = kind_of(cause)(f"{what}: {reason}")
     error.__cause__ = cause
     return error
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ImportError(
+            f"this needs {module}; install the '{extra}' extra: pip install 'iobench-ml[{extra}]' "
+            f"(in a clone, pip install '.[{extra}]')"
+        ) from None

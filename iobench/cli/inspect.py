@@ -1,3 +1,4 @@
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
@@ -6,12 +7,13 @@ import typer
 
 from iobench.cli import flags
 from iobench.cli.console import progress_bar, show
-from iobench.errors import Error
+from iobench.errors import DataWarning, Error
 
 if TYPE_CHECKING:
-    from iobench.inspection import Summary
+    from iobench.survey.summary import Survey
 
 _MOST_LISTED = 5
+_MOST_ITEMS, _MOST_S, _MOST_LAYOUTS = 2000, 2.0, 32
 
 
 def _shares(counts: Mapping[str, int]) -> str:
@@ -22,41 +24,43 @@ def _shares(counts: Mapping[str, int]) -> str:
     return ", ".join(listed) + f" and {len(counts) - len(common):,} more" * (len(counts) > len(common))
 
 
-def _facts(summary: "Summary") -> Iterator[tuple[str, str]]:
+def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
     from iobench.report.wording import shape
     from iobench.units import format_bytes, format_count, format_seconds
 
-    infos, is_exact = summary.infos, summary.arrays_seen == summary.arrays
-    about = "" if is_exact else "about "
-    rows = f" (rows of {format_count(summary.arrays, 'array')})" * (summary.items != summary.arrays)
-    yield "Items", f"{summary.items:,}{rows}"
-    yield "Formats", ", ".join(f"{name} ({number:,})" for name, number in summary.formats.items())
-    if not is_exact:
-        yield "Sample", f"size to chunks are estimated from {summary.arrays_seen:,} random arrays"
-    yield (
-        "Size",
-        f"{about}{format_bytes(summary.size_bytes)} on disk, {format_bytes(summary.data_bytes)} of values",
+    infos, usual, items, arrays = (
+        survey.item_infos(),
+        survey.typical()[0],
+        survey.source.count,
+        survey.arrays.count,
     )
+    about = "about " * (survey.scale != 1)
+    yield "Items", f"{items:,}" + f" (rows of {format_count(arrays, 'array')})" * (items != arrays)
+    yield "Formats", ", ".join(f"{name} ({number:,})" for name, number in survey.formats.items())
+    if about:
+        yield "Sample", f"size to chunks are estimated from {round(arrays / survey.scale):,} random arrays"
+    on_disk, of_values = format_bytes(survey.size_on_disk_bytes), format_bytes(survey.data_bytes)
+    yield "Size", f"{about}{on_disk} on disk, {of_values} of values"
     for ndim in sorted({len(info.shape) for info in infos}):
         axes = list(zip(*(info.shape for info in infos if len(info.shape) == ndim)))
         least, most = shape([min(axis) for axis in axes]), shape([max(axis) for axis in axes])
-        typical = f", typically {shape(summary.typical.shape)}" * (len(summary.typical.shape) == ndim)
+        typical = f", typically {shape(usual.shape)}" * (len(usual.shape) == ndim)
         yield "Shapes", least if least == most else f"{least} to {most}{typical}"
     yield "Dtypes", _shares(Counter(info.dtype.name for info in infos))
     if seconds := [info.shape[-1] / info.sample_rate for info in infos if info.sample_rate]:
         yield "Rates", _shares(Counter(f"{info.sample_rate:,} Hz" for info in infos if info.sample_rate))
-        total = format_seconds(sum(seconds) * summary.arrays / summary.arrays_seen)
+        total = format_seconds(sum(seconds) * survey.scale)
         yield (
             "Durations",
             f"{format_seconds(min(seconds))} to {format_seconds(max(seconds))}, {about}{total} in all",
         )
-    layouts = {
-        f"{shape(chunks) if chunks else 'unchunked'}{f' {codec}' if codec else ''}": number
-        for (chunks, codec), number in summary.layouts.items()
-    }
-    seen = summary.layouts.total()
+    layouts = Counter(
+        f"{shape(array.chunks) if array.chunks else 'unchunked'}{f' {array.codec}' if array.codec else ''}"
+        for array in survey.arrays.describe(survey.positions[:_MOST_LAYOUTS].tolist())
+    )
+    seen = layouts.total()
     yield "Chunks", _shares(layouts) + f" (in {seen} of the arrays)" * (seen < len(infos))
-    yield from (("Note", caveat) for caveat in summary.caveats)
+    yield from (("Note", caveat) for caveat in survey.caveats)
 
 
 def command(
@@ -75,15 +79,17 @@ def command(
 ) -> None:
     """Summarise a dataset, or find its broken files."""
     options: Any = {name: value for name, value in locals().items() if name not in ("path", "check", "jobs")}
-    from iobench.inspection import broken_items, summarise
     from iobench.reader import source_of
+    from iobench.survey.checking import broken_items
+    from iobench.survey.summary import Survey
     from iobench.units import format_count
 
     source = source_of(path, options)
     facts, errors = [], []
     try:
-        summary = summarise(source)
-        facts, errors = list(_facts(summary)), summary.errors
+        with warnings.catch_warnings(action="ignore", category=DataWarning):
+            survey = Survey.at_random(source, _MOST_ITEMS, _MOST_S)
+            facts, errors = list(_facts(survey)), list(survey.errors.values())
     except Error:
         if not check:  # where no header can be read, the check still lists every file
             raise

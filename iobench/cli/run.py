@@ -53,7 +53,7 @@ def command(
     """Measure how a dataset loads, and get the cheapest fix."""
     arguments = dict(locals())
     outputs = Outputs.take(arguments, path)
-    from iobench.study import run
+    from iobench.diagnosis.run import run
 
     with progress_bar() as progress:
         result = run(progress=progress, **arguments)

@@ -1,38 +1,25 @@
 """The public functions: they check their arguments and hand over."""
 
-import dataclasses
 import os
 from concurrent.futures import Executor
 from typing import Any, Unpack
 
-from iobench.conversion import planning
-from iobench.conversion.checking import check_container, check_result, merged
-from iobench.conversion.comparing import compare, compare_sidecars
-from iobench.conversion.destination import (
-    check_name,
-    check_place,
-    check_room,
-    is_free,
-    nearest_folder,
-    suggested_target,
-)
+from iobench.conversion.comparing import compare
+from iobench.conversion.destination import check_name, suggested_target
+from iobench.conversion.estimate import estimate
 from iobench.conversion.job import Job
-from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
-from iobench.conversion.settings import Changes, Settings, dtype_name, target_name
-from iobench.conversion.survey import caveats_in
-from iobench.conversion.trial import Glance, convert_sample, first_values
-from iobench.conversion.workers import Workers
+from iobench.conversion.read_back import check_container, check_result, merged
+from iobench.conversion.settings import Changes, Settings, dtype_name
+from iobench.conversion.sidecars import compare_sidecars
 from iobench.crops import Crop, CropLike
 from iobench.errors import Error, blame
+from iobench.formats.writers import target_name
 from iobench.reader import Reader, source_of
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
 from iobench.sources.source import Source
-from iobench.system.signals import scratch_folder
-
-_DRY_RUN_BYTES = 128 * 2**20
-_DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S = 2000, 3.0
+from iobench.system.workers import Workers
 
 
 def convert(
@@ -76,36 +63,9 @@ def convert(
     check_name(destination, settings.target)
     source, workers = source_of(src, options), Workers(jobs, executor)
     if dry_run:
-        return _estimate(source, destination, settings, workers.jobs, skip_bad)
+        return estimate(source, destination, settings, workers.jobs, skip_bad)
     with workers:
         return Job(source, destination, settings, workers, skip_bad, restart, progress or no_progress).run()
-
-
-def _estimate(source: Source, destination: str, settings: Settings, jobs: int, skip_bad: bool) -> Conversion:
-    """Convert a sample on the destination's file system, and remove it again."""
-    check_place(source, destination)
-    if not is_free(destination):
-        raise Error(f"{destination}: already exists")
-    glance = Glance.of(source, settings, _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
-    sample, sample_bytes = glance.sample(_DRY_RUN_BYTES, settings.crop)
-    parent = nearest_folder(destination)
-    try:
-        with scratch_folder(".iobench-", parent) as folder:
-            trial = convert_sample(
-                glance, sample, sample_bytes, settings, folder, destination, jobs, skip_bad
-            )
-            trial.source.close()
-    except OSError as error:
-        raise blame(parent, error) from error
-    arrays = source.whole_arrays()
-    plan = glance.plan(settings, destination, len(glance.survey))
-    notes = losses_foreseen(arrays, plan, glance.parts, len(planning.sidecar_files(arrays, settings.target)))
-    notes += caveats_in(glance.parts)
-    notes += [f"Cannot be read: {error}" for error in [*glance.errors, *trial.sample.skipped.values()][:3]]
-    if source.options.dtype:
-        notes.append(first_values(source))
-    check_room(destination, trial.whole.size_bytes * settings.target.space_factor, trial.whole.files)
-    return dataclasses.replace(trial.whole, notes=notes)
 
 
 def verify(
@@ -127,8 +87,8 @@ def verify(
         raise Error(
             f"{result.path}: has no stored checksums, as iobench did not write it; give its source too"
         )
-    header = converted.manifest.header if converted else {}
-    left_out = header.get("skipped", {})
+    header = converted.manifest.header if converted else None
+    request, left_out = (header.request, header.skipped) if header else ({}, {})
     problems: dict[str, str] = {}
     with Workers(jobs) as workers:
         if converted:
@@ -138,20 +98,19 @@ def verify(
                 raise blame(result.path, error) from error
         if dst is not None:
             source = source_of(
-                src, options if isinstance(src, Reader) else _described_as_before(options, header)
+                src, options if isinstance(src, Reader) else _described_as_before(options, request)
             )
-            changes = Changes(**header["request"]["changes"]) if header else Changes()
+            changes = Changes(**request.get("changes", {}))
             problems |= compare(source, result, changes, left_out, workers, report)
             if converted:
                 problems |= compare_sidecars(source, converted)
     if problems:
         raise VerificationError(result.path, problems)
     notes = [f"Left out as corrupt when it was converted: {key}" for key in left_out]
-    return Verification(result.count, header.get("data_bytes", 0), notes)
+    return Verification(result.count, header.data_bytes if header else 0, notes)
 
 
-def _described_as_before(options: SourceArguments, header: dict[str, Any]) -> Any:
+def _described_as_before(options: SourceArguments, request: dict[str, Any]) -> Any:
     """The source options of the conversion apply unless others are given."""
-    request = header.get("request", {})
     earlier = {name: request[name] for name in SourceArguments.__annotations__ if name in request}
     return {**earlier, **SourceOptions.parse(options).given()}

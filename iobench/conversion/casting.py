@@ -1,11 +1,16 @@
 """Changing dtypes, and keeping count of what that costs."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
 
+from iobench.errors import Error
 from iobench.formats.audio.samples import copy_samples
 from iobench.items import Array, DType
+from iobench.sources.ids import masks_and_ids
+from iobench.sources.keys import Strings
+from iobench.survey.summary import Survey
 
 _STEP_ELEMENTS = 2**20
 
@@ -52,3 +57,27 @@ def _cast_step(values: Array, dtype: DType, loss: Loss, is_audio: bool) -> Array
     loss.clipped_values += int(np.count_nonzero(outside))
     loss.note_error(exact, result.astype(np.float64) / scale)
     return result
+
+
+def with_cast(survey: Survey, cast: str | None, keys: Strings) -> Survey:
+    """Return the survey with the dtypes that `cast` leads to. Masks and ids keep theirs."""
+    if cast is None:
+        return survey
+    dtype, facts, is_mask = np.dtype(cast), survey.facts.copy(), masks_and_ids(keys)
+    is_audio = facts["sample_rate"] > 0
+    if is_audio.any() and (dtype.kind == "u" or dtype == np.int64):
+        raise Error(f"audio cannot be cast to {dtype}; choose int16, int32 or a float type")
+    stored = {code: np.dtype(code.decode()) for code in np.unique(facts["dtype"][~is_audio & ~is_mask])}
+    has_signals = is_audio.any() or any(known.kind == "f" for known in stored.values())
+    chosen = is_audio.copy()
+    for code, known in stored.items():
+        # Integers beside floats are ids or masks. Alone they are the data, unless a float would round them.
+        narrows = dtype.kind != "f" and (dtype.itemsize <= known.itemsize or len(stored) == 1)
+        if known.kind == "f" or (
+            known.kind in "iu" and not has_signals and (narrows or np.can_cast(known, dtype))
+        ):
+            chosen |= (facts["dtype"] == code) & ~is_mask
+    unchanged = facts["dtype"] == dtype.str.encode()
+    facts["dtype"][chosen] = dtype.str
+    facts["pcm_bits"][is_audio & ~unchanged] = 8 * dtype.itemsize if dtype.kind == "i" else 0
+    return dataclasses.replace(survey, facts=facts)

@@ -9,19 +9,17 @@ import numpy as np
 
 from iobench.conversion.casting import Loss, cast
 from iobench.conversion.chunking import grow
+from iobench.conversion.exact import ExactReader
 from iobench.conversion.outcomes import Progress
-from iobench.conversion.planning import sidecar_files
-from iobench.conversion.reading import ExactReader
 from iobench.conversion.settings import Changes
-from iobench.conversion.survey import attrs_as_json
-from iobench.conversion.workers import Workers
-from iobench.conversion.writing import file_checksum
 from iobench.errors import DamagedError, DataWarning, Error
-from iobench.formats.writers import TARGETS
 from iobench.items import Array, whole
 from iobench.ranges.grid import tiles
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.source import Source
+from iobench.survey.checking import read_through
+from iobench.survey.headers import attrs_as_json
+from iobench.system.workers import Workers
 
 _SLAB_BYTES = 32 * 2**20
 _RESAMPLING_TOLERANCE = 1e-5
@@ -111,14 +109,11 @@ def compare_items(
 
 
 def _can_be_read(item: Source) -> bool:
-    reader = ExactReader(item, Changes())
     try:
         with warnings.catch_warnings(action="ignore", category=DataWarning):
-            shape, dtype, _ = reader.info(0)
-            attrs_as_json(item, 0, [])
+            item.attrs(0)
+            read_through(item, 0)
             item.check(0)
-            for slab in tiles(whole(shape), grow((1,) * len(shape), shape, dtype.itemsize, _SLAB_BYTES)):
-                reader.read([0], [slab])
     except DamagedError:
         return False
     finally:
@@ -150,21 +145,6 @@ def _partners(source: Source, result: Source, left_out: dict[str, str], problems
     if (np.diff(partners[partners >= 0]) < 0).any():
         problems["the order of the items"] = "differs"
     return partners
-
-
-def compare_sidecars(source: Source, result: ConvertedCatalog) -> dict[str, str]:
-    """Compare the files that a conversion copies with the checksums of their copies."""
-    manifest, problems = result.manifest, {}
-    if result.array_names == [""]:
-        return {}
-    copied = dict(zip(manifest.strings("file_names"), manifest.column("file_hash").tolist()))
-    for name, path in sidecar_files(source, TARGETS[manifest.header["request"]["to"]]).items():
-        try:
-            if copied.get(name) != file_checksum(path):
-                problems[f"file {name}"] = "differs" if name in copied else "is missing"
-        except OSError as error:
-            problems[f"file {name}"] = f"cannot be read in the source: {error.strerror}"
-    return problems
 
 
 def compare(

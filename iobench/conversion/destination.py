@@ -5,10 +5,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from iobench.conversion.settings import target_name
 from iobench.errors import Error, UsageError
 from iobench.formats import registry
-from iobench.formats.writers import TARGETS
+from iobench.formats.writers import DEFAULT_TARGET, TARGETS, target_name
 from iobench.formats.writers.base import Target
 from iobench.sources import lists
 from iobench.sources.files import FileCatalog
@@ -28,7 +27,7 @@ def suggested_target(destination: str) -> str:
     if registry.by_suffix(os.path.basename(destination)):
         targets = ", ".join(TARGETS)
         raise UsageError(f"{destination}: its suffix is not that of a target ({targets}); choose another")
-    return "zarr"
+    return DEFAULT_TARGET.name
 
 
 def check_name(destination: str, target: Target) -> None:

@@ -10,16 +10,15 @@ import numpy as np
 
 from iobench.conversion.casting import Loss
 from iobench.conversion.plan import Plan
-from iobench.conversion.survey import pad_rows, stack_padded
 from iobench.conversion.writing import file_checksum, make_durable
 from iobench.formats import registry
 from iobench.formats.writers.base import Site
 from iobench.items import Array
 from iobench.sources import manifest
-from iobench.sources.catalog import Labels
 from iobench.sources.converted import ConvertedCatalog, Store
 from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
+from iobench.survey.summary import pad_rows, stack_padded
 
 _METADATA_TASK = 2**31 - 1
 
@@ -61,7 +60,7 @@ class Written:
 
 
 def finish(
-    plan: Plan, written: Written, site: Site, header: dict[str, Any], labels: Labels, sidecars: dict[str, str]
+    plan: Plan, written: Written, site: Site, header: manifest.Header, sidecars: dict[str, str]
 ) -> ConvertedCatalog:
     """Complete the result, and open it. `sidecars` maps names in the result to the files to copy there."""
     target, survey = plan.settings.target, plan.survey
@@ -102,8 +101,7 @@ def finish(
         "file_names": manifest.text_column(name for _, name, _ in files),
         "file_hash": np.array([digest for _, _, digest in files], np.uint64),
     }
-    header = {**header, "format": target.format_name, "data_bytes": int(plan.sizes_bytes[kept].sum())}
-    columns = manifest.seal(header, columns, labels.take(kept))
+    columns = manifest.seal(header, columns, survey.arrays.catalog.labels.take(survey.positions[kept]))
 
     sidecar = None
     if target.is_container and not plan.is_bare:

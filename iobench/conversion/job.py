@@ -7,29 +7,31 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from iobench.conversion import planning
-from iobench.conversion.checking import check_container, check_result, merged
-from iobench.conversion.comparing import compare, compare_sidecars
+from iobench.conversion.codec_trial import try_codecs
+from iobench.conversion.comparing import compare
 from iobench.conversion.destination import check_place, check_room, is_free, measure
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
 from iobench.conversion.plan import Block, Plan
+from iobench.conversion.read_back import check_container, check_result, merged
 from iobench.conversion.settings import Settings
+from iobench.conversion.sidecars import compare_sidecars, sidecar_files
 from iobench.conversion.staging import Staging
 from iobench.conversion.stamps import Stamp, changes_in_listing
-from iobench.conversion.survey import Survey, caveats_in, survey_items
-from iobench.conversion.workers import Workers
 from iobench.conversion.writing import WriteTask, source_checksums, write_blocks
 from iobench.errors import DamagedError, Error, UnavailableError, blame, warn
 from iobench.retries import retried
 from iobench.sources.converted import ConvertedCatalog, is_listed
+from iobench.sources.manifest import Header
 from iobench.sources.options import SourceOptions
 from iobench.sources.source import Source
+from iobench.survey.headers import Headers, read_headers
+from iobench.survey.summary import Survey
+from iobench.system.workers import Workers
 from iobench.version import __version__
 
 _SURVEY_ITEMS_RANGE = (16, 512)
@@ -86,18 +88,18 @@ class Job:
             raise failure from failure.__cause__
         return Conversion(
             self.destination,
-            header["items"],
+            header.items,
             size_bytes,
             files,
             time.perf_counter() - started_s,
-            header["layout"],
+            header.layout,
             self._notes,
-            header["skipped"],
-            header["largest_error"],
-            header["clipped_values"],
+            header.skipped,
+            header.largest_error,
+            header.clipped_values,
         )
 
-    def _run_locked(self, header: dict[str, Any] | None) -> dict[str, Any]:
+    def _run_locked(self, header: Header | None) -> Header:
         with self._staging.locked() as is_locked:
             try:
                 if header is None and is_free(self.destination):
@@ -121,7 +123,7 @@ class Job:
             if not self._is_trial:  # a trial's notes are not about the user's result
                 logging.getLogger("iobench").info("%s", note)
 
-    def _earlier_result(self) -> dict[str, Any]:
+    def _earlier_result(self) -> Header:
         """Running a finished conversion again only checks it: by value, as names and times prove nothing."""
 
         def refusal(what: str) -> Error:
@@ -137,11 +139,11 @@ class Job:
         if not isinstance(result, ConvertedCatalog):
             raise refusal("something else")
         header = result.manifest.header
-        if header["request"] != self._request:
+        if header.request != self._request:
             raise refusal("a conversion with other options")
         if problems := merged(check_result(result, self.workers, self.progress)) | check_container(result):
             raise VerificationError(self.destination, problems)
-        if (left_out := header["skipped"]) and not self.skip_bad:
+        if (left_out := header.skipped) and not self.skip_bad:
             raise refusal(f"a conversion that left out {next(iter(left_out))} with --skip-bad")
         problems = compare(self.source, stored, self.settings.changes, left_out, self.workers, self.progress)
         stored.close()
@@ -150,7 +152,7 @@ class Job:
         self._note("It was converted already, and still matches its checksums and the source.")
         return header
 
-    def _convert(self) -> dict[str, Any]:
+    def _convert(self) -> Header:
         source, staging, journal = self._arrays, self._staging, self._staging.journal
         stamp = retried(Stamp.of, source)
         request = {**self._request, "iobench version": __version__}  # another one may plan other tasks
@@ -159,57 +161,58 @@ class Job:
         is_vouched_for = earlier is not None and Stamp(**earlier).vouches_for(stamp)
         if not is_vouched_for:
             journal.forget_all("survey-")
-        survey, parts = self._survey()
+        survey = self._survey()
         if journal.get("headers") != survey.digest():  # the finished tasks belong to another plan
             staging.discard_tasks()
             journal.put("headers", survey.digest())
-        plan, sidecars = self._plan(survey, parts)
+        plan, sidecars = self._plan(survey)
         if not is_vouched_for:
             self._forget_outdated(plan)
             journal.put("stamp", dataclasses.asdict(stamp))
 
         written = Written.join(journal.get(f"write-{number}") for number in range(self._write(plan)))
-        bad = {position: error for part in parts for position, error in part["bad"]}
-        bad.update({int(survey.positions[item]): error for item, error in written.bad.items()})
-        if bad and (not self.skip_bad or len(bad) == source.count):
-            raise (Error if self.skip_bad else BadItemError)(next(iter(bad.values())))
-        header = {
-            "iobench": __version__,
-            "request": self._request,
-            "source": stamp.contents,
-            "pattern": source.options.pattern,
-            "listed": is_listed(source.path, source.catalog),
-            "renamed": plan.renames or source.catalog.renamed,
-            "items": source.count - len(bad),
-            "layout": plan.describe(),
-            "skipped": dict(_without_paths(source, *entry) for entry in sorted(bad.items())),
-            **dataclasses.asdict(written.loss),
-        }
+        header = self._header(plan, written, stamp)
         self.progress("finishing", 0, 1)
-        result = finish(
-            plan, written, staging.site, header, source.catalog.labels.take(survey.positions), sidecars
-        )
+        result = finish(plan, written, staging.site, header, sidecars)
         self._read_back(result)
         if not self._is_trial:
             self._confirm_source(plan, stamp, result)
         staging.publish()
         return header
 
-    def _plan(self, survey: Survey, parts: list[dict[str, Any]]) -> tuple[Plan, dict[str, str]]:
+    def _header(self, plan: Plan, written: Written, stamp: Stamp) -> Header:
+        source, survey = self._arrays, plan.survey
+        bad = survey.errors | {int(survey.positions[item]): error for item, error in written.bad.items()}
+        if bad and (not self.skip_bad or len(bad) == source.count):
+            raise (Error if self.skip_bad else BadItemError)(next(iter(bad.values())))
+        return Header(
+            iobench=__version__,
+            request=self._request,
+            source=stamp.contents,
+            pattern=source.options.pattern,
+            listed=is_listed(source.path, source.catalog),
+            renamed=plan.renames or source.catalog.renamed,
+            items=source.count - len(bad),
+            layout=plan.describe(),
+            skipped=dict(_without_paths(source, *entry) for entry in sorted(bad.items())),
+            format=self.settings.target.format_name,
+            data_bytes=plan.total_bytes - int(plan.sizes_bytes[list(written.bad)].sum()),
+            **dataclasses.asdict(written.loss),
+        )
+
+    def _plan(self, survey: Survey) -> tuple[Plan, dict[str, str]]:
         """Return the plan and the files to copy, having said what will be lost and checked the room."""
         source, journal = self._arrays, self._staging.journal
-        plan = planning.make_plan(
-            source, survey, self.settings, self.destination, by_rows=self.source.options.rows
-        )
+        plan = Plan(survey, self.settings, self.destination)
         plan.full_bytes = self.full_bytes
-        for caveat in () if self._is_trial else caveats_in(parts):
+        for caveat in () if self._is_trial else survey.caveats:
             self._notes.append(caveat)
             warn(caveat)
         if journal.get("codec") is None:
-            journal.put("codec", planning.try_codecs(source, plan))
+            journal.put("codec", try_codecs(source, plan))
         plan.codec, size_ratio = journal.get("codec")
-        sidecars = {} if plan.is_bare else planning.sidecar_files(source, self.settings.target)
-        self._note(*losses_foreseen(source, plan, parts, len(sidecars)))
+        sidecars = {} if plan.is_bare else sidecar_files(source, self.settings.target)
+        self._note(*losses_foreseen(plan, len(sidecars)))
         used_bytes, used_files = measure(str(self._staging.folder))
         needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
         check_room(self.destination, needed_bytes - used_bytes, plan.file_count() - used_files)
@@ -230,33 +233,25 @@ class Job:
             self._notes.append(note)
             warn(note)
 
-    def _survey(self) -> tuple[Survey, list[dict[str, Any]]]:
-        source, journal = self._arrays, self._staging.journal
+    def _survey(self) -> Survey:
+        source, journal = self.settings.changes.applied_to(self._arrays), self._staging.journal
         step = int(np.clip(source.count // 64, *_SURVEY_ITEMS_RANGE))
-        firsts = range(0, source.count, step)
-        missing = [first for first in firsts if journal.get(f"survey-{first}") is None]
-        positions, changes = range(source.count), self.settings.changes
-        skips = (DamagedError,) if self.skip_bad else ()
-        tasks = (
-            (first, (source.take(positions[first : first + step]), first, changes, skips))
-            for first in missing
-        )
-        surveyed = self.workers.run(survey_items, tasks)
-        for done, (first, part) in enumerate(surveyed, len(firsts) - len(missing) + 1):
-            journal.put(f"survey-{first}", part)
-            self.progress("reading headers", min(done * step, source.count), source.count)
-        parts: list[dict[str, Any]] = []
-
-        def records() -> Iterator[dict[str, Any]]:
-            for first in firsts:
-                part = journal.get(f"survey-{first}")
-                yield part
-                parts.append({**part, "rows": None})
-
-        survey = Survey.join(records())
-        if not len(survey):
-            raise Error(f"{source.path}: none of its items can be read; the first: {parts[0]['bad'][0][1]}")
-        return survey, parts
+        parts = {
+            f"survey-{first}": range(source.count)[first : first + step]
+            for first in range(0, source.count, step)
+        }
+        missing = {name: part for name, part in parts.items() if journal.get(name) is None}
+        tolerated = (DamagedError,) if self.skip_bad else ()
+        tasks = ((name, (source.take(part), part, tolerated)) for name, part in missing.items())
+        try:
+            for done, (name, headers) in enumerate(
+                self.workers.run(read_headers, tasks), len(parts) - len(missing) + 1
+            ):
+                journal.put(name, headers)
+                self.progress("reading headers", min(done * step, source.count), source.count)
+        except DamagedError as error:
+            raise BadItemError(str(error)) from error
+        return Survey.join(self.source, (Headers(*journal.get(name)) for name in parts))
 
     def _task(self, plan: Plan, blocks: list[Block]) -> WriteTask:
         items = np.unique(np.concatenate([block.items for block in blocks]))

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -19,31 +18,23 @@ _CONTAINERS_SEEN = 256
 _NAMED = 3
 
 
-def losses_foreseen(source: Source, plan: Plan, parts: list[dict[str, Any]], copied: int) -> list[str]:
-    """`parts` are the survey's records, and `copied` counts the sidecar files."""
-    return [
-        *_truncated_files(parts),
-        *_lost_metadata(source, plan, parts),
-        *_other_files(source, copied),
-        *_uncast_arrays(plan),
-    ]
+def losses_foreseen(plan: Plan, copied: int) -> list[str]:
+    """`copied` counts the sidecar files."""
+    return [*_lost_data(plan), *_other_files(plan.survey.arrays, copied), *_uncast_arrays(plan)]
 
 
-def _truncated_files(parts: list[dict[str, Any]]) -> Iterator[str]:
-    if truncated := [message for part in parts for message in part["truncated"]]:
-        yield f"Converted only up to an early end ({format_count(len(truncated), 'file')}): {truncated[0]}"
-
-
-def _lost_metadata(source: Source, plan: Plan, parts: list[dict[str, Any]]) -> Iterator[str]:
+def _lost_data(plan: Plan) -> Iterator[str]:
     target, survey = plan.settings.target, plan.survey
-    if lost := sorted({name for part in parts for name in part["lost_attrs"]}):
+    if truncated := survey.truncated:
+        yield f"Converted only up to an early end ({format_count(len(truncated), 'file')}): {truncated[0]}"
+    if lost := survey.lost_metadata:
         yield f"Metadata other than plain attributes is not carried over: {', '.join(lost[:8])}."
     has_attrs = np.fromiter(map(bool, survey.attrs), bool, len(survey))
     if has_attrs.any() and (not target.holds_attrs or (plan.starts[has_attrs] >= 0).any()):
         yield "Attributes and affines are kept in iobench's index only; other programs will not see them."
     if not target.is_audio and survey.facts["sample_rate"].any():
         yield "Sample rates are kept in iobench's index only; other programs will not see them."
-    if _has_group_attrs(source):
+    if _has_group_attrs(survey.arrays):
         yield "The attributes of groups are not carried over; those of arrays are."
 
 

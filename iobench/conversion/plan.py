@@ -10,17 +10,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iobench.conversion.casting import with_cast
 from iobench.conversion.chunking import assumed_read, choose_chunks, grow
 from iobench.conversion.settings import Settings
-from iobench.conversion.survey import Survey
 from iobench.crops import Crop
 from iobench.errors import Error, UsageError
 from iobench.formats.writers.base import ArrayPlan
 from iobench.items import Array, Box, Info, Shape, box_shape, whole
 from iobench.ranges.grid import tiles
-from iobench.sources.ids import file_stem
+from iobench.sources.ids import case_fields, file_stem
 from iobench.sources.keys import Strings
 from iobench.sources.manifest import GROUP, OWN_ARRAY
+from iobench.sources.source import Source
+from iobench.survey.summary import Survey
 
 _SMALL_ITEM_BYTES = 4 * 2**20
 _BLOCK_BYTES_RANGE = (16 * 2**20, 256 * 2**20)
@@ -51,22 +53,22 @@ class Block:
         return math.prod(box_shape(self.box)) * self.array.dtype.itemsize
 
 
-@dataclass
 class Plan:
-    settings: Settings
-    survey: Survey
-    source_keys: Strings
-    is_bare: bool
-    """Whether the result is one array, with nothing around it."""
-    by_rows: bool
-    keeps_files: bool = False
-    """Whether a trainer expects a file for each item."""
-    codec: str = "none"
-    full_bytes: int | None = None
-    """The size of the dataset that this is a sample of, which decides the blocks."""
-
-    def __post_init__(self) -> None:
-        survey, target = self.survey, self.settings.target
+    def __init__(self, survey: Survey, settings: Settings, destination: str) -> None:
+        source, target = survey.arrays, settings.target
+        self.source_keys = Strings.of(map(source.catalog.keys.at, survey.positions.tolist()))
+        self.survey = survey = with_cast(survey, settings.changes.cast, self.source_keys)
+        self.settings, self.by_rows = settings, survey.source.options.rows
+        self.codec = settings.codec or "none"
+        self.full_bytes: int | None = None
+        """The size of the dataset that this is a sample of, which decides the blocks."""
+        is_file = destination.lower().endswith(target.suffix)
+        if is_file and not target.is_container and source.count > 1:
+            raise Error(f"{destination}: {source.count:,} items need a folder, not one {target.suffix} file")
+        self.is_bare = source.count == 1 and target.can_be_bare_array and (target.is_container or is_file)
+        """Whether the result is one array, with nothing around it."""
+        self.keeps_files = not target.is_container and not self.is_bare and _holds_cases(source)
+        """Whether a trainer expects a file for each item."""
         self.sizes_bytes = survey.sizes_bytes()
         self.total_bytes = int(self.sizes_bytes.sum())
         self._check_items()
@@ -85,7 +87,19 @@ class Plan:
         self.array_names = self._name_arrays()
 
     def _check_items(self) -> None:
-        survey, crop = self.survey, self.settings.crop
+        survey, source, crop, changes = (
+            self.survey,
+            self.survey.arrays,
+            self.settings.crop,
+            self.settings.changes,
+        )
+        if (changes.sample_rate or changes.mono) and not survey.facts["sample_rate"].any():
+            raise Error(f"{source.path}: holds no audio to resample or mix down")
+        for name, labels in source.catalog.labels.items():
+            if labels.dtype.kind == "T" and any("\0" in label for label in labels):
+                raise Error(
+                    f"{source.path}: the label {name!r} holds a NUL character, which no target can store"
+                )
         kinds = np.column_stack(
             (
                 survey.facts["ndim"],
@@ -102,15 +116,11 @@ class Plan:
             if reason := self.settings.target.refusal(survey.shape(item), survey.dtype(item), rate, bits):
                 raise Error(f"{self.source_keys[item]}: {reason}")
         key = self.source_keys[examples[0]]
-        if not any(_fits(crop, self._read_info(item)) for item in examples):
-            crop.lengths_in(self._read_info(examples[0]), key)  # raises with the cause
+        if not any(_fits(crop, survey.item_info(item)) for item in examples):
+            crop.lengths_in(survey.item_info(examples[0]), key)  # raises with the cause
         for name, sides in (("chunks", self.settings.chunks), ("shards", self.settings.shards)):
             if sides and not any(_fits(sides, survey.info(item)) for item in examples):
                 raise Error(f"{key}: the {name} {sides} do not suit its shape {survey.shape(examples[0])}")
-
-    def _read_info(self, item: int) -> Info:
-        info = self.survey.info(item)
-        return info._replace(shape=info.shape[1:]) if self.by_rows else info
 
     def _choose_packed(self) -> Array:
         settings, facts = self.settings, self.survey.facts
@@ -179,7 +189,7 @@ class Plan:
                 name, info.shape, info.dtype, *self._grid(info, (self._pack_reads[number],)), self.codec
             )
         item = int(self._own[number - len(self._packs)])
-        info, read_info, crop = survey.info(item), self._read_info(item), self.settings.crop
+        info, read_info, crop = survey.info(item), survey.item_info(item), self.settings.crop
         if crop != Crop() and _fits(crop, read_info):
             read = crop.shape_in(read_info, "")
         else:
@@ -275,6 +285,13 @@ class Plan:
                 self.codec.replace("none", "uncompressed"),
             ]
         return ", ".join(parts)
+
+
+def _holds_cases(source: Source) -> bool:
+    try:
+        return case_fields(source.catalog.keys, source.path) is not None
+    except Error:
+        return True
 
 
 def _fits(crop: Crop, info: Info) -> bool:

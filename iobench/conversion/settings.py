@@ -1,5 +1,6 @@
 """What a conversion is asked to do."""
 
+import dataclasses
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,14 +10,9 @@ from iobench.errors import Error, UsageError
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.writers import TARGETS
 from iobench.formats.writers.base import Target
+from iobench.sources.source import Source
 
 CODECS = ("none", *BLOSC_LEVELS)
-_OTHER_NAMES = {"h5": "hdf5", "b2nd": "blosc2", "zarr3": "zarr", "memmap": "npy"}
-
-
-def target_name(name: str) -> str:
-    name = name.lower().lstrip(".")
-    return _OTHER_NAMES.get(name, name)
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,10 @@ class Changes:
     def __post_init__(self) -> None:
         if self.sample_rate is not None and self.sample_rate < 1:
             raise UsageError(f"{self.sample_rate} is not a sample rate")
+
+    def applied_to(self, source: Source) -> Source:
+        """Return the source with the shapes and rates that a result will have."""
+        return dataclasses.replace(source, sample_rate=self.sample_rate, mono=self.mono)
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,8 @@ class Settings:
             raise UsageError(f"{self.codec!r} is not a codec; choose from {', '.join(CODECS)}")
         if not self.target.is_chunked and (self.chunks or self.shards or self.codec not in (None, "none")):
             raise UsageError(f"{self.to} has no chunks, shards or codec to set")
-        if self.shards and self.to != "zarr":
-            raise UsageError("only zarr (v3) has shards")
+        if self.shards and not self.target.has_shards:
+            raise UsageError(f"{self.to} has no shards; zarr (v3) has")
         if self.pack and self.target.packs_from is None:
             raise UsageError(f"{self.to} cannot pack several items into one file")
         try:

@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 
 from iobench.conversion.casting import cast
+from iobench.conversion.exact import ExactReader, flat_request
 from iobench.conversion.outcomes import BadItemError
 from iobench.conversion.plan import Block
-from iobench.conversion.reading import ExactReader, flat_request
 from iobench.conversion.settings import Settings
 from iobench.errors import DamagedError, DataWarning, Error
 from iobench.formats.checksums import checksum

@@ -1,12 +1,11 @@
 """What a format provides. Any exception that it raises reaches the user as an `Error` naming the file."""
 
 import functools
-import importlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 from typing import Any
 
 from iobench.items import Array, Box, DType, Info, Shape
@@ -150,13 +149,3 @@ class HeaderFormat(Format):
 
     def open(self, path: str) -> StoredArray:
         return self.describe(File(path))
-
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ImportError(
-            f"this needs {module}; install the '{extra}' extra: pip install 'iobench-ml[{extra}]' "
-            f"(in a clone, pip install '.[{extra}]')"
-        ) from None

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import warn
+from iobench.errors import require, warn
 from iobench.formats.archives import drain
-from iobench.formats.base import Format, Library, StoredArray, require
+from iobench.formats.base import Format, Library, StoredArray
 from iobench.formats.chunked import check_chunks
 from iobench.formats.codecs import DEFLATE_RATIO
 from iobench.formats.contiguous import SURPLUS, ContiguousArray

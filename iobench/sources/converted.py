@@ -77,7 +77,7 @@ class ConvertedCatalog(Catalog):
     def __init__(self, store: Store) -> None:
         self.store = store
         self.manifest = Manifest(store.column)
-        self.renamed = self.manifest.header["renamed"]
+        self.renamed = self.manifest.header.renamed
         self.keys = self.manifest.strings("keys")
         self.labels = self.manifest.labels()
         self.array_names = self.manifest.strings("array_names")
@@ -156,7 +156,7 @@ class ConvertedCatalog(Catalog):
 
     def former_keys(self) -> Strings:
         """Return the keys that all of the result's items had in the source, where those were kept."""
-        is_stored = "former_keys" in self.manifest.header["checksums"]
+        is_stored = "former_keys" in self.manifest.header.checksums
         return self.manifest.strings("former_keys" if is_stored else "keys")
 
     def take(self, positions: Array) -> Catalog:
@@ -183,7 +183,7 @@ class ConvertedCatalog(Catalog):
 def is_listed(path: str, catalog: Catalog) -> bool:
     """Whether a file list chose these items, directly or before a conversion."""
     if isinstance(catalog, ConvertedCatalog):
-        return bool(catalog.manifest.header["listed"])
+        return catalog.manifest.header.listed
     return os.path.isfile(path) and catalog.origin(0).path != path
 
 
@@ -193,7 +193,7 @@ def find_sidecar(path: str) -> str | None:
 
 def open_sidecar(path: str, sidecar: str) -> ConvertedCatalog:
     header = Manifest(functools.partial(_sidecar_column, sidecar)).header
-    return ConvertedCatalog(Store(path, registry.by_name(header["format"]), sidecar))
+    return ConvertedCatalog(Store(path, registry.by_name(header.format), sidecar))
 
 
 def open_store(format: Format | None, path: str) -> StoredArray | Container | ConvertedCatalog:
@@ -214,12 +214,12 @@ def conversion_of_audio_above(path: str) -> str | None:
     for folder in map(str, PurePath(path).parents):
         if sidecar := find_sidecar(folder):
             manifest = Manifest(functools.partial(_sidecar_column, sidecar))
-        elif os.path.isdir(f"{folder}/{GROUP}/header_checksum"):
-            manifest = Manifest(Store(folder, registry.by_name("zarr"), None).column)
+        elif os.path.isdir(f"{folder}/{GROUP}/header_checksum") and (format := registry.by_content(folder)):
+            manifest = Manifest(Store(folder, format, None).column)
         else:
             continue
         holds_pcm = (
-            not TARGETS[manifest.header["request"]["to"]].is_audio and manifest.column("sample_rate").any()
+            not TARGETS[manifest.header.request["to"]].is_audio and manifest.column("sample_rate").any()
         )
         return folder if holds_pcm else None
     return None

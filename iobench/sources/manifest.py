@@ -1,8 +1,9 @@
 """The index that a conversion stores with its result. docs/formats.md describes it."""
 
+import dataclasses
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -27,18 +28,41 @@ def text_column(strings: Iterable[str]) -> Array:
     return np.frombuffer(Strings.of(strings).blob, np.uint8)
 
 
-def seal(header: dict[str, Any], columns: dict[str, Array], labels: Labels) -> dict[str, Array]:
+@dataclass(frozen=True)
+class Header:
+    iobench: str
+    """The version that wrote it."""
+    request: dict[str, Any]
+    """The settings and source options, to tell whether another conversion is the same."""
+    source: str
+    pattern: str | None
+    listed: bool
+    """Whether a file list chose the items."""
+    renamed: bool
+    """Whether the keys have other suffixes than in the source."""
+    items: int
+    layout: str
+    skipped: dict[str, str]
+    largest_error: float
+    clipped_values: int
+    format: str
+    data_bytes: int
+    labels: list[dict[str, Any]] = field(default_factory=list)
+    checksums: dict[str, int] = field(default_factory=dict)
+    version: int = VERSION
+
+
+def seal(header: Header, columns: dict[str, Array], labels: Labels) -> dict[str, Array]:
     """Return every column to store, with the labels, and a header that holds the others' checksums."""
     columns = dict(columns)
     for place, values in enumerate(labels.values()):
         columns[f"label_{place}"] = text_column(values.tolist()) if values.dtype.kind == "T" else values
-    header = {
-        "version": VERSION,
-        **header,
-        "labels": [{"name": name, "text": values.dtype.kind == "T"} for name, values in labels.items()],
-        "checksums": {name: checksum(column) for name, column in columns.items()},
-    }
-    columns["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    header = dataclasses.replace(
+        header,
+        labels=[{"name": name, "text": values.dtype.kind == "T"} for name, values in labels.items()],
+        checksums={name: checksum(column) for name, column in columns.items()},
+    )
+    columns["header"] = np.frombuffer(json.dumps(dataclasses.asdict(header)).encode(), np.uint8)
     columns["header_checksum"] = np.array([checksum(columns["header"])], np.uint64)
     return columns
 
@@ -50,16 +74,17 @@ class Manifest:
     load: Callable[[str], Array]
 
     def __post_init__(self) -> None:
-        header = self.load("header")
-        self.checksum = checksum(header)
+        text = self.load("header")
+        self.checksum = checksum(text)
         if self.checksum != self.load("header_checksum")[0]:
             raise ValueError("is damaged: the header of its iobench index does not match its checksum")
-        self.header: dict[str, Any] = json.loads(header.tobytes())
-        check_version(self.header["version"])
+        stored = json.loads(text.tobytes())
+        check_version(stored["version"])
+        self.header = Header(**{known.name: stored[known.name] for known in dataclasses.fields(Header)})
 
     def column(self, name: str) -> Array:
         column = self.load(name)
-        if checksum(column) != self.header["checksums"][name]:
+        if checksum(column) != self.header.checksums[name]:
             raise ValueError(
                 f"is damaged: the column {name!r} of its iobench index does not match its checksum"
             )
@@ -70,7 +95,7 @@ class Manifest:
 
     def labels(self) -> Labels:
         labels = Labels()
-        for place, label in enumerate(self.header["labels"]):
+        for place, label in enumerate(self.header.labels):
             if label["text"]:
                 labels[label["name"]] = np.array(
                     list(self.strings(f"label_{place}")), np.dtypes.StringDType()

@@ -49,7 +49,7 @@ def open_catalog(path: str, options: SourceOptions, skipped: Skipped) -> Catalog
         raise Error(
             f"{path}: holds no data that iobench reads ({details})" if details else f"{path}: is empty"
         )
-    converted_with = catalog.manifest.header["pattern"] if isinstance(catalog, ConvertedCatalog) else None
+    converted_with = catalog.manifest.header.pattern if isinstance(catalog, ConvertedCatalog) else None
     if options.pattern and options.pattern != converted_with:
         catalog = _matching(path, catalog, options.pattern)
     if isinstance(catalog, FileCatalog):

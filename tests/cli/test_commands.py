@@ -13,7 +13,8 @@ import soundfile
 import typer
 
 import iobench
-from iobench import inspection, study
+from iobench.diagnosis import run as study
+from iobench.survey import checking as inspection
 from iobench.cli import app, convert, run, synth, verify
 from iobench.report.display import Report
 from iobench.synthetic import synthesize

@@ -16,7 +16,7 @@ import iobench
 def small_tasks(monkeypatch):
     monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
     monkeypatch.setattr("iobench.conversion.plan._BLOCK_BYTES_RANGE", (4000, 4000))
-    monkeypatch.setattr("iobench.conversion.workers.usable_cpus", lambda: 1)
+    monkeypatch.setattr("iobench.system.workers.usable_cpus", lambda: 1)
 
 
 @pytest.fixture(params=["fresh", "settled"])

@@ -192,7 +192,7 @@ def test_dask_says_that_it_has_no_workers_and_writes_nothing_after_an_interrupt(
 ):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
-    monkeypatch.setattr("iobench.conversion.workers._PATIENCE_S", 0.05)
+    monkeypatch.setattr("iobench.system.workers._PATIENCE_S", 0.05)
     writing, write = [], WavTarget.write
 
     def slow_write(*arguments):

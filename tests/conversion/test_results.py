@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import iobench
-from iobench.inspection import broken_items
+from iobench.survey.checking import broken_items
 
 
 @pytest.mark.parametrize("pack", [False, True])

@@ -20,7 +20,7 @@ TARGETS = ["zarr", "zarr2", "hdf5", "npy", "blosc2", "wav", "flac"]
 def small_tasks(monkeypatch):
     monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
     monkeypatch.setattr("iobench.conversion.plan._BLOCK_BYTES_RANGE", (40_000, 40_000))
-    monkeypatch.setattr("iobench.conversion.workers.usable_cpus", lambda: 1)
+    monkeypatch.setattr("iobench.system.workers.usable_cpus", lambda: 1)
 
 
 @pytest.fixture

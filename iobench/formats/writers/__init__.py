@@ -19,3 +19,17 @@ TARGETS: dict[str, Target] = {
         FlacTarget(),
     )
 }
+DEFAULT_TARGET = TARGETS["zarr"]
+_OTHER_NAMES = {"h5": "hdf5", "b2nd": "blosc2", "zarr3": "zarr", "memmap": "npy"}
+
+
+def target_name(name: str) -> str:
+    name = name.lower().lstrip(".")
+    return _OTHER_NAMES.get(name, name)
+
+
+def target_that(**abilities: bool) -> Target:
+    """Return the first target with these attributes."""
+    return next(
+        t for t in TARGETS.values() if all(getattr(t, name) == value for name, value in abilities.items())
+    )

@@ -76,6 +76,7 @@ class Target(ABC):
     """Whether the result is one store. Otherwise it is a file for each array."""
     is_single_file = False
     is_chunked = False
+    has_shards = False
     is_audio = False
     holds_attrs = False
     can_be_bare_array = True

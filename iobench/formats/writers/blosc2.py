@@ -1,6 +1,6 @@
 """Blosc2, in the shape that nnU-Net uses: chunks of a few MiB, made of small blocks."""
 
-from iobench.formats.base import require
+from iobench.errors import require
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.writers.base import ArrayPlan, Site, Slabs, Target
 from iobench.items import Box

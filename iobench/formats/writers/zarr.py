@@ -26,7 +26,7 @@ def _write_documents(site: Site, documents: dict[str, Any]) -> list[str]:
 class ZarrTarget(Target):
     name = format_name = "zarr"
     suffix = ".zarr"
-    is_container = is_chunked = holds_attrs = True
+    is_container = is_chunked = has_shards = holds_attrs = True
     packs_from: int | None = 32
     zarr_format: Literal[2, 3] = 3
 
@@ -102,6 +102,7 @@ class Zarr2Target(ZarrTarget):
 
     name = "zarr2"
     zarr_format = 2
+    has_shards = False
     chunk_overhead_bytes = 256 * 1024
 
     def file_count(self, array: ArrayPlan) -> int:

@@ -1,5 +1,0 @@
-"""The forecast and the verdict: pure functions of measurements."""
-
-from iobench.advice.verdict import conclude
-
-__all__ = ["conclude"]

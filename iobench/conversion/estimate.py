@@ -1,0 +1,128 @@
+"""Converting a sample of a dataset, and scaling what that took up to the whole."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from iobench.conversion.destination import check_place, check_room, is_free, measure, nearest_folder
+from iobench.conversion.job import Job
+from iobench.conversion.losses import losses_foreseen
+from iobench.conversion.outcomes import Conversion
+from iobench.conversion.plan import Plan
+from iobench.conversion.settings import Settings
+from iobench.conversion.sidecars import sidecar_files
+from iobench.errors import Error, blame
+from iobench.items import Array
+from iobench.sources.manifest import GROUP
+from iobench.sources.source import Source
+from iobench.survey.sampling import take_sample
+from iobench.survey.summary import Survey
+from iobench.system.signals import scratch_folder
+from iobench.system.workers import Workers
+
+_DRY_RUN_BYTES = 128 * 2**20
+_DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S = 2000, 3.0
+_MOST_PLANNED_ITEMS = 10_000
+# An assumption: further jobs share the disk and the coordinator.
+_JOB_EFFICIENCY = 0.7
+
+
+@dataclass(frozen=True)
+class ConvertedSample:
+    source: Source
+    sample: Conversion
+    whole: Conversion
+    """The estimate that follows from it."""
+
+
+def estimate(source: Source, destination: str, settings: Settings, jobs: int, skip_bad: bool) -> Conversion:
+    """A dry run: convert a sample on the destination's file system, and remove it again."""
+    check_place(source, destination)
+    if not is_free(destination):
+        raise Error(f"{destination}: already exists")
+    survey = Survey.at_random(settings.changes.applied_to(source), _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
+    survey = dataclasses.replace(survey, source=source)
+    sample, sample_bytes = take_sample(survey, _DRY_RUN_BYTES, settings.crop)
+    parent = nearest_folder(destination)
+    try:
+        with scratch_folder(".iobench-", parent) as folder:
+            tried = convert_sample(
+                survey, sample, sample_bytes, settings, folder, destination, jobs, skip_bad
+            )
+            tried.source.close()
+    except OSError as error:
+        raise blame(parent, error) from error
+    copied = len(sidecar_files(survey.arrays, settings.target))
+    notes = [*losses_foreseen(Plan(survey, settings, destination), copied), *survey.caveats]
+    notes += [f"Cannot be read: {e}" for e in [*survey.errors.values(), *tried.sample.skipped.values()][:3]]
+    if source.options.dtype:
+        notes.append(_first_values(source))
+    check_room(destination, tried.whole.size_bytes * settings.target.space_factor, tried.whole.files)
+    return dataclasses.replace(tried.whole, notes=notes)
+
+
+def convert_sample(
+    survey: Survey,
+    sample: Source,
+    sample_bytes: int,
+    settings: Settings,
+    folder: str,
+    destination: str,
+    jobs: int,
+    skip_bad: bool = False,
+) -> ConvertedSample:
+    """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
+    options, count = survey.source.options, survey.arrays.count
+    # Planned as if the source had many items like those seen.
+    alike = survey.take(np.resize(np.arange(len(survey)), min(count, _MOST_PLANNED_ITEMS)))
+    if len(alike) > len(survey):
+        alike.positions = np.arange(len(alike))
+    plan = Plan(alike, settings, destination)
+    is_packed = bool((plan.starts >= 0).any())
+    plan.full_bytes = survey.data_bytes
+    if is_packed and plan.settings.pack is None:
+        settings = dataclasses.replace(settings, pack=True)
+    path = f"{folder}/sample{settings.target.suffix if settings.target.is_container or plan.is_bare else ''}"
+    job = Job(
+        sample.as_rows() if options.rows else sample,
+        path,
+        settings,
+        Workers(1),
+        skip_bad,
+        full_bytes=survey.data_bytes,
+    )
+    converted = job.run()
+    scale = survey.data_bytes / max(1, sample_bytes)
+    files = plan.file_count() - 1
+    index_files = measure(f"{path}/{GROUP}")[1] if os.path.isdir(f"{path}/{GROUP}") else 0
+    files = 1 + index_files + round(files * (count / len(plan.survey)))
+    duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
+    whole = dataclasses.replace(
+        converted,
+        destination=destination,
+        items=round(len(survey) * survey.scale * converted.items / sample.count),
+        size_bytes=int(converted.size_bytes * scale),
+        files=files,
+        duration_s=max(duration_s, min(converted.duration_s, converted.duration_s * scale)),
+    )
+    result = Source.open(path, type(options)(rows=options.rows))
+    return ConvertedSample(result, converted, whole)
+
+
+def _first_values(source: Source) -> str:
+    """A wrong dtype of the right width verifies perfectly, so a person has to look at the numbers."""
+    arrays = source.whole_arrays()
+    shape = arrays.array(0).info.shape
+
+    def values_at(share: float) -> Array:
+        corner = [int(size * share) for size in shape]
+        box = [
+            *(slice(low, low + 1) for low in corner[:-1]),
+            slice(corner[-1], min(corner[-1] + 6, shape[-1])),
+        ]
+        return arrays.read_exact(0, tuple(box)).ravel()
+
+    start, middle = (np.array2string(values_at(share), precision=4, max_line_width=200) for share in (0, 0.5))
+    return f"Read as {source.options.dtype} {shape}, it starts {start} and has {middle} in the middle."

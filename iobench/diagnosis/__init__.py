@@ -1,0 +1,1 @@
+"""Why loading is slow, and what to change."""

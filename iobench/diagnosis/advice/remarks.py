@@ -1,0 +1,105 @@
+"""What the figures suggest but only the user can decide."""
+
+from collections.abc import Iterator
+
+from iobench.diagnosis.advice.forecast import Forecast, Setup
+from iobench.results import Measurements
+from iobench.units import format_bytes, format_number, format_seconds
+
+_CEILING_SHARE = 0.7
+_WASTEFUL_CHUNKS = 4
+# Each worker keeps two batches ready, and the training loop holds one more.
+_BATCHES_PER_WORKER = 2
+
+
+def shared_memory_remark(measured: Measurements, workers: int) -> str | None:
+    workload, free_bytes = measured.workload, measured.machine.shared_memory_bytes
+    if not workers or free_bytes is None:
+        return None
+    need_bytes = (_BATCHES_PER_WORKER * workers + workload.gpus) * workload.batch_size * workload.sample_bytes
+    sizes = (
+        f"{workers} workers need about {format_bytes(need_bytes)} of "
+        f"/dev/shm, which has {format_bytes(free_bytes)}"
+    )
+    if need_bytes <= free_bytes:
+        return f"{sizes}: enough."
+    if need_bytes > workload.memory_bytes and need_bytes > measured.machine.cache_memory_bytes:
+        return f"{sizes}: too little, and so is the free memory. Use smaller batches or fewer workers."
+    return f"{sizes}: too little. In Docker, start with --shm-size={-(-2 * need_bytes // 2**30)}g."
+
+
+def _on_memory(forecast: Forecast, now: Setup) -> str | None:
+    dataset, workload = forecast.measured.dataset, forecast.measured.workload
+    warm = forecast.trial(now, "warm")
+    if warm is None or dataset.in_memory:
+        return None
+    memory = format_bytes(workload.memory_bytes)
+    if forecast.cached_share(now.contender) == 1:
+        cold = forecast.trial(now, "cold")
+        slower = cold and warm.samples_per_s / cold.samples_per_s
+        beyond = (
+            f" Far beyond that it loads {format_number(slower)}x slower." if slower and slower >= 1.3 else ""
+        )
+        return f"It all fits in memory, and will until it grows to {memory}.{beyond}"
+    steps = workload.epoch_samples / (workload.batch_size * workload.gpus)
+    fitting_s = steps * forecast.step_period_s(now, warm.samples_per_s)
+    return (
+        f"The data outgrows the cache at {memory}. With {format_bytes(dataset.size_bytes)} of free memory an "
+        f"epoch would take {format_seconds(fitting_s)} instead of "
+        f"{format_seconds(forecast.outlook(now).epoch_s)}."
+    )
+
+
+def _on_ceiling(forecast: Forecast, last: Setup) -> str | None:
+    name = next((c.name for c in forecast.contenders.values() if c.role == "ceiling"), "")
+    ceiling = forecast.trial(Setup(name, last.workers), "warm")
+    if ceiling is None or forecast.rate(last) < _CEILING_SHARE * ceiling.samples_per_s:
+        return None
+    return (
+        f"The DataLoader itself is the limit then: with {last.workers} workers, a reader that does nothing "
+        f"reaches {format_number(ceiling.samples_per_s)} samples/s."
+    )
+
+
+def _on_data(measured: Measurements) -> Iterator[str]:
+    dataset, workload = measured.dataset, measured.workload
+    if len(dataset.sample_rates) > 1:
+        rates = ", ".join(f"{rate:,}" for rate in dataset.sample_rates[:4])
+        yield (
+            f"The clips have several rates ({rates} Hz). If you resample "
+            "on every read, do it once: --sample-rate."
+        )
+    if workload.baseline == "librosa":
+        yield "librosa was timed at the files' own rate. Without sr=None it also resamples on every read."
+    if dataset.unseekable_share:
+        yield (
+            f"{dataset.unseekable_share:.0%} of the items cannot seek, "
+            "so a crop decodes all that lies before it."
+        )
+    if dataset.chunks and (dataset.chunk_amplification or 0) > _WASTEFUL_CHUNKS:
+        yield (
+            f"Chunks of {'x'.join(map(str, dataset.chunks))} do not fit the read: each sample decodes "
+            f"{format_number(dataset.chunk_amplification or 0)} times the bytes that it needs."
+        )
+    outgrows = dataset.size_bytes > workload.memory_bytes
+    if "float64" in dataset.dtypes:
+        yield "The data is float64. If float32 is precise enough, converting with --cast float32 halves it."
+    elif "float32" in dataset.dtypes and outgrows:
+        yield "The data is float32. If float16 or int16 is precise enough, converting with --cast halves it."
+
+
+def remarks(forecast: Forecast, now: Setup, last: Setup) -> list[str]:
+    measured = forecast.measured
+    found = [_on_memory(forecast, now), _on_ceiling(forecast, last), *_on_data(measured)]
+    own = forecast.trial(Setup(now.contender, 0), "warm")
+    if measured.rest_s_per_sample is not None and own:
+        total_s = max(1 / own.samples_per_s, measured.rest_s_per_sample)
+        found.insert(
+            0,
+            f"Your function takes {format_seconds(total_s)} a sample: about "
+            f"{format_seconds(total_s - measured.rest_s_per_sample)} is reading, and "
+            f"{format_seconds(measured.rest_s_per_sample)} is the rest, which no reader or format changes.",
+        )
+    if now.workers and (shared := shared_memory_remark(measured, now.workers)) and "too little" in shared:
+        found.append(shared)
+    return list(filter(None, found))

@@ -1,0 +1,1 @@
+"""What competes in a run: today's loader, libraries, iobench, and trial conversions."""

@@ -1,0 +1,177 @@
+"""The contenders of a run, starting with those that read the files as they are."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from iobench.crops import Crop
+from iobench.diagnosis.contenders.replay import Replay
+from iobench.diagnosis.contenders.requests import Cells
+from iobench.diagnosis.contenders.workload import Batching
+from iobench.errors import UsageError
+from iobench.formats.base import Library
+from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.results import Caveat, Contender, Role, Workload
+from iobench.sources.source import Source
+from iobench.survey.summary import Survey
+from iobench.system.cache import evict
+
+SAMPLE_BYTES = 400 * 10**6
+_ENOUGH_CELLS = 64
+_WIDE_ITEMS, _WIDE_BYTES = 64, 8 * 10**9
+READER = "iobench"
+OWN_READ = "plain-read"
+CEILING = "nothing (the DataLoader's ceiling)"
+
+
+def libraries_of(survey: Survey) -> list[Library]:
+    formats = [survey.arrays.catalog.origin(position).format for position in survey.positions[:200].tolist()]
+    names = [format.name for format in formats]
+    formats.sort(key=lambda format: -names.count(format.name))
+    distinct = {format.name: format for format in formats}.values()
+    return list({library.name: library for format in distinct for library in format.libraries()}.values())
+
+
+@dataclass
+class Contenders:
+    survey: Survey
+    workload: Workload
+    batching: Batching
+    sample: Source
+    sample_bytes: int
+    dataset_bytes: int
+    records: dict[str, Contender] = field(default_factory=dict)
+    replays: dict[str, Replay] = field(default_factory=dict)
+    caveats: list[Caveat] = field(default_factory=list)
+    unmeasured_factor: float = 1
+    """How much larger the dataset is than the part that is measured: masks are converted but not timed."""
+
+    def __post_init__(self) -> None:
+        self.source, self.crop = self.survey.source, self.batching.crop
+        self.format = "+".join(list(self.survey.formats)[:3])
+        self.data_file = self.sample.catalog.origin(0).path
+
+    def as_read(self, arrays: Source) -> Source:
+        return arrays.as_rows() if self.source.options.rows else arrays
+
+    def _source_cells(self, *, one_per_item: bool) -> Cells:
+        """The sample if it has room for enough cold reads, or else more of the originals."""
+        cells = Cells.of(self.as_read(self.sample), self.crop, one_per_item=one_per_item)
+        survey = self.survey
+        if len(cells) >= _ENOUGH_CELLS and self.sample.count > 1:
+            return cells
+        count = max(
+            self.sample.count,
+            min(_WIDE_ITEMS, int(np.cumsum(survey.sizes_bytes()).searchsorted(_WIDE_BYTES))),
+        )
+        if not survey.facts["seekable"].all():
+            count = self.sample.count
+        wide = self.source.whole_arrays().take(np.sort(survey.positions[:count]))
+        return Cells.of(self.as_read(wide), self.crop, one_per_item=one_per_item)
+
+    def add(self, name: str, role: Role, replay: Replay, **facts: object) -> None:
+        defaults = {
+            "format": self.format,
+            "reader": replay.reader or "iobench",
+            "size_bytes": self.dataset_bytes,
+        }
+        self.records[name] = Contender.model_validate({"name": name, "role": role, **defaults, **facts})
+        self.replays[name] = replay
+
+    def code(self, path: str, options: dict[str, object]) -> str:
+        workload, crop = self.workload, self.crop
+        arguments = {"crop": str(crop) if crop.seconds else crop.lengths} if crop != Crop() else {}
+        if workload.sampler == "replacement":
+            options = {**options, "length": workload.epoch_samples}
+        listed = "".join(f", {name}={value!r}" for name, value in {**arguments, **options}.items())
+        collate = {"stack": "iobench.collate", "pad": "iobench.pad_collate", "list": "list"}[
+            self.batching.stacking
+        ]
+        return (
+            f"import iobench, torch\ndataset = iobench.Dataset({path!r}{listed})\n"
+            "loader = torch.utils.data.DataLoader(\n    dataset, "
+            f"batch_size={workload.batch_size}, shuffle=True, "
+            f"collate_fn={collate},\n    {{workers}})"
+        )
+
+    def add_readers(self, *, steady: bool) -> None:
+        baseline, libraries = self.workload.baseline, libraries_of(self.survey)
+        names = [library.name for library in libraries] or [OWN_READ]
+        is_function = ":" in baseline
+        if not is_function and baseline not in names:
+            raise UsageError(
+                f"{baseline!r} does not read {self.format}; the baseline "
+                f"is {', '.join(names)} or module:function"
+            )
+        is_audio = bool(self.survey.typical()[0].sample_rate)
+        cells = self._source_cells(one_per_item=False)
+        # Audio libraries decode, and users' functions may read, a whole file for each sample.
+        rereads = (is_audio or is_function) and not self.source.options.rows and self.source.count > 1
+        file_cells = self._source_cells(one_per_item=True) if rereads else cells
+        whole = self.source if steady else None
+        replay = Replay(
+            self.batching, "function" if is_function else "library", file_cells, baseline, whole=whole
+        )
+        self.add(
+            baseline,
+            "baseline",
+            replay,
+            code="options = dict({workers})\n# DataLoader(dataset, ..., **options)",
+        )
+        if is_function:
+            self.add(f"{names[0]} alone", "reading", Replay(self.batching, "library", file_cells, names[0]))
+        for library in libraries:
+            if library.usage and library.name != baseline:
+                self.add(
+                    library.name,
+                    "library",
+                    Replay(self.batching, "library", file_cells, library.name),
+                    code=library.usage,
+                )
+        code = self.code(self.source.path, self.source.options.given())
+        self.add(READER, "reader", Replay(self.batching, "iobench", cells, whole=whole), code=code)
+        self.add(
+            CEILING,
+            "ceiling",
+            Replay(self.batching, "nothing", cells),
+            format="none",
+            reader="nothing",
+            size_bytes=0,
+        )
+
+    def tried_bytes(self, name: str) -> float:
+        """Return the size of the data that a contender is tried on, as it would be in the source's format."""
+        arrays = self.replays[name].cells.source.whole_arrays()
+        described = arrays.describe(range(arrays.count))
+        size_bytes = sum(math.prod(array.info.shape) * array.exact_dtype.itemsize for array in described)
+        arrays.close()
+        return self.dataset_bytes * min(1, size_bytes / max(1, self.survey.data_bytes))
+
+    def sync_sources(self) -> None:
+        """Dirty pages cannot be evicted, and data that was just written has them."""
+        replay = self.replays[READER]
+        evict(replay.files(replay.draw(len(replay), np.random.default_rng(0))))
+
+    def close(self) -> None:
+        """Mapped pages cannot be evicted either, whichever process maps them."""
+        for replay in self.replays.values():
+            replay.cells.source.close()
+        DESCRIPTORS.empty()
+        LIBRARY_HANDLES.empty()
+
+    def add_plain(self, name: str) -> str:
+        """Add a conversion as its format's own library reads it, for trainers that cannot import iobench."""
+        replay, contender = self.replays[name], self.records[name]
+        libraries = replay.cells.source.catalog.origin(0).format.libraries()
+        library = next((library for library in libraries[::-1] if library.usage), libraries[0])
+        plain = f"{name}, through {library.name}"
+        self.add(
+            plain,
+            "plain",
+            Replay(self.batching, "library", replay.cells, library.name, replay.original),
+            format=contender.format,
+            size_bytes=contender.size_bytes,
+            plain_of=name,
+        )
+        return plain

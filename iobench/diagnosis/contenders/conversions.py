@@ -1,0 +1,201 @@
+"""The contenders that need scratch space: trial conversions of the sample, and a plain copy."""
+
+import dataclasses
+import math
+import os
+import shlex
+import shutil
+import time
+from collections.abc import Callable, Iterator
+
+from iobench.conversion.chunking import choose_chunks
+from iobench.conversion.estimate import ConvertedSample, convert_sample
+from iobench.conversion.settings import Settings
+from iobench.crops import Crop
+from iobench.diagnosis.contenders.contenders import SAMPLE_BYTES, Contenders
+from iobench.diagnosis.contenders.replay import Replay
+from iobench.diagnosis.contenders.requests import Cells
+from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
+from iobench.errors import Error
+from iobench.formats.writers import DEFAULT_TARGET, target_that
+from iobench.results import Caveat, Quote
+from iobench.sources.source import Source
+from iobench.system.cache import evict, files_below
+from iobench.system.limits import is_in_memory, usable_cpus
+
+_LARGER_CHUNKS = 8
+_COMPRESSES_BELOW = 0.9
+
+
+def _candidates(contenders: Contenders) -> Iterator[Settings]:
+    """Yield the likeliest first, as the budget may end early. Each sees the trials before it."""
+    crop = contenders.crop
+    info, array = contenders.survey.typical()
+    yield Settings(DEFAULT_TARGET.name, crop, codec="none")
+    yield Settings(DEFAULT_TARGET.name, crop, codec="lz4")
+    sizes = [c.size_bytes for c in contenders.records.values() if c.role == "convert"]
+    compresses = len(sizes) == 2 and sizes[1] < _COMPRESSES_BELOW * sizes[0]
+    codec = "lz4" if compresses else "none"
+    if not contenders.source.options.rows and (array.codec or not contenders.survey.facts["seekable"].all()):
+        yield Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
+    yield Settings(target_that(is_single_file=True).name, crop, codec=codec)
+    yield Settings(DEFAULT_TARGET.name, crop, codec="zstd")
+    if not info.sample_rate and not contenders.source.options.rows and crop != Crop():
+        overhead = _LARGER_CHUNKS * DEFAULT_TARGET.chunk_overhead_bytes
+        larger = choose_chunks(info.shape, info.dtype.itemsize, crop.shape_in(info, ""), overhead)
+        if info.size_bytes > 8 * math.prod(larger) * info.dtype.itemsize:
+            yield Settings(DEFAULT_TARGET.name, crop, chunks=Crop(larger), codec=codec)
+
+
+def add_conversions(
+    contenders: Contenders, place: str, folder: str, deadline_s: float, report: Callable[[str], None]
+) -> None:
+    survey, first = contenders.survey, None
+    data_file = contenders.data_file
+    if not same_disk(folder, data_file):
+        _add_copy(contenders, place, folder)
+    if is_in_memory(place) and not is_in_memory(data_file):
+        text = "Scratch is in memory, so conversions were measured warm only; give --scratch on a disk."
+        contenders.caveats.append(Caveat(kind="no-cold", text=text))
+        # The advised destination has to outlive a reboot.
+        place = choose_scratch(contenders.source.path, data_file, None) or place
+    for number, settings in enumerate(_candidates(contenders)):
+        if first and time.perf_counter() + first.sample.duration_s / 2 > deadline_s:
+            return
+        if shutil.disk_usage(folder).free < 4 * contenders.sample_bytes:
+            contenders.caveats.append(
+                Caveat(kind="no-scratch", text="Scratch space ran out; give --scratch.")
+            )
+            return
+        target = settings.target
+        suffix = (
+            target.suffix
+            if target.is_container or contenders.source.whole_arrays().count == 1
+            else f"-{target.name}"
+        )
+        destination = destination_for(contenders.source.path, place, suffix)
+        report(f"converting a sample to {target.name}")
+        # Slow decoding is paid once: later candidates are made from the first.
+        is_slow = first and not survey.facts["seekable"].all()
+        sample = first.source.whole_arrays() if first and is_slow else contenders.sample
+        try:
+            trial = convert_sample(
+                survey,
+                sample,
+                contenders.sample_bytes,
+                settings,
+                f"{folder}/{number}",
+                destination,
+                usable_cpus(),
+            )
+        except Error as error:
+            contenders.caveats.append(
+                Caveat(kind="dropped", text=f"A trial conversion to {target.name} failed: {error}")
+            )
+            continue
+        first = first or trial
+        _add_conversion(
+            contenders, trial, settings, max(trial.whole.duration_s, first.whole.duration_s * bool(is_slow))
+        )
+
+
+def _add_conversion(
+    contenders: Contenders, trial: ConvertedSample, settings: Settings, duration_s: float
+) -> None:
+    whole, options = trial.whole, contenders.source.options
+    words = [
+        "iobench",
+        "convert",
+        contenders.source.path,
+        whole.destination,
+        "--to",
+        settings.to,
+        *options.flags(),
+    ]
+    flags = {
+        "crop": contenders.crop != Crop() and contenders.crop,
+        "chunks": settings.chunks,
+        "codec": settings.codec,
+    }
+    if settings.target.is_chunked:
+        words += [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    words += ["--skip-bad"] * bool(contenders.survey.errors)
+    if whole.layout not in contenders.records:
+        replay = Replay(
+            contenders.batching,
+            "iobench",
+            Cells.of(trial.source, contenders.crop),
+            original=contenders.as_read(contenders.sample),
+        )
+        contenders.add(
+            whole.layout,
+            "convert",
+            replay,
+            format=settings.target.format_name,
+            size_bytes=round(whole.size_bytes * contenders.unmeasured_factor),
+            code=contenders.code(whole.destination, {"rows": True} if options.rows else {}),
+            quote=Quote(
+                command=shlex.join(words),
+                files=whole.files,
+                duration_s=duration_s * contenders.unmeasured_factor,
+            ),
+        )
+
+
+def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
+    """On another disk a conversion must be told apart from the disk, so a plain copy there competes too."""
+    catalog = contenders.sample.catalog
+    paths = sorted({catalog.origin(position).path for position in range(contenders.sample.count)})
+    size_bytes = sum(os.path.getsize(file) for path in paths for file in files_below(path))
+    contenders.caveats.append(
+        Caveat(
+            kind="other-disk",
+            text="Scratch is on another file system; conversions are held against a copy there.",
+        )
+    )
+    started_s = time.perf_counter()
+    os.mkdir(copies := f"{folder}/copy")
+    if size_bytes <= 2 * SAMPLE_BYTES:
+        for number, path in enumerate(paths):
+            (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(
+                path, f"{copies}/{number}-{os.path.basename(path)}"
+            )
+        evict(files_below(copies))
+        options = dataclasses.replace(
+            contenders.source.options, pattern=contenders.source.options.dtype and "*", root=None, column=None
+        )
+        copied = Source.open(copies, options)
+    else:  # a file too large to copy is stood in for by its cut sample, uncompressed and in one piece
+        survey, size_bytes = contenders.survey, contenders.sample_bytes
+        copied = convert_sample(
+            survey,
+            contenders.sample,
+            size_bytes,
+            Settings(target_that(is_chunked=False).name, pack=False),
+            copies,
+            f"{copies}/x",
+            1,
+        ).source
+    duration_s = (time.perf_counter() - started_s) * contenders.dataset_bytes / max(1, size_bytes)
+    root = getattr(contenders.source.whole_arrays().catalog, "root", "")
+    is_list = not os.path.isdir(contenders.source.path) and not all(
+        path == contenders.source.path for path in paths
+    )
+    original = root if is_list else contenders.source.path
+    destination = destination_for(
+        original, place, "" if os.path.isdir(original) else os.path.splitext(original)[1]
+    )
+    given = contenders.source.options.given()
+    contenders.add(
+        "a copy on the scratch disk",
+        "copy",
+        Replay(contenders.batching, "iobench", Cells.of(copied, contenders.crop)),
+        code=contenders.code(contenders.source.path, {**given, "root": destination})
+        if is_list
+        else contenders.code(destination, given),
+        quote=Quote(
+            command=shlex.join(["cp", "-RL", original, destination]),
+            files=round(len(paths) * contenders.source.whole_arrays().count / contenders.sample.count),
+            duration_s=duration_s,
+        ),
+    )

@@ -1,0 +1,57 @@
+"""What a result records of the dataset and the machine."""
+
+import math
+import platform
+from importlib import metadata
+
+from iobench.conversion.chunking import chunks_touched
+from iobench.crops import Crop
+from iobench.diagnosis.contenders.contenders import Contenders
+from iobench.results import DatasetFacts, Machine
+from iobench.survey.summary import Survey
+from iobench.system import limits
+from iobench.version import __version__
+
+_VERSIONED = ("numpy", "torch", "zarr", "numcodecs", "h5py", "soundfile", "av", "librosa")
+
+
+def _chunk_amplification(survey: Survey, crop: Crop) -> float | None:
+    info, array = survey.typical()
+    if not array.chunks or not info.size_bytes:
+        return None
+    read = (1,) * survey.source.options.rows + crop.shape_in(info, "")
+    chunks = tuple(map(min, array.chunks, array.info.shape))
+    return chunks_touched(array.info.shape, read, chunks) * math.prod(chunks) / math.prod(read)
+
+
+def dataset_facts(contenders: Contenders) -> DatasetFacts:
+    survey, infos = contenders.survey, contenders.survey.item_infos()
+    typical, array = survey.typical()
+    return DatasetFacts(
+        path=contenders.source.path,
+        items=contenders.source.count,
+        size_bytes=contenders.dataset_bytes,
+        formats=survey.formats,
+        dtypes=sorted({info.dtype.name for info in infos}),
+        sample_rates=sorted({info.sample_rate for info in infos if info.sample_rate}),
+        typical_shape=list(typical.shape),
+        chunks=list(array.chunks) if array.chunks else None,
+        chunk_amplification=_chunk_amplification(survey, contenders.crop),
+        unseekable_share=1 - float(survey.facts["seekable"].mean()),
+        in_memory=limits.is_in_memory(contenders.data_file),
+        sample_items=contenders.sample.count,
+        sample_bytes=contenders.sample_bytes,
+    )
+
+
+def machine_facts(data_path: str) -> Machine:
+    versions = {name: metadata.version(name) for name in _VERSIONED}
+    return Machine(
+        system=f"{platform.system()} {platform.release().partition('-')[0]}",
+        processor=platform.machine(),
+        cpus=limits.usable_cpus(),
+        cache_memory_bytes=limits.cache_memory_bytes(),
+        shared_memory_bytes=limits.shared_memory_bytes(),
+        file_system=limits.file_system(data_path),
+        versions={"iobench": __version__, "python": platform.python_version(), **versions},
+    )

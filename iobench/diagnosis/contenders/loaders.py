@@ -1,0 +1,223 @@
+"""How each kind of contender loads a request. Only the trial process imports this, as it needs torch."""
+
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from iobench.crops import clip, place
+from iobench.diagnosis.contenders.requests import Request
+from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Batching
+from iobench.formats.audio.samples import copy_samples
+from iobench.formats.base import Library
+from iobench.formats.views import View
+from iobench.items import FLOAT32, Array, Box, Info, box_shape, whole
+from iobench.ranges.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
+from iobench.reader import Reader
+from iobench.sources.catalog import Origin, RowCatalog
+from iobench.sources.source import MAX_DESCRIBED, Source
+from iobench.training.collation import collate, new_batch, pad_collate
+from iobench.training.dataset import Dataset, Draws
+
+
+class Loader:
+    stack: Callable[[Any], Any] = staticmethod(default_collate)
+
+    def __init__(self, batching: Batching, source: Source, reader: str) -> None:
+        self.batching, self.source, self.reader = batching, source, reader
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        pass
+
+    def collate(self, samples: Any) -> Any:
+        return {"stack": self.stack, "pad": pad_collate, "list": list}[self.batching.stacking](samples)  # type: ignore[operator]
+
+    def release(self, *, mappings: bool) -> None:
+        pass
+
+
+class _Requested(Dataset):
+    def load(self, requests: Sequence[Request]) -> list[Any]:
+        positions, fractions = map(list, zip(*requests))
+        return self._load(Draws(positions, fractions, []), False)
+
+
+class IobenchLoader(Loader):
+    stack = staticmethod(collate)
+
+    def __init__(self, batching: Batching, source: Source, reader: str) -> None:
+        self._dataset = _Requested(Reader(source), batching.crop)
+        super().__init__(batching, self._dataset._table.sources["data"], reader)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        return self._dataset.load(requests)
+
+    def prepare(self) -> None:
+        if self.batching.dataset_arrays <= MAX_DESCRIBED and not self.source.options.rows:
+            self.source.describe(range(self.source.count))
+
+    def release(self, *, mappings: bool) -> None:
+        DECODED_BYTES.empty()
+        if self.batching.dataset_arrays > MAX_DESCRIBED:
+            self.source.close()
+        if self.batching.dataset_arrays > DESCRIPTORS.capacity:
+            DESCRIPTORS.empty()
+            LIBRARY_HANDLES.empty()
+
+
+class _Route(NamedTuple):
+    origin: Origin
+    library: Library
+    views: list[View]
+
+
+class _OwnRead:
+    """Stands in for the library of a format that names none: one plain read for each sample."""
+
+    def __init__(self, origin: Origin) -> None:
+        opened: Any = origin.format.open(origin.path)
+        self._array = opened.open(origin.name) if origin.name else opened
+        self.shape, _, self.sample_rate = self._array.info
+
+    def __getitem__(self, box: Box) -> Array:
+        self._array.read(box, out := np.empty(box_shape(box), self._array.info.dtype))
+        return out
+
+
+class LibraryLoader(Loader):
+    """A `__getitem__` as people write it: open, slice, copy."""
+
+    def __init__(self, batching: Batching, source: Source, reader: str) -> None:
+        super().__init__(batching, source, reader)
+        self._routes: dict[int, _Route] = {}
+        self._libraries: dict[str, Library | None] = {}
+        self._open: dict[tuple[str, str], Any] = {}
+        self._lengths: dict[tuple[int, int | None], Any] = {}
+        arrays = source.whole_arrays()
+        self._has_views = source.options.rows or any(
+            isinstance(arrays.array(position), View)
+            for position in range(arrays.count if arrays.count <= SURVEYED_ITEMS else 8)
+        )
+
+    def prepare(self) -> None:
+        if not self.source.options.rows:
+            self._routes = {position: self._route(position) for position in range(self.source.count)}
+
+    def _is_worth_keeping(self, library: Library, stored: Any) -> bool:
+        """A loader keeps a memmap that it returns to all the time, if it has the descriptors."""
+        if not isinstance(stored, np.memmap):
+            return library.keep_open
+        is_revisited = library.keep_open or self.source.options.rows or self.batching.dataset_arrays == 1
+        return is_revisited and self.batching.dataset_arrays <= DESCRIPTORS.capacity
+
+    def _route(self, position: int) -> _Route:
+        origin = self.source.catalog.origin(position)
+        if origin.format.name not in self._libraries:
+            offered = origin.format.libraries()
+            named = (library for library in offered if library.name == self.reader)
+            self._libraries[origin.format.name] = next(named, offered[0] if offered else None)
+        library = self._libraries[origin.format.name] or Library("", lambda path, name: _OwnRead(origin))
+        views, array = [], self.source.array(position) if self._has_views else None
+        while isinstance(array, View):
+            views.append(array)
+            array = array.base
+        return _Route(origin, library, views)
+
+    def _sample(self, position: int, fractions: list[float]) -> torch.Tensor:
+        route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
+        origin, library, views = route
+        stored = self._open.get(origin[1:])
+        if stored is None:
+            stored = library.open(origin.path, origin.name)
+            if self._is_worth_keeping(library, stored):
+                self._open[origin[1:]] = stored
+        info = views[0].info if views else Info(stored.shape, FLOAT32, getattr(stored, "sample_rate", None))
+        kind = len(info.shape), info.sample_rate
+        lengths = self._lengths.get(kind) or self._lengths.setdefault(
+            kind, self.batching.crop.lengths_in(info, str(origin))
+        )
+        wanted = place(lengths, info.shape, fractions)
+        boxes = [clip(wanted, info.shape)]
+        for view in views:
+            boxes.append(view.base_box(boxes[-1]))
+        values = np.asarray(stored[boxes[-1]])
+        for view, box in zip(views[::-1], boxes[-2::-1]):
+            values = view.arrange(values, box)
+        dtype = FLOAT32 if info.sample_rate else values.dtype.newbyteorder("=")
+        if (
+            boxes[0] == wanted
+            and values.dtype == dtype
+            and values.flags.writeable
+            and values.flags.c_contiguous
+        ):
+            return torch.from_numpy(values)  # already a copy
+        sample = (np.empty if boxes[0] == wanted else np.zeros)(box_shape(wanted), dtype)
+        copy_samples(sample[whole(values.shape)] if values.ndim else sample, values)
+        return torch.from_numpy(sample)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        return [self._sample(*request) for request in requests]
+
+    def release(self, *, mappings: bool) -> None:
+        if self.batching.dataset_arrays > MAX_DESCRIBED:
+            self._open.clear()
+        if mappings:
+            self._open = {name: kept for name, kept in self._open.items() if not isinstance(kept, np.ndarray)}
+
+
+def _import_function(name: str) -> Callable[..., Any]:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    return pkgutil.resolve_name(name)  # type: ignore[no-any-return]
+
+
+class FunctionLoader(Loader):
+    """The user's `function(path)`. An array in a container adds its name, and a row its number."""
+
+    def prepare(self) -> None:
+        _import_function(self.reader)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        function, catalog, samples = _import_function(self.reader), self.source.catalog, []
+        for position, _ in requests:
+            origin = catalog.origin(position)
+            row = catalog.locate(position)[1:] if isinstance(catalog, RowCatalog) else ()
+            samples.append(function(origin.path, *filter(None, [origin.name]), *row))
+        return samples
+
+    def collate(self, samples: Any) -> Any:
+        try:
+            return default_collate(samples)
+        except (RuntimeError, TypeError):  # ragged or not numeric
+            return list(samples)
+
+    def release(self, *, mappings: bool) -> None:
+        DESCRIPTORS.empty()
+
+
+class NothingLoader(Loader):
+    """What is left with no reading at all: filling a batch, and the DataLoader's own work."""
+
+    stack = staticmethod(collate)
+
+    def load(self, requests: Sequence[Request]) -> Sequence[Any]:
+        shape = (len(requests), *self.batching.sample_shape)
+        batch = new_batch(shape, self.batching.sample_dtype, "", leaves_as_is=False)
+        batch.numpy().fill(0)
+        return batch.unbind()
+
+
+LOADERS: dict[str, type[Loader]] = {
+    "iobench": IobenchLoader,
+    "library": LibraryLoader,
+    "function": FunctionLoader,
+    "nothing": NothingLoader,
+}

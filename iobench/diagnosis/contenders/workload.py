@@ -1,0 +1,125 @@
+"""The read pattern to measure: what the flags say, and what is assumed where they are silent."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Literal
+
+from iobench.crops import Crop
+from iobench.errors import Error, UsageError
+from iobench.items import FLOAT32, DType, Info, Shape
+from iobench.results import Sampler, Workload
+from iobench.survey.summary import Survey
+from iobench.system.limits import cache_memory_bytes
+
+Stacking = Literal["stack", "pad", "list"]
+SURVEYED_ITEMS = 4000
+_WHOLE_ITEM_BYTES = 4 * 2**20
+_SHORT_AXIS = 8
+_PATCH = (96, 128, 128)
+_MOST_PADDING = 8
+
+
+@dataclass(frozen=True)
+class Flags:
+    """What the user said about their training. `None` is silence."""
+
+    crop: Crop | None = None
+    batch_size: int | None = None
+    workers: int | None = None
+    baseline: str | None = None
+    step_time_s: float | None = None
+    gpus: int = 1
+    sampler: Sampler | None = None
+    epoch_samples: int | None = None
+    memory_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("batch_size", 1), ("workers", 0), ("gpus", 1), ("epoch_samples", 1)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UsageError(f"{name} must be at least {least}, not {value}")
+        if self.sampler not in (None, "shuffle", "replacement"):
+            raise UsageError(f"the sampler is shuffle or replacement, not {self.sampler!r}")
+
+
+@dataclass(frozen=True)
+class Batching:
+    """What every contender has to deliver."""
+
+    crop: Crop
+    stacking: Stacking
+    batch_size: int
+    sample_shape: Shape
+    sample_dtype: DType
+    sample_bytes: int
+    dataset_arrays: int
+    """How many arrays the whole dataset has, which decides what a loader can keep open."""
+
+
+def assumed_crop(infos: list[Info], typical: Info) -> Crop:
+    if all(info.sample_rate for info in infos):
+        is_long = statistics.median(info.shape[1] / (info.sample_rate or 1) for info in infos) >= 3
+        return Crop(seconds=2) if is_long else Crop()
+    if typical.size_bytes <= _WHOLE_ITEM_BYTES or len({len(info.shape) for info in infos}) > 1:
+        return Crop()
+    shape = typical.shape
+    long_axes = [axis for axis, size in enumerate(shape) if size > _SHORT_AXIS]
+    if shape[0] > 16 * max(shape[1:], default=0) or len(long_axes) < 2:  # tokens, frames or samples
+        row_bytes = typical.size_bytes // shape[long_axes[0]]
+        sides = {long_axes[0]: 1024 if row_bytes <= 32 else 200 if row_bytes <= 1024 else 1}
+    else:
+        sides = dict(zip(long_axes[-3:], _PATCH if len(long_axes) > 2 else (512, 512)))
+    return Crop(tuple(min(sides[a], shape[a]) if a in sides else None for a in range(min(sides), len(shape))))
+
+
+def sample_shapes(infos: list[Info], crop: Crop, names: list[str]) -> list[Shape]:
+    """Short items are padded up to the crop."""
+    return [
+        tuple(length or size for length, size in zip(crop.lengths_in(info, name), info.shape))
+        for info, name in zip(infos, names)
+    ]
+
+
+def stacking(shapes: list[Shape], infos: list[Info]) -> Stacking:
+    if len({(len(info.shape), "audio" if info.sample_rate else info.dtype) for info in infos}) > 1:
+        return "list"
+    if len(set(shapes)) == 1:
+        return "stack"
+    padded = math.prod(map(max, zip(*shapes)))
+    return "pad" if padded <= _MOST_PADDING * statistics.mean(map(math.prod, shapes)) else "list"
+
+
+def settle(flags: Flags, survey: Survey, default_baseline: str) -> tuple[Workload, Batching]:
+    source, infos, typical = survey.source, survey.item_infos(), survey.typical()[0]
+    crop = flags.crop or assumed_crop(infos, typical)
+    names = list(map(survey.arrays.catalog.where, survey.positions.tolist()))
+    shapes = sample_shapes(infos, crop, names)
+    widths = [4 if info.sample_rate else info.dtype.itemsize for info in infos]
+    sample_bytes = math.ceil(
+        statistics.mean(math.prod(shape) * width for shape, width in zip(shapes, widths))
+    )
+    if not sample_bytes:
+        raise Error(f"{source.path}: its items are empty, so there is nothing to measure")
+    # Trainers take a clip once an epoch, and draw patches or windows at random until they have seen as much.
+    crops_per_item = statistics.mean(math.prod(info.shape) for info in infos) / statistics.mean(
+        map(math.prod, shapes)
+    )
+    is_drawn = crops_per_item > (64 if infos[0].sample_rate else 4) and typical.size_bytes > 2**20
+    assumptions = {
+        "crop": str(crop),
+        "batch_size": 2 if sample_bytes > 2**22 else 16 if sample_bytes > 2**20 else 64,
+        "workers": 0,
+        "baseline": default_baseline,
+        "sampler": "replacement" if is_drawn else "shuffle",
+        "epoch_samples": round(source.count * (crops_per_item if is_drawn else 1)),
+        "memory_bytes": cache_memory_bytes(),
+    }
+    given = {name: value for name, value in vars(flags).items() if value is not None}
+    assumed = [name for name in assumptions if name not in given]
+    workload = Workload(
+        **{**assumptions, **given, "crop": str(crop)}, sample_bytes=sample_bytes, assumed=assumed
+    )
+    (shape,), dtype = sample_shapes([typical], crop, [""]), FLOAT32 if typical.sample_rate else typical.dtype
+    return workload, Batching(
+        crop, stacking(shapes, infos), workload.batch_size, shape, dtype, sample_bytes, survey.arrays.count
+    )

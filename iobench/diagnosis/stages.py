@@ -1,0 +1,185 @@
+"""The stages of a run. Each spends its rounds on what the figures so far favour."""
+
+from iobench.diagnosis.advice.forecast import Forecast, Setup
+from iobench.diagnosis.advice.ranking import CONFIRMING_ROUNDS, Ranking
+from iobench.diagnosis.contenders.contenders import CEILING, READER, Contenders
+from iobench.diagnosis.contenders.facts import dataset_facts, machine_facts
+from iobench.diagnosis.trials.schedule import Schedule
+from iobench.errors import Error
+from iobench.results import Caveat, CaveatKind, Measurements
+from iobench.system.cache import can_evict
+
+_EMULATED_STEPS = 8
+_MOST_FINAL_ROUNDS = 20
+_CAVEATS: dict[CaveatKind, str] = {
+    "reading-only": (
+        "This covers reading only. To time your augmentation too, give --baseline module:function."
+    ),
+    "no-scratch": (
+        "There was nowhere to write trial conversions, so only readers were compared; give --scratch."
+    ),
+    "cold-unverified": (
+        "Files were evicted, but no read from a device was counted, so cold figures are unverified."
+    ),
+    "lower-caches": (
+        "Eviction cannot reach a hypervisor's or server's cache, and leaves file metadata cached."
+    ),
+}
+
+
+class Stages:
+    def __init__(self, contenders: Contenders, schedule: Schedule, budget_s: float) -> None:
+        self._contenders, self._schedule, self._budget_s = contenders, schedule, budget_s
+        self._machine, self._dataset = machine_facts(contenders.data_file), dataset_facts(contenders)
+        self._start = Setup(contenders.workload.baseline, contenders.workload.workers)
+        self._rest_s: float | None = None
+
+    def measurements(self) -> Measurements:
+        return Measurements(
+            machine=self._machine,
+            dataset=self._dataset,
+            workload=self._contenders.workload,
+            contenders=list(self._contenders.records.values()),
+            trials=self._schedule.trials(),
+            curve=self._schedule.curve,
+            emulations=self._schedule.emulations,
+            rest_s_per_sample=self._rest_s,
+            caveats=[*self._contenders.caveats, *self._schedule.caveats],
+        )
+
+    def _ranking(self) -> Ranking:
+        return Ranking(Forecast(self.measurements()), least_rounds=1)
+
+    def _named(self, *roles: str) -> list[str]:
+        return [name for name, contender in self._contenders.records.items() if contender.role in roles]
+
+    def _note(self, kind: CaveatKind, text: str | None = None) -> None:
+        self._schedule.caveats.append(Caveat(kind=kind, text=text or _CAVEATS[kind]))
+
+    def _needs_cold(self) -> bool:
+        largest = max(contender.size_bytes for contender in self._contenders.records.values())
+        return largest > self._contenders.workload.memory_bytes
+
+    def _run_round(self, setups: list[Setup], label: str, *, keep: float, cold: bool = True) -> None:
+        """`keep` is the share of the budget to leave for later stages; a negative one may overrun it."""
+        self._schedule.run_round(setups, label, cold=cold, keep_s=keep * self._budget_s)
+
+    def prepare_eviction(self, evict: bool) -> None:
+        reason = None
+        if self._dataset.in_memory:
+            reason = f"The dataset is on {self._machine.file_system}, in memory, where nothing can be cold"
+        elif not evict:
+            reason = "--no-evict leaves the cache alone"
+        elif not can_evict():
+            reason = "This system cannot evict a file from its cache"
+        if reason:
+            self._schedule.cold = False
+            self._note("no-cold", f"{reason}: only warm reads were measured.")
+        else:
+            self._contenders.sync_sources()
+        self._contenders.close()
+
+    def split_own_function(self) -> None:
+        for reading in self._named("reading"):
+            self._rest_s = self._schedule.charge_the_rest(self._start.contender, reading)
+        if dropped := self._contenders.records[self._start.contender].dropped:
+            raise Error(f"the baseline {self._start.contender} cannot be run: {dropped}")
+
+    def screen(self) -> None:
+        """Try everything without workers. Those that are far behind get no second round."""
+        essential = [Setup(self._start.contender, 0), Setup(READER, 0), self._start]
+        others = [Setup(name, 0) for name in self._named("library", "copy", "convert", "ceiling")]
+        self._schedule.run_round(essential, "screening", optional=others, keep_s=0.3 * self._budget_s)
+        self._run_round(
+            [*essential, *(Setup(name, 0) for name in self._leaders(3, 1.5))], "screening", keep=0.45
+        )
+
+    def _leaders(self, most: int, within: float) -> list[str]:
+        """Return the best few of each kind of fix, of those that are not far behind iobench on the source."""
+        forecast = self._ranking().forecast
+        rates = {setup.contender: forecast.rate(setup) for setup in forecast.setups if not setup.workers}
+        leaders = []
+        for role in ("library", "copy", "convert"):
+            names = sorted(
+                (name for name in self._named(role) if name in rates), key=rates.__getitem__, reverse=True
+            )
+            least = max([rates.get(READER, 0), *(rates[name] for name in names)]) / within
+            close = [name for name in names[:most] if rates[name] >= least]
+            leaders += close or names[: role == "copy"]
+        return leaders
+
+    def sweep_workers(self) -> None:
+        cpus = self._machine.cpus
+        counts = sorted({cpus, *(count for count in (2, 4, 8, 16, 32) if count < cpus)}, reverse=True)
+        counts = [0, *counts[:: -(-len(counts) // 3)]]
+        names = [self._start.contender, READER, *self._leaders(1, 1.3)]
+        setups = [self._start, *(Setup(name, count) for name in names for count in counts)]
+        self._run_round(setups, "sweeping workers", keep=0.15)
+        if self._schedule.left_s - self._schedule.cost_s(setups) > 0.35 * self._budget_s:
+            self._run_round(setups, "sweeping workers", keep=0.15, cold=self._needs_cold())
+
+    def _through_own_library(self, converted: Setup) -> list[Setup]:
+        """Enter a conversion as its format's library reads it, unless that has been done."""
+        if any(contender.plain_of == converted.contender for contender in self._contenders.records.values()):
+            return []
+        return [Setup(self._contenders.add_plain(converted.contender), converted.workers)]
+
+    def describe_finalists(self) -> None:
+        """What the report shows beside the verdict: ceilings, own libraries, the size curve and the step."""
+        schedule, keep_s, ranking = self._schedule, 0.2 * self._budget_s, self._ranking()
+        last = [
+            self._start,
+            *(candidate.setup for candidate in ranking.candidates() if candidate.is_advised),
+        ][-1]
+        extras = [Setup(CEILING, workers) for workers in {last.workers, self._start.workers}]
+        if converted := ranking.best(("convert",), self._start):
+            extras += self._through_own_library(converted)
+        self._run_round(extras, "comparing", keep=0.1)
+        for setup in (self._start, Setup(READER, 0) if last.contender == self._start.contender else last):
+            schedule.grow(setup, self._contenders.tried_bytes(setup.contender), keep_s)
+        step_s = self._contenders.workload.step_time_s
+        for setup in dict.fromkeys([self._start, last]):
+            if step_s and _EMULATED_STEPS * max(1, setup.workers) * step_s < (schedule.left_s - keep_s) / 3:
+                schedule.emulate(setup, cold=ranking.forecast.cached_share(setup.contender) < 0.5)
+
+    def confirm(self) -> None:
+        """Measure the finalists again and again, at least once after they were picked."""
+        schedule = self._schedule
+        for played in range(_MOST_FINAL_ROUNDS):
+            ranking = self._ranking()
+            finalists = ranking.finalists()
+            if not finalists:
+                return
+            least = min(len(ranking.ratios(setup, self._start)) for setup in finalists)
+            is_needed = (least < CONFIRMING_ROUNDS or not played) and schedule.left_s > -0.25 * self._budget_s
+            if not is_needed and schedule.left_s < schedule.cost_s(finalists):
+                return
+            ceiling = [Setup(CEILING, finalists[-1].workers)] * (played in (1, 3))
+            self._run_round([*finalists, *ceiling], "confirming", keep=-1, cold=self._needs_cold())
+
+    def describe_winner(self) -> None:
+        """Confirming may have brought another conversion to the front."""
+        for candidate in Ranking(Forecast(self.measurements())).candidates():
+            if candidate.action == "convert" and candidate.is_advised:
+                self._run_round(self._through_own_library(candidate.setup), "comparing", keep=-0.1)
+
+    def settle(self) -> None:
+        self._schedule.settle(self._start, self._dataset.size_bytes)
+        if reader := self._ranking().best(("reader",), self._start):
+            self._schedule.settle(reader, self._dataset.size_bytes)
+
+    def add_caveats(self, *, had_scratch: bool) -> None:
+        checks = {trial.cache_check for trial in self._schedule.trials() if trial.cache == "cold"}
+        if "failed" in checks:
+            self._note(
+                "no-cold",
+                "Eviction failed, perhaps as another process has the files mapped: no cold figure is shown.",
+            )
+        if "unverified" in checks:
+            self._note("cold-unverified")
+        if checks - {"failed"}:
+            self._note("lower-caches")
+        if not had_scratch:
+            self._note("no-scratch")
+        if self._rest_s is None:
+            self._note("reading-only")

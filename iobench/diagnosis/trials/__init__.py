@@ -1,0 +1,1 @@
+"""The schedule, and timed passes in child processes. Knows only something that serves batches."""

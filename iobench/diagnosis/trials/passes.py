@@ -1,0 +1,250 @@
+"""One trial of a contender, inside a child process: passes through a real DataLoader, against the clock."""
+
+import itertools
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from iobench.diagnosis.trials.interface import BatchSource, Timing, TrialSettings
+from iobench.results import CacheCheck, Sampler
+from iobench.system.cache import evict, resident_share
+from iobench.system.limits import disk_bytes_read, shared_memory_bytes
+
+_PROBED_FILES = 8
+_MOST_RESIDENT = 0.1
+_LEAST_BATCH = 16
+_MOST_PASS_BYTES = 2**30
+_SETTLED_SPREAD, _SETTLED_PASSES = 1.15, 3
+_STEADY_PASS_S = 2.0
+
+
+class CounterQuery(NamedTuple):
+    """In place of a batch: asks a worker for its counters, and to release."""
+
+    releases: bool
+    mappings: bool
+
+
+class Counters(NamedTuple):
+    cpu_s: float
+    disk_bytes: int | None
+
+
+class _Served(torch.utils.data.Dataset[Any]):
+    def __init__(self, source: BatchSource, settings: TrialSettings) -> None:
+        self._source, self._settings = source, settings
+
+    def __getitems__(self, requests: Any) -> Any:
+        if isinstance(requests, CounterQuery):
+            if requests.releases:
+                self._source.release(mappings=requests.mappings)
+            # A child's bytes reach its parent only once it has exited, so each worker reports its own.
+            return Counters(time.process_time(), disk_bytes_read())
+        samples = self._source.load(requests)
+        if self._settings.rest_cpu_s:
+            until_s = time.process_time() + self._settings.rest_cpu_s * len(requests)
+            while time.process_time() < until_s:
+                pass
+        if self._settings.rest_idle_s:
+            time.sleep(self._settings.rest_idle_s * len(requests))
+        return samples
+
+    def collate(self, samples: Any) -> Any:
+        return samples if isinstance(samples, Counters) else self._source.collate(samples)
+
+
+class Passes:
+    def __init__(self, source: BatchSource, settings: TrialSettings) -> None:
+        self._source, self._settings = source, settings
+        self._generator = np.random.default_rng(settings.seed)
+        self._shared_memory_bytes = shared_memory_bytes()
+        self._lanes = max(1, settings.workers)
+        self._batches: list[Any] = []
+        # A trainer always holds a batch. With none, malloc gives its memory back between passes.
+        self._held: Any = None
+        served = _Served(source, settings)
+        self._data_loader = torch.utils.data.DataLoader(
+            served,
+            batch_sampler=self._batches,
+            collate_fn=served.collate,
+            num_workers=settings.workers,
+            persistent_workers=settings.workers > 0,
+        )
+
+    def run(self) -> dict[str, Timing]:
+        settings = self._settings
+        if settings.check:
+            self._source.check()
+        if settings.steady:
+            return {"steady": self._steady(settings.steady)}
+        rate = self._warm_up()
+        timings = {}
+        if settings.cold:
+            timings["cold"], requests = self._cold(rate)
+            rate = self._recover(requests, max(rate, timings["cold"].rate))
+        else:
+            requests = self._draw(rate)
+            rate = max(rate, self._pass(requests, rate).rate)
+        if settings.step_s_per_sample:
+            return {"emulated": self._emulate(requests, rate)}
+        return {**timings, "warm": self._warm(requests, rate)}
+
+    def _batch_size(self, count: int, rate: float) -> int:
+        """The user's batch, unless sample, time or shared memory is too small for two in each worker."""
+        source = self._source
+        size = min(source.batch_size, max(_LEAST_BATCH, int(rate / self._lanes * self._settings.seconds / 2)))
+        if self._settings.workers:
+            room = (self._shared_memory_bytes or 2**62) // (4 * self._lanes * source.sample_bytes)
+            size = min(size, room, count // (2 * self._lanes))
+        return max(1, min(size, _MOST_PASS_BYTES // (4 * self._lanes * source.sample_bytes)))
+
+    def _wanted(self, rate: float, seconds: float) -> int:
+        turn = self._batch_size(2**62, rate) * self._lanes
+        return turn * max(2 if self._settings.workers else 1, round(rate * seconds / turn))
+
+    def _draw(self, rate: float) -> list[Any]:
+        count = min(
+            self._wanted(rate, self._settings.seconds), max(1, _MOST_PASS_BYTES // self._source.sample_bytes)
+        )
+        return self._source.draw(count, self._generator, self._settings.share)
+
+    def _ask_workers(self, query: CounterQuery) -> Counters:
+        """Workers take batches in turn, so as many batches as workers reach each one once."""
+        self._batches[:] = [query] * self._lanes
+        counters = list(self._data_loader)
+        if self._settings.workers:
+            counters.append(Counters(time.process_time(), disk_bytes_read()))
+        cpu_s, disk_bytes = zip(*counters)
+        return Counters(sum(cpu_s), None if None in disk_bytes else sum(disk_bytes))
+
+    def _pass(self, requests: list[Any], rate: float, step_s_per_sample: float = 0) -> Timing:
+        size = self._batch_size(len(requests), rate)
+        turn = size * self._lanes
+        requests = requests[: len(requests) // turn * turn or None]
+        before = self._ask_workers(CounterQuery(False, False))
+        batches = self._batches[:] = [
+            requests[first : first + size] for first in range(0, len(requests), size)
+        ]
+        timing = Timing(len(requests))
+        # The workers are up, and start to prefetch only now, as the iterator is made.
+        started_s = asked_s = time.perf_counter()
+        for batch, loaded in zip(batches, self._data_loader, strict=True):
+            self._held = loaded
+            timing.waits_s.append((time.perf_counter() - asked_s) / len(batch))
+            if step_s_per_sample:
+                time.sleep(step_s_per_sample * len(batch))
+            asked_s = time.perf_counter()
+        timing.seconds = asked_s - started_s
+        after = self._ask_workers(CounterQuery(False, False))
+        timing.cpu_s = after.cpu_s - before.cpu_s
+        timing.disk_bytes = None if after.disk_bytes is None else after.disk_bytes - (before.disk_bytes or 0)
+        return timing
+
+    def _warm_up(self) -> float:
+        """Discarded passes of growing size pay for imports and first allocations. Return a rough rate."""
+        count, rate = self._lanes, 1e9
+        started_s = time.perf_counter()
+        for turn in itertools.count():
+            requests = self._source.draw(count, self._generator, self._settings.share)
+            rate = self._pass(list(itertools.islice(itertools.cycle(requests), count)), 1e9).rate
+            is_late = time.perf_counter() - started_s > self._settings.seconds * (0.3 if turn else 1)
+            if is_late or count >= 2 * self._lanes * self._source.batch_size:
+                break
+            count = min(4 * count, 2 * self._lanes * self._source.batch_size)
+        return rate
+
+    def _evict(self, requests: list[Any]) -> float | None:
+        files = self._source.files(requests)
+        self._ask_workers(CounterQuery(True, True))
+        self._source.release(mappings=True)
+        evict(files, sync=False)
+        return resident_share(files[:: -(-len(files) // _PROBED_FILES)])
+
+    def _cold(self, rate: float) -> tuple[Timing, list[Any]]:
+        total, seconds = Timing(), self._settings.seconds
+        deadline_s = time.perf_counter() + 2 * seconds
+        while True:
+            requests = self._draw(
+                rate / 2 if not total.samples else total.rate * (1 - total.seconds / seconds)
+            )
+            resident = self._evict(requests)
+            timing = self._pass(requests, rate)
+            timing.check = _cold_check(resident, timing.disk_bytes)
+            total.add(timing)
+            if total.seconds > 0.6 * seconds or time.perf_counter() > deadline_s:
+                break
+        return total, requests[: timing.samples]
+
+    def _repeated(self, requests: list[Any], count: int) -> list[Any]:
+        if not self._source.may_repeat:
+            return requests
+        return list(itertools.islice(itertools.cycle(requests), max(count, len(requests))))
+
+    def _recover(self, requests: list[Any], rate: float) -> float:
+        """Discard the slow reads that follow a cold pass. Return a warm rate to size passes by."""
+        until_s = time.perf_counter() + 0.4 * self._settings.seconds
+        while (left_s := until_s - time.perf_counter()) > 0.1 * self._settings.seconds:
+            rate = max(rate, self._pass(self._repeated(requests, self._wanted(rate, left_s)), rate).rate)
+        return rate
+
+    def _warm(self, requests: list[Any], rate: float) -> Timing:
+        total, seconds = Timing(), 0.6 * self._settings.seconds
+        deadline_s = time.perf_counter() + 2 * seconds
+        while total.seconds < 0.7 * seconds and (not total.samples or time.perf_counter() < deadline_s):
+            self._ask_workers(CounterQuery(True, False))
+            total.add(self._pass(self._repeated(requests, self._wanted(rate, seconds - total.seconds)), rate))
+            rate = total.rate
+        is_warm = (
+            total.disk_bytes is not None
+            and total.disk_bytes < 0.05 * total.samples * self._source.sample_bytes
+        )
+        total.check = "verified" if is_warm else "unverified"
+        return total
+
+    def _emulate(self, requests: list[Any], rate: float) -> Timing:
+        """Feed a sleeping step. The first batch of each worker is an epoch's start, and is left out."""
+        count = 6 * self._lanes * self._batch_size(2**62, rate)
+        if self._settings.cold:
+            self._evict(requests := self._source.draw(count, self._generator))
+        else:
+            requests = list(itertools.islice(itertools.cycle(requests), count))
+        timing = self._pass(requests, rate, self._settings.step_s_per_sample)
+        timing.waits_s = timing.waits_s[1:] or timing.waits_s
+        return timing
+
+    def _steady(self, sampler: Sampler) -> Timing:
+        """Read the whole dataset as training would, until the cache has turned over and the rate holds."""
+        settings, rate = self._settings, 1.0
+        count, requests = self._source.whole_dataset(sampler, self._generator)
+        deadline_s = time.perf_counter() + settings.seconds
+        total, settled = Timing(), []
+        while True:
+            timing = self._pass(list(itertools.islice(requests, self._wanted(rate, _STEADY_PASS_S))), 1e9)
+            rate = timing.rate
+            # Whatever filled the cache before, and a first shuffled epoch, have other hit rates.
+            has_turned = (total.disk_bytes or 0) > 1.5 * settings.cache_bytes or not timing.disk_bytes
+            has_cycled = (
+                settings.steady != "shuffle"
+                or total.samples >= count
+                or (total.disk_bytes or 0) > 5 * settings.cache_bytes
+            )
+            total.add(timing)
+            if has_turned and has_cycled and timing.seconds > _STEADY_PASS_S / 2:
+                settled.append(timing)
+            rates = [recent.rate for recent in settled[-_SETTLED_PASSES:]]
+            holds = len(rates) == _SETTLED_PASSES and max(rates) < _SETTLED_SPREAD * min(rates)
+            if holds or len(settled) >= 3 * _SETTLED_PASSES or time.perf_counter() > deadline_s:
+                break
+        result = Timing(is_settled=len(settled) >= _SETTLED_PASSES)
+        for recent in (settled[-_SETTLED_PASSES:] if holds else settled) or [timing]:
+            result.add(recent)
+        return result
+
+
+def _cold_check(resident: float | None, disk_bytes: int | None) -> CacheCheck:
+    """Network and FUSE file systems count no disk bytes, so there only residency can speak."""
+    if resident is not None and resident > _MOST_RESIDENT:
+        return "failed"
+    return "verified" if disk_bytes else "unverified"

@@ -1,0 +1,92 @@
+"""The process that has torch loaded, and forks a child for each trial. Run as `python -m`."""
+
+import contextlib
+import gc
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+import warnings
+from typing import IO, Any
+
+import torch
+
+from iobench.diagnosis.trials.interface import BatchSource, Failure, TrialSettings, WrongOutputError
+from iobench.diagnosis.trials.passes import Passes
+
+
+def _describe(error: BaseException) -> Failure:
+    last_line = ["no message", *filter(None, str(error).strip().splitlines())][-1]
+    if isinstance(error, WrongOutputError):
+        return Failure(last_line, is_wrong=True)
+    return Failure(f"{type(error).__name__}: {last_line}")
+
+
+def _measure(source: BatchSource, settings: TrialSettings) -> Any:
+    try:
+        return Passes(source, settings).run()
+    except Exception as error:
+        return _describe(error)
+
+
+def _in_child(source: BatchSource, settings: TrialSettings) -> Any:
+    if not hasattr(os, "fork"):
+        return _measure(source, settings)
+    reading, writing = os.pipe()
+    child = os.fork()
+    if not child:
+        try:
+            with open(writing, "wb") as pipe:
+                pickle.dump(_measure(source, settings), pipe)
+            gc.collect()  # shuts the DataLoader's workers down
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        try:
+            answer = pickle.load(pipe)
+        except EOFError:
+            answer = None
+    status = os.waitpid(child, 0)[1]
+    return answer or Failure(f"crashed with exit code {os.waitstatus_to_exitcode(status)}")
+
+
+def _leave_with(parent_id: int) -> None:
+    while os.getppid() == parent_id:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+def serve(inbox: IO[bytes], answers: IO[bytes]) -> None:
+    sources: dict[str, BatchSource] = {}
+    while True:
+        new, settings = pickle.load(inbox)
+        try:
+            if new is not None:
+                sources[settings.contender] = new
+                new.prepare()  # here, so that every child inherits it
+                gc.collect()
+                gc.freeze()  # a collection in a child would copy every page of torch's objects
+            answer = _in_child(sources[settings.contender], settings)
+        except Exception as error:
+            answer = _describe(error)
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a contender prints must not reach the answers
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    if hasattr(os, "fork"):
+        torch.multiprocessing.set_start_method("fork")
+        threading.Thread(target=_leave_with, args=(os.getppid(),), daemon=True).start()
+    with contextlib.suppress(EOFError):
+        serve(sys.stdin.buffer, answers)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""Contenders, and their trials in child processes."""

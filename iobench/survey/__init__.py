@@ -1,0 +1,1 @@
+"""What a dataset holds: the one summary behind `inspect`, `convert` and `run`."""

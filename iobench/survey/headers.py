@@ -1,0 +1,87 @@
+"""Reading the headers of some items, as a task whose result can be journalled."""
+
+import contextlib
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iobench.errors import DataWarning, Error, TruncatedWarning
+from iobench.formats.base import StoredArray
+from iobench.formats.unpacking import in_effect
+from iobench.items import Shape
+from iobench.retries import retried
+from iobench.sources.manifest import PACKING
+from iobench.sources.source import Source, caveats_of
+
+
+class Headers(NamedTuple):
+    """Plain JSON."""
+
+    rows: list[tuple[int, Shape, tuple[str, int, int, bool, bool], str]]
+    """For each item that can be read: its position, shape, further facts and attributes."""
+    errors: list[tuple[int, str]]
+    lost_metadata: list[str]
+    truncated: list[str]
+    caveats: dict[str, str]
+    """Each with the first item that has it."""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, bytes):
+        return value.decode()
+    raise TypeError
+
+
+def _as_json(attrs: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
+    kept = {}
+    for name, value in attrs.items():
+        try:
+            kept[str(name)] = json.loads(json.dumps(value, default=_plain))
+        except (TypeError, ValueError):
+            lost.append(str(name))
+    return kept
+
+
+def attrs_as_json(source: Source, position: int, lost: list[str], packing: Mapping[str, Any] = {}) -> str:
+    """Return an item's attributes, and add to `lost` the names of those that are not plain values."""
+    kept, packing = _as_json(source.attrs(position), lost), _as_json(in_effect(packing), [])
+    if any(
+        np.ravel(kept.get(name, ())).tolist() != np.ravel(value).tolist() for name, value in packing.items()
+    ):
+        kept[PACKING] = packing
+    return json.dumps(kept, sort_keys=True) if kept else ""
+
+
+def read_headers(items: Source, positions: Sequence[int], tolerated: tuple[type[Error], ...]) -> Headers:
+    """Describe `items`, which lie at these positions of their source. A tolerated error is noted."""
+    headers = Headers([], [], [], [], {})
+    lost: list[str] = []
+
+    def describe(item: int) -> tuple[StoredArray, str]:
+        array = items.array(item)
+        return array, "" if array.info.sample_rate else attrs_as_json(items, item, lost, array.packing)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", DataWarning)
+        with contextlib.suppress(Error):  # together for speed, and then one by one to find the culprit
+            items.describe(range(items.count))
+        for item, position in enumerate(positions):
+            try:
+                array, attrs = retried(describe, item)
+            except tolerated as error:
+                headers.errors.append((position, str(error)))
+                continue
+            lost += array.other_metadata
+            for caveat in caveats_of(array):
+                headers.caveats.setdefault(caveat, items.catalog.where(item))
+            rate, bits = array.info.sample_rate or 0, array.pcm_bits
+            facts = (array.exact_dtype.str, rate, bits, array.seekable, array.fortran_order)
+            headers.rows.append((position, array.info.shape, facts, attrs))
+    items.close()
+    truncated = {str(warning.message) for warning in caught if warning.category is TruncatedWarning}
+    return headers._replace(lost_metadata=sorted(set(lost)), truncated=sorted(truncated))

@@ -1,0 +1,50 @@
+"""A small part of a dataset that behaves like the whole, to measure or convert."""
+
+import dataclasses
+
+import numpy as np
+
+from iobench.crops import Crop
+from iobench.items import Info
+from iobench.sources.catalog import CutCatalog
+from iobench.sources.source import Source
+from iobench.survey.summary import Survey
+
+
+def take_sample(survey: Survey, most_bytes: int, crop: Crop) -> tuple[Source, int]:
+    """Return arrays of about this size in all, and their size. Large ones are cut along one axis."""
+    arrays, sizes = survey.arrays, survey.sizes_bytes()
+    most_item_bytes = most_bytes // min(2, len(sizes))
+    items: list[int] = []
+    axes, lengths, total_bytes = [], [], 0
+    for item, size_bytes in enumerate(sizes.tolist()):
+        info = survey.info(item)
+        axis, length = _cut(info, crop, most_item_bytes, survey.source.options.rows)
+        size_bytes = size_bytes * length // max(1, info.shape[axis]) if info.shape else size_bytes
+        if items and total_bytes + size_bytes > 1.05 * most_bytes:
+            break
+        items.append(item)
+        axes.append(axis)
+        lengths.append(length)
+        total_bytes += size_bytes
+    order = np.argsort(survey.positions[items])
+    catalog = arrays.catalog.take(survey.positions[items][order])
+    if total_bytes < sizes[items].sum():
+        catalog = CutCatalog(catalog, np.array(axes)[order].tolist(), np.array(lengths)[order].tolist())
+    return dataclasses.replace(arrays, catalog=catalog), total_bytes
+
+
+def _cut(info: Info, crop: Crop, most_bytes: int, by_rows: bool) -> tuple[int, int]:
+    """Cut only the leading long axis: a small block would be far easier on a memmap than the whole is."""
+    if not info.shape:
+        return 0, 0
+    axis = (
+        1 if info.sample_rate else 0 if by_rows else next((a for a, n in enumerate(info.shape) if n > 8), 0)
+    )
+    size = info.shape[axis]
+    if info.size_bytes <= most_bytes:
+        return axis, size
+    fits = len(crop.lengths) <= len(info.shape) and not by_rows and crop != Crop()
+    least = crop.shape_in(info, "")[axis] if fits and (info.sample_rate or not crop.seconds) else 1
+    # With no room to move, every crop would start on the chunk grid, and touch fewer chunks than usual.
+    return axis, min(size, max(least + least // 3, size * most_bytes // info.size_bytes))

@@ -1,0 +1,250 @@
+"""Verdicts from made-up measurements. Nothing here is timed."""
+
+import numpy as np
+import pytest
+
+from iobench.diagnosis.advice import conclude
+from iobench.diagnosis.advice.forecast import hit_share
+from iobench.results import (
+    Contender,
+    CurvePoint,
+    DatasetFacts,
+    Machine,
+    Measurements,
+    Quote,
+    Repeat,
+    Result,
+    Trial,
+    Workload,
+)
+
+GB = 10**9
+ROLES = {"today": "baseline", "seek": "library", "iobench": "reader", "copy": "copy", "nothing": "ceiling"}
+
+
+def measured(
+    rates, *, size=GB, sizes=(), noise=0.03, seed=0, rounds=10, check="verified", extra=(), **workload
+):
+    """`rates` maps (contender, workers) to a warm rate, or to warm and cold rates."""
+    rng = np.random.default_rng(seed)
+    drift = rng.lognormal(0, 0.3, rounds)  # shared by a round, as a busy machine's is
+    drift /= np.exp(np.log(drift).mean())
+    trials = []
+    for (name, workers), figures in rates.items():
+        for cache, rate in zip(("warm", "cold"), np.atleast_1d(figures)):
+            seconds = 100 / (rate * drift * rng.lognormal(0, noise, rounds))
+            repeats = [
+                Repeat(round=n, samples=100, seconds=s, cpu_s=s, disk_bytes=0) for n, s in enumerate(seconds)
+            ]
+            trials.append(
+                Trial(
+                    **dict(contender=name, format="f", reader=name, baseline=name == "today", cache=cache),
+                    **dict(workers=workers, samples_per_s=rate, low=rate, high=rate, repeats=repeats),
+                    **dict(
+                        disk_bytes_per_sample=10**6, wanted_bytes_per_sample=10**5, cpu_s_per_sample=1 / rate
+                    ),
+                    batch_latency_s={},
+                    cache_check=check if cache == "cold" else "verified",
+                )
+            )
+    contenders = [
+        Contender(
+            **dict(name=name, role=ROLES.get(name, "convert"), format="f", reader=name, code="f({workers})"),
+            size_bytes=dict(sizes).get(name, size),
+            quote=None
+            if name in ROLES and name != "copy"
+            else Quote(command=f"make {name}", files=9, duration_s=600),
+        )
+        for name in dict.fromkeys(name for name, _ in rates)
+    ]
+    defaults = dict(crop="2s", batch_size=10, workers=0, baseline="today", sampler="replacement")
+    defaults |= dict(epoch_samples=10_000, memory_bytes=10 * GB, sample_bytes=10**5)
+    return Measurements(
+        machine=Machine(
+            **dict(system="", processor="", cpus=4, cache_memory_bytes=GB, file_system="ext4", versions={}),
+            shared_memory_bytes=64 * 2**20,
+        ),
+        dataset=DatasetFacts(
+            **dict(path="/data", items=100, size_bytes=size, formats={}, dtypes=["int16"], sample_rates=[]),
+            **dict(typical_shape=[1], sample_items=1, sample_bytes=1),
+        ),
+        workload=Workload(**defaults | workload),
+        contenders=contenders,
+        trials=trials,
+        **dict(extra),
+    )
+
+
+def actions(verdict):
+    return [step.action for step in verdict.steps]
+
+
+SPEAKERS = {
+    ("today", 0): 100,
+    ("today", 4): 380,
+    ("iobench", 0): 300,
+    ("iobench", 4): 1100,
+    ("zarr", 4): 5000,
+}
+PATCHES = {("today", 0): (200, 15), ("iobench", 0): (220, 40), ("zarr", 0): (130, 90)}
+
+
+def test_fixes_come_cheapest_first_each_with_its_own_gain():
+    verdict = conclude(measured(SPEAKERS, batch_size=900)).verdict
+    assert (verdict.bottleneck, actions(verdict)) == ("workers", ["workers", "reader", "convert"])
+    assert [step.speedup for step in verdict.steps] == pytest.approx([3.8, 1100 / 380, 5000 / 1100], rel=0.05)
+    assert verdict.steps[-1].total_speedup == pytest.approx(50, rel=0.1)
+    assert verdict.steps[0].command == "f(num_workers=4, persistent_workers=True)"
+    assert "too little. In Docker, start with --shm-size=2g" in verdict.steps[0].details[0]
+    assert verdict.steps[-1].command == "make zarr"
+
+
+def test_advice_stops_once_the_accelerator_is_fed():
+    verdict = conclude(measured(SPEAKERS, step_time_s=0.03)).verdict
+    assert actions(verdict) == ["workers"]
+    assert verdict.now.utilisation == pytest.approx(0.03 / 0.13, rel=0.15)
+    assert verdict.steps[0].after.utilisation >= 0.9
+
+
+def test_a_loader_that_outruns_the_model_needs_no_change():
+    verdict = conclude(measured(SPEAKERS, step_time_s=5, batch_size=1, gpus=2)).verdict
+    assert (verdict.bottleneck, verdict.steps) == ("none", [])
+    assert "fits in memory" in verdict.remarks[0]
+
+
+def test_a_starved_accelerator_is_never_told_to_change_nothing():
+    verdict = conclude(measured({("today", 0): 100, ("iobench", 0): 101}, step_time_s=0.01)).verdict
+    assert (verdict.bottleneck, verdict.steps) == ("decode", [])
+
+
+def test_the_regime_decides_whether_a_conversion_pays():
+    assert conclude(measured(PATCHES)).verdict.bottleneck == "none"
+    result = conclude(measured(PATCHES, size=100 * GB))
+    assert (result.verdict.bottleneck, actions(result.verdict)) == ("disk", ["reader", "convert"])
+    assert result.verdict.now.samples_per_s == pytest.approx(1 / (0.1 / 200 + 0.9 / 15), rel=0.15)
+    assert "outgrows the cache at 10 GB" in result.verdict.remarks[0]
+    assert "paid back after" in result.verdict.steps[-1].details[0]
+    assert [caveat.kind for caveat in result.caveats] == ["forecast"]
+
+
+def test_each_candidate_has_its_own_cliff():
+    rates = PATCHES | {("zarr", 0): (130, 40)}
+    result = conclude(measured(rates, size=30 * GB, sizes={"zarr": 9 * GB}))
+    assert result.verdict.steps[-1].after.cached_share == 1
+    curve = {point.dataset_bytes: point.samples_per_s for point in result.curve if point.contender == "zarr"}
+    assert max(curve) == 300 * GB
+    assert curve[30 * GB] > 2.5 * curve[300 * GB]
+    assert not any(point.measured for point in result.curve)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_identical_copy_is_never_advised(seed):
+    rates = {("today", 0): (100, 20), ("iobench", 0): (300, 60), ("zarr", 0): (300, 60)}
+    assert actions(conclude(measured(rates, size=100 * GB, noise=0.2, seed=seed)).verdict) == ["reader"]
+
+
+def test_a_conversion_must_beat_the_reader_that_was_too_close_to_advise():
+    assert (
+        actions(conclude(measured({("today", 0): 100, ("iobench", 0): 122, ("zarr", 0): 145})).verdict) == []
+    )
+
+
+def test_a_faster_disk_is_not_credited_to_the_format():
+    rates = {("today", 0): (100, 5), ("iobench", 0): (100, 5), ("copy", 0): (100, 50), ("zarr", 0): (100, 55)}
+    assert actions(conclude(measured(rates, size=100 * GB)).verdict) == ["copy"]
+
+
+def test_the_simpler_of_two_near_equals_wins():
+    verdict = conclude(measured({("today", 0): 100, ("seek", 0): 290, ("iobench", 0): 300})).verdict
+    assert verdict.steps[0].after.contender == "seek"
+
+
+@pytest.mark.parametrize(
+    "measurements",
+    [
+        measured(PATCHES, size=100 * GB, check="failed"),
+        measured({("today", 0): 200, ("iobench", 0): 900}, size=100 * GB),
+        measured(SPEAKERS, rounds=2),
+        measured({("today", 0): 200}),
+    ],
+)
+def test_what_could_not_be_measured_is_unknown(measurements):
+    verdict = conclude(measurements).verdict
+    assert (verdict.bottleneck, verdict.steps) == ("unknown", [])
+
+
+def test_a_steady_measurement_overrules_the_forecast():
+    names = dict(
+        contender="today", format="f", reader="today", baseline=True, workers=0, dataset_bytes=100 * GB
+    )
+    steady = CurvePoint(**names, samples_per_s=7, measured=True, cache="steady")
+    now = conclude(measured(PATCHES, size=100 * GB, extra={"curve": [steady]})).verdict.now
+    assert (now.samples_per_s, now.measured) == (pytest.approx(7), True)
+
+
+def test_the_dataloader_is_named_when_a_contender_nears_its_ceiling():
+    for ceiling, is_named in ((6000, True), (9000, False)):
+        remarks = conclude(measured(SPEAKERS | {("nothing", 4): ceiling})).verdict.remarks
+        assert any("DataLoader itself" in remark for remark in remarks) == is_named
+
+
+def test_augmentation_that_dominates_is_named():
+    verdict = conclude(
+        measured({("today", 0): 100, ("iobench", 0): 108}, extra={"rest_s_per_sample": 0.009})
+    ).verdict
+    assert (verdict.bottleneck, verdict.steps) == ("decode", [])
+    assert "1 ms is reading, and 9 ms is the rest" in verdict.remarks[0]
+
+
+def test_shuffled_whole_items_hit_the_cache_less_than_random_reads():
+    assert hit_share(0.5, "shuffle", 1) < hit_share(0.5, "shuffle", 0.1) < hit_share(0.5, "replacement", 1)
+    assert hit_share(3, "shuffle", 1) == 1
+
+
+@pytest.mark.parametrize("cached_share", [0.2, 0.65])
+def test_the_hit_rate_of_random_crops_is_that_of_a_simulated_cache(cached_share, rng):
+    cache, hits = {}, []
+    for item, start in rng.integers((40, 21), size=(6000, 2)).tolist():
+        pages = [(item, page) for page in range(start, start + 20)]  # half of an item's 40
+        hits += [cache.pop(page, False) for page in pages]
+        cache.update(dict.fromkeys(pages, True))
+        while len(cache) > cached_share * 1600:
+            del cache[next(iter(cache))]
+    assert hit_share(cached_share, "replacement", 0.5, 0.5) == pytest.approx(np.mean(hits), abs=0.025)
+    assert hit_share(cached_share, "replacement", 1, 0.5) == cached_share
+
+
+def test_a_result_survives_its_file(tmp_path):
+    result = conclude(measured(PATCHES, size=100 * GB))
+    result.save(tmp_path / "result.json")
+    assert Result.load(tmp_path / "result.json") == result
+
+
+def test_a_conversion_that_never_pays_back_is_not_advised():
+    assert actions(conclude(measured(SPEAKERS, epoch_samples=100)).verdict) == ["workers", "reader"]
+
+
+def test_a_conversion_without_the_cold_figure_that_it_needs_does_not_mean_change_nothing():
+    rates = {("today", 0): (22, 20), ("iobench", 0): (22, 20), ("zarr", 0): 5000}
+    verdict = conclude(measured(rates, size=100 * GB)).verdict
+    assert verdict.bottleneck == "unknown"
+    assert "could not be measured cold" in verdict.reason
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_noisy_trials_from_different_rounds_always_give_a_verdict(seed):
+    rates = {
+        (name, workers): 100 + 20 * workers for name in ("today", "iobench", "zarr") for workers in (0, 2, 4)
+    }
+    whole, rng = measured(rates, noise=0.6, seed=seed, step_time_s=0.06), np.random.default_rng(seed)
+    trials = [
+        trial.model_copy(update={"repeats": [trial.repeats[n] for n in rng.permutation(10)[:7]]})
+        for trial in whole.trials
+    ]
+    verdict = conclude(whole.model_copy(update={"trials": trials})).verdict
+    assert all(step.low > 1 for step in verdict.steps)
+
+
+def test_more_shared_memory_than_the_machine_has_is_not_advised():
+    details = conclude(measured(SPEAKERS, batch_size=20_000)).verdict.steps[0].details
+    assert details[0].endswith("Use smaller batches or fewer workers.")
