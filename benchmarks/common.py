@@ -14,8 +14,9 @@ from pathlib import Path
 import psutil
 
 import iobench
+from iobench.storage.eviction import evict
+from iobench.storage.local import LOCAL
 from iobench.synthetic import synthesize
-from iobench.system.cache import evict, files_below
 from iobench.system.limits import file_system, usable_cpus
 
 PERFORMANCE_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
@@ -48,7 +49,7 @@ def made(path, make):
     if not marker.exists():
         remove(path)
         make(path)
-        evict(files_below(str(path)))
+        evict(LOCAL.walk(str(path)))
         marker.touch()
     return path
 

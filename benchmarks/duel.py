@@ -12,11 +12,12 @@ from unittest import mock
 
 import numpy as np
 import psutil
+from iobench.ranges import files
 
 from benchmarks import device
-from iobench.ranges import files
-from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
-from iobench.system.cache import evict, files_below, resident_share
+from iobench.storage.eviction import evict, resident_share
+from iobench.storage.local import LOCAL
+from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 
 ROUNDS = 11
 _LIMIT_EVERY = 3
@@ -52,7 +53,7 @@ class Duel:
     def __post_init__(self):
         self._running = {}
         self._rng = np.random.default_rng(0)
-        self._files = {c.data: list(files_below(str(c.data))) for c in self.contenders}
+        self._files = {c.data: list(LOCAL.walk(str(c.data))) for c in self.contenders}
         if self.checks_output:
             self._check()
         for paths in self._files.values() if self.cache == "warm" else ():

@@ -101,7 +101,7 @@ def throughput(loader, settle_s, measure_s, step_s=0):
 
 def interleaved(loaders, rounds, settle_s, measure_s, step_s=0):
     """Return each loader's median throughput."""
-    from iobench.ranges.pools import DESCRIPTORS
+    from iobench.storage.pools import DESCRIPTORS
 
     rates = [[] for _ in loaders]
     for _ in range(rounds):

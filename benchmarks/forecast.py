@@ -13,14 +13,14 @@ import time
 
 import iobench
 from benchmarks import common
-from iobench.crops import Crop
+from iobench.core.crops import Crop
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.contenders import facts
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
-from iobench.reader import source_of
+from iobench.reading.reader import source_of
 from iobench.results import Measurements
 from iobench.system.limits import cache_memory_bytes
 

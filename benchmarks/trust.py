@@ -19,14 +19,14 @@ import psutil
 
 import iobench
 from benchmarks import common, device, following
-from iobench.crops import Crop
+from iobench.core.crops import Crop
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
-from iobench.reader import source_of
+from iobench.reading.reader import source_of
 from iobench.results import Result
-from iobench.system.cache import evict, files_below
+from iobench.storage.eviction import evict
 
 RUNS = 10
 _PIECES, _PIECE_BYTES = 128, 2**20
@@ -87,7 +87,7 @@ def converted_copy(label, result, step, seconds):
     path = step.command.split()[3]
     contender = next(contender for contender in result.contenders if contender.name == step.after.contender)
     quoted = contender.size_bytes, contender.quote.files, contender.quote.duration_s
-    sizes = list(map(os.path.getsize, files_below(path)))
+    sizes = list(map(os.path.getsize(path)))
     facts = [
         f"{size_bytes / 1e9:.2f} GB in {files} files, {duration_s:.0f} s"
         for size_bytes, files, duration_s in (quoted, (sum(sizes), len(sizes), seconds))

@@ -3,24 +3,27 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from iobench.errors import Error, TruncatedWarning
-from iobench.version import __version__
+from iobench.core.errors import DamagedError, DataWarning, Error, TruncatedWarning, UnavailableError
+from iobench.core.version import __version__
 
 if TYPE_CHECKING:
     from iobench.conversion import convert, verify
+    from iobench.core.items import Info
     from iobench.diagnosis.run import run
-    from iobench.items import Info
-    from iobench.reader import Reader, array, open
+    from iobench.reading.reader import Reader, array, open
     from iobench.stalls import watch
     from iobench.training.collation import collate, pad_collate
     from iobench.training.dataset import Dataset
 
 __all__ = [
+    "DamagedError",
+    "DataWarning",
     "Dataset",
     "Error",
     "Info",
     "Reader",
     "TruncatedWarning",
+    "UnavailableError",
     "__version__",
     "array",
     "collate",
@@ -35,12 +38,12 @@ __all__ = [
 # Loaded on first use, so that `import iobench` costs neither numpy nor torch.
 _HOMES = {
     "Dataset": "training.dataset",
-    "Info": "items",
-    "Reader": "reader",
-    "array": "reader",
+    "Info": "core.items",
+    "Reader": "reading.reader",
+    "array": "reading.reader",
     "collate": "training.collation",
     "convert": "conversion",
-    "open": "reader",
+    "open": "reading.reader",
     "pad_collate": "training.collation",
     "run": "diagnosis.run",
     "verify": "conversion",

@@ -7,7 +7,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from iobench.errors import Error, blame
+from iobench.core.errors import Error, blame
 
 SCHEMA = 1
 

@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from iobench.formats.base import Format
-from iobench.items import Array, Box, Info, box_shape, whole
-from iobench.reader import Reader
+from iobench.core.items import Array, Box, Info, box_shape, whole
+from iobench.formats.base import Format, StoreFormat
+from iobench.reading.reader import Reader
+from iobench.reading.source import Source
 from iobench.sources.catalog import Skipped
-from iobench.sources.files import FileCollector
+from iobench.sources.file_catalog import FileCollector
 from iobench.sources.options import PathLike, SourceOptions
-from iobench.sources.source import Source
+from iobench.storage.base import Store
+from iobench.storage.local import LOCAL
+from iobench.storage.memory import MemoryStore
 
 __all__ = ["check_format"]
 
@@ -52,6 +55,8 @@ def check_format(
         "threads can share it": sample.threads,
         "its usual library reads the same": sample.library,
     }
+    if isinstance(format, StoreFormat):
+        checks["it reads through a store alone"] = sample.in_memory
     if truncation:
         checks["a truncated file is an error"] = sample.truncation
     before = _stamps(path)
@@ -96,9 +101,9 @@ class _Sample:
         self._sample_rate, self._tolerance = sample_rate, tolerance
         self._requests = [(key, box) for key, array in arrays.items() for box in _boxes(array.shape)]
 
-    def _open(self, path: Path | None = None) -> Source:
+    def _open(self, path: Path | None = None, store: Store = LOCAL) -> Source:
         path = path or self._path
-        collector = FileCollector(str(path.parent), Skipped())
+        collector = FileCollector(store, str(path.parent), Skipped())
         if self._format.holds_many:
             collector.add_members(path.name, self._format, bare_keys=True)
         else:
@@ -173,6 +178,16 @@ class _Sample:
             for key, box in self._requests:
                 origin = source.catalog.origin(source.position(key))
                 self._compare(library.open(origin.path, origin.name)[box], key, box)
+
+    def in_memory(self) -> None:
+        """Its files and those that it links to move to a folder that the machine does not have."""
+        path = Path("/in-memory", self._path.name)
+        files = [*_files(self._path), *map(Path, self._format.linked_files(LOCAL, str(self._path)))]
+        moved = {path.parent / os.path.relpath(file, self._path.parent): file for file in files}
+        store = MemoryStore({str(new): old.read_bytes() for new, old in moved.items()})
+        _expect(self._path.is_dir() or self._format.claims_in(store, str(path)), "claims_in refuses it")
+        self._compare_batch(reader := Reader(self._open(path, store)))
+        self._compare_batch(pickle.loads(pickle.dumps(reader)))
 
     def truncation(self) -> None:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:

@@ -7,6 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import av
 import h5py
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ import soundfile
 import zarr
 
 from iobench.formats import registry
-from iobench.formats.npy import RawFormat
+from iobench.formats.npy.reader import RawFormat
+from iobench.storage.local import LOCAL
 from iobench.testing import check_format
 
 REPOSITORY = Path(__file__).parents[1]
@@ -112,10 +114,39 @@ ARRAY_WRITERS = {
 }
 
 
+def write_zipped_zarr(path):
+    with zarr.storage.ZipStore(path, mode="w") as store:
+        zarr.create_array(store, name="a", data=VALUES, chunks=(5, 100), shards=(10, 300))
+    return {"a": VALUES}
+
+
+def write_linked_hdf5(path):
+    write_hdf5(path.with_name("source.h5"))
+    layout = h5py.VirtualLayout(VALUES.shape, VALUES.dtype)
+    layout[...] = h5py.VirtualSource("source.h5", "a", VALUES.shape)
+    with h5py.File(path, "w") as file:
+        file["link"] = h5py.ExternalLink("source.h5", "b/c")
+        file.create_virtual_dataset("virtual", layout)
+        file.create_dataset("lzf", data=VALUES, compression="lzf")
+    return dict.fromkeys(["link", "lzf", "virtual"], VALUES)
+
+
+ARRAY_WRITERS |= {
+    "stored.npz": lambda path: np.savez(path, a=VALUES) or {"a": VALUES},
+    "a.zarr.zip": write_zipped_zarr,
+    "fortran.zarr": lambda path: zarr.create_array(
+        path, data=VALUES, chunks=(5, 99), order="F", zarr_format=2
+    ),
+    "a.hdr": write_nifti,
+    "linked.h5": write_linked_hdf5,
+}
+
+
 @pytest.mark.parametrize("name", ARRAY_WRITERS)
 def test_the_built_in_array_formats_conform(tmp_path, name):
     written = ARRAY_WRITERS[name](tmp_path / name)
-    check_format(registry.by_suffix(name), tmp_path / name, written if isinstance(written, dict) else VALUES)
+    expected = written if isinstance(written, dict) else VALUES
+    check_format(registry.by_suffix(name), tmp_path / name, expected, truncation=name != "a.hdr")
 
 
 def test_headerless_memmaps_conform(tmp_path):
@@ -130,6 +161,32 @@ def test_the_built_in_audio_formats_conform(tmp_path, suffix):
     expected = soundfile.read(path, dtype="float32")[0].T
     options = {"tolerance": 1e-4 * (suffix in ("ogg", "mp3")), "truncation": suffix not in ("wav", "ogg")}
     check_format(registry.by_suffix(path.name), path, expected, sample_rate=16000, **options)
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [("m4a", "aac"), ("webm", "libopus"), ("opus", "libopus")])
+def test_the_formats_that_pyav_writes_conform(tmp_path, suffix, codec):
+    path = tmp_path / f"a.{suffix}"
+    frame = av.AudioFrame.from_ndarray(np.tile(VALUES.reshape(1, -1), 16) / 2**15, "fltp", "mono")
+    frame.sample_rate = 48000
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, 48000, layout="mono")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    format = registry.by_suffix(path.name)
+    expected = format.libraries()[0].open(str(path), "").samples
+    check_format(format, path, expected, sample_rate=48000, tolerance=1e-4, truncation=suffix != "opus")
+
+
+def test_the_suite_finds_a_format_that_goes_around_the_store(tmp_path):
+    class ByPath(type(registry.by_name("npy"))):
+        def describe(self, blob):
+            return super().describe(LOCAL.open(blob.path))
+
+        def __reduce__(self):
+            return registry.by_name, ("npy",)
+
+    np.save(tmp_path / "a.npy", VALUES)
+    with pytest.raises(AssertionError, match="through a store alone"):
+        check_format(ByPath(), tmp_path / "a.npy", VALUES)
 
 
 def test_an_installed_plugin_works_in_dataset_run_and_convert(with_plugin, grids):

@@ -134,7 +134,7 @@ def test_a_child_can_read_whatever_other_threads_were_reading(name, tmp_path):
 def test_a_fork_waits_for_a_lock_that_a_format_holds(tmp_path, monkeypatch):
     write(tmp_path / "a.npy", 3)
     reader, lock, is_held = iobench.open(tmp_path / "a.npy"), threading.Lock(), threading.Event()
-    expected, announce = reader.read(0), ContiguousArray.announce
+    expected, announce = reader.read(0), ContiguousArray.plan
 
     def locking(*arguments):
         with lock:
@@ -142,7 +142,7 @@ def test_a_fork_waits_for_a_lock_that_a_format_holds(tmp_path, monkeypatch):
             time.sleep(0.2)
             return announce(*arguments)
 
-    monkeypatch.setattr(ContiguousArray, "announce", locking)
+    monkeypatch.setattr(ContiguousArray, "plan", locking)
     (thread := threading.Thread(target=reader.read, args=(0,))).start()
     is_held.wait()
     assert fork_and_read(reader, expected) == 0
@@ -150,7 +150,7 @@ def test_a_fork_waits_for_a_lock_that_a_format_holds(tmp_path, monkeypatch):
 
 
 def test_array_lists_each_container_once(tmp_path, monkeypatch):
-    from iobench.formats.npy import _NpzFile
+    from iobench.formats.npy.npz import _NpzFile
 
     listed, listing = [], _NpzFile.listing
     monkeypatch.setattr(_NpzFile, "listing", lambda self: listed.append(self) or listing(self))

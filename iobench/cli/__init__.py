@@ -12,8 +12,8 @@ import typer
 from iobench.cli import compare, convert, demo, inspect, report, run, synth, verify
 from iobench.cli.console import say
 from iobench.cli.outputs import OptionalFiles
-from iobench.errors import Error, UsageError
-from iobench.version import __version__
+from iobench.core.errors import Error, UsageError
+from iobench.core.version import __version__
 
 _INTERRUPTED = 128 + signal.SIGINT
 

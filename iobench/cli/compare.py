@@ -4,7 +4,7 @@ import typer
 
 from iobench.cli.console import say
 from iobench.cli.flags import text
-from iobench.errors import Error, UsageError
+from iobench.core.errors import Error, UsageError
 
 
 def command(

@@ -24,7 +24,7 @@ def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
     from rich.console import Console
     from rich.table import Column
 
-    from iobench.units import format_bytes
+    from iobench.core.units import format_bytes
 
     console = Console(stderr=True)
     bar = progress.Progress(

@@ -52,7 +52,7 @@ def command(
     """Convert a dataset, and read the result back. After an interruption, the same command resumes."""
     arguments = dict(locals())
     from iobench.conversion import convert
-    from iobench.units import format_bytes, format_count, format_seconds
+    from iobench.core.units import format_bytes, format_count, format_seconds
 
     # The library logs each note before the work that it concerns starts.
     logger = logging.getLogger("iobench")

@@ -26,10 +26,10 @@ def command(
 ) -> None:
     """Make a small stand-in dataset, run on it, and remove it."""
     outputs = Outputs.take(dict(locals()))
+    from iobench.core.units import parse_seconds
     from iobench.diagnosis.run import run
     from iobench.synthetic import synthesize
     from iobench.system.signals import scratch_folder
-    from iobench.units import parse_seconds
 
     budget_s = parse_seconds(budget)
     with (

@@ -7,7 +7,7 @@ import typer
 
 from iobench.cli import flags
 from iobench.cli.console import progress_bar, show
-from iobench.errors import DataWarning, Error
+from iobench.core.errors import DataWarning, Error
 
 if TYPE_CHECKING:
     from iobench.survey.summary import Survey
@@ -25,8 +25,8 @@ def _shares(counts: Mapping[str, int]) -> str:
 
 
 def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
+    from iobench.core.units import format_bytes, format_count, format_seconds
     from iobench.report.wording import shape
-    from iobench.units import format_bytes, format_count, format_seconds
 
     infos, usual, items, arrays = (
         survey.item_infos(),
@@ -79,10 +79,10 @@ def command(
 ) -> None:
     """Summarise a dataset, or find its broken files."""
     options: Any = {name: value for name, value in locals().items() if name not in ("path", "check", "jobs")}
-    from iobench.reader import source_of
+    from iobench.core.units import format_count
+    from iobench.reading.reader import source_of
     from iobench.survey.checking import broken_items
     from iobench.survey.summary import Survey
-    from iobench.units import format_count
 
     source = source_of(path, options)
     facts, errors = [], []

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import typer
 from typer.core import TyperCommand
 
-from iobench.errors import UsageError, blame
+from iobench.core.errors import UsageError, blame
 
 if TYPE_CHECKING:
     from iobench.report.display import Report

@@ -16,8 +16,8 @@ def command(
     seed: Annotated[int, typer.Option(help="The same seed gives the same data.", metavar="N")] = 0,
 ) -> None:
     """Write a seeded stand-in dataset."""
+    from iobench.core.units import format_bytes, format_count
     from iobench.synthetic import synthesize
-    from iobench.units import format_bytes, format_count
 
     with progress_bar() as progress:
         made = synthesize(

@@ -23,7 +23,7 @@ def command(
     """Check a conversion against its source, or its checksums."""
     arguments = dict(locals())
     from iobench.conversion import VerificationError, verify
-    from iobench.units import format_count
+    from iobench.core.units import format_count
 
     try:
         with progress_bar() as progress:

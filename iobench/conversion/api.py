@@ -12,13 +12,14 @@ from iobench.conversion.outcomes import Conversion, Progress, Verification, Veri
 from iobench.conversion.read_back import check_container, check_result, merged
 from iobench.conversion.settings import Changes, Settings, dtype_name
 from iobench.conversion.sidecars import compare_sidecars
-from iobench.crops import Crop, CropLike
-from iobench.errors import Error, blame
-from iobench.formats.writers import target_name
-from iobench.reader import Reader, source_of
+from iobench.core.crops import Crop, CropLike
+from iobench.core.errors import Error, blame
+from iobench.formats.targets import target_name
+from iobench.reading.reader import Reader, source_of
+from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.sources.source import Source
+from iobench.storage.local import LOCAL
 from iobench.system.workers import Workers
 
 
@@ -49,8 +50,8 @@ def convert(
     `concurrent.futures.Executor`, or the address of a dask scheduler. docs/converting.md has the rest.
     """
     destination = os.path.abspath(os.path.expanduser(dst))
-    if os.path.isdir(destination):
-        destination = os.path.realpath(destination)
+    if os.path.isdir(destination):  # noqa: TID251
+        destination = LOCAL.real_path(destination)
     settings = Settings(
         target_name(to) if to else suggested_target(destination),
         Crop.parse(crop),

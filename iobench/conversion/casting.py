@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iobench.errors import Error
+from iobench.core.errors import Error
+from iobench.core.items import Array, DType
 from iobench.formats.audio.samples import copy_samples
-from iobench.items import Array, DType
-from iobench.sources.ids import masks_and_ids
+from iobench.sources.conventions import masks_and_ids
 from iobench.sources.keys import Strings
 from iobench.survey.summary import Survey
 

@@ -3,8 +3,8 @@
 import functools
 import math
 
-from iobench.items import Shape
-from iobench.ranges.grid import grid_shape
+from iobench.core.grid import grid_shape
+from iobench.core.items import Shape
 
 MAX_CHUNK_BYTES = 2**20
 _ROW_COPY_BYTES = 32  # what one more run costs in the copy out of a chunk

@@ -11,9 +11,9 @@ from iobench.conversion.chunking import MAX_CHUNK_BYTES, grow
 from iobench.conversion.exact import ExactReader
 from iobench.conversion.plan import Plan
 from iobench.conversion.settings import CODECS
-from iobench.errors import DataWarning, Error
+from iobench.core.errors import DataWarning, Error
 from iobench.formats import codecs
-from iobench.sources.source import Source
+from iobench.reading.source import Source
 
 _TRIAL_CHUNKS = 24
 _TRIAL_DECODED_BYTES = 256 * 2**20

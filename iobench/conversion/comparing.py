@@ -1,6 +1,5 @@
 """Comparing a result with its source, value by value."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -12,11 +11,11 @@ from iobench.conversion.chunking import grow
 from iobench.conversion.exact import ExactReader
 from iobench.conversion.outcomes import Progress
 from iobench.conversion.settings import Changes
-from iobench.errors import DamagedError, DataWarning, Error
-from iobench.items import Array, whole
-from iobench.ranges.grid import tiles
+from iobench.core.errors import DamagedError, DataWarning, Error
+from iobench.core.grid import tiles
+from iobench.core.items import Array, whole
+from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog
-from iobench.sources.source import Source
 from iobench.survey.checking import read_through
 from iobench.survey.headers import attrs_as_json
 from iobench.system.workers import Workers
@@ -124,7 +123,7 @@ def _can_be_read(item: Source) -> bool:
 def _partners(source: Source, result: Source, left_out: dict[str, str], problems: dict[str, str]) -> Array:
     """Return where each of the source's items is in the result, or -1."""
     keys, found = source.catalog.keys, result.catalog.keys
-    if keys == found or (source.count == result.count == 1 and not os.path.isdir(source.path)):
+    if keys == found or (source.count == result.count == 1 and not source.store.is_folder(source.path)):
         return np.arange(source.count)
     partners = np.full(source.count, -1)
     following = 0

@@ -5,17 +5,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from iobench.errors import Error, UsageError
+from iobench.core.errors import Error, UsageError
+from iobench.core.units import format_bytes
 from iobench.formats import registry
-from iobench.formats.writers import DEFAULT_TARGET, TARGETS, target_name
-from iobench.formats.writers.base import Target
+from iobench.formats.targets import DEFAULT_TARGET, TARGETS, target_name
+from iobench.formats.writing import Target
+from iobench.reading.source import Source
 from iobench.sources import lists
-from iobench.sources.files import FileCatalog
+from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
-from iobench.sources.source import Source
-from iobench.system.cache import files_below
+from iobench.storage.local import LOCAL
 from iobench.system.limits import free_inodes
-from iobench.units import format_bytes
 
 _SPARE_SHARE = 1.02
 
@@ -51,13 +51,13 @@ def _linked_folders(source: Source) -> Iterator[str]:
     for folder in catalog.files if isinstance(catalog, FileCatalog) and catalog.root == source.path else ():
         while (folder := folder.rpartition("/")[0]) not in seen:
             seen.add(folder)
-            if os.path.islink(path := os.path.join(source.path, folder)):
+            if source.store.is_link(path := os.path.join(source.path, folder)):
                 yield path
 
 
 def check_place(source: Source, destination: str) -> None:
-    real = PurePath(os.path.realpath(destination))
-    parts = [PurePath(os.path.realpath(path)) for path in (source.path, *_linked_folders(source))]
+    real = PurePath(LOCAL.real_path(destination))
+    parts = [PurePath(source.store.real_path(path)) for path in (source.path, *_linked_folders(source))]
     if PurePath(destination).is_relative_to(source.path) or any(
         real.is_relative_to(part) or part.is_relative_to(real) for part in parts
     ):
@@ -88,9 +88,3 @@ def check_room(destination: str, size_bytes: float, files: int) -> None:
         raise Error(
             f"{destination}: needs {files:,} more files, and the file system has {inodes:,} inodes free"
         )
-
-
-def measure(path: str) -> tuple[int, int]:
-    """Return the bytes and the number of files at and below a path."""
-    sizes = [os.path.getsize(file) for file in files_below(path)]
-    return sum(sizes), len(sizes)

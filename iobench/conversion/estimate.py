@@ -1,22 +1,22 @@
 """Converting a sample of a dataset, and scaling what that took up to the whole."""
 
 import dataclasses
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
-from iobench.conversion.destination import check_place, check_room, is_free, measure, nearest_folder
+from iobench.conversion.destination import check_place, check_room, is_free, nearest_folder
 from iobench.conversion.job import Job
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import Conversion
 from iobench.conversion.plan import Plan
 from iobench.conversion.settings import Settings
 from iobench.conversion.sidecars import sidecar_files
-from iobench.errors import Error, blame
-from iobench.items import Array
+from iobench.core.errors import Error, blame
+from iobench.core.items import Array
+from iobench.reading.source import Source
 from iobench.sources.manifest import GROUP
-from iobench.sources.source import Source
+from iobench.storage.local import LOCAL
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 from iobench.system.signals import scratch_folder
@@ -96,7 +96,7 @@ def convert_sample(
     converted = job.run()
     scale = survey.data_bytes / max(1, sample_bytes)
     files = plan.file_count() - 1
-    index_files = measure(f"{path}/{GROUP}")[1] if os.path.isdir(f"{path}/{GROUP}") else 0
+    index_files = LOCAL.measure(f"{path}/{GROUP}")[1] if LOCAL.is_folder(f"{path}/{GROUP}") else 0
     files = 1 + index_files + round(files * (count / len(plan.survey)))
     duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
     whole = dataclasses.replace(

@@ -7,11 +7,11 @@ import numpy as np
 
 from iobench.conversion.casting import Loss
 from iobench.conversion.settings import Changes
+from iobench.core.items import Array, Box, DType, Info, allocate, box_shape, whole
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import StoredArray
-from iobench.items import Array, Box, DType, Info, allocate, box_shape, whole
-from iobench.sources.source import Source
+from iobench.reading.source import Source
 
 
 class _InMemory(StoredArray):

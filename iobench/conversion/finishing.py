@@ -11,13 +11,14 @@ import numpy as np
 from iobench.conversion.casting import Loss
 from iobench.conversion.plan import Plan
 from iobench.conversion.writing import file_checksum, make_durable
+from iobench.core.items import Array
 from iobench.formats import registry
-from iobench.formats.writers.base import Site
-from iobench.items import Array
+from iobench.formats.writing import Site
 from iobench.sources import manifest
-from iobench.sources.converted import ConvertedCatalog, Store
+from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
+from iobench.storage.local import LOCAL
 from iobench.survey.summary import pad_rows, stack_padded
 
 _METADATA_TASK = 2**31 - 1
@@ -73,8 +74,8 @@ def finish(
         target.discard(site, plan.array(number))
     extra = target.describe(site, map(plan.array, arrays.tolist()))
     for name, original in sidecars.items():
-        with site.creating(site.path(name)) as temporary:
-            shutil.copyfile(original, temporary)
+        with site.creating(site.path(name)) as temporary, open(temporary, "wb") as copy:
+            shutil.copyfileobj(survey.source.store.open(original).file(), copy)
         extra.append(site.path(name))
     files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
     files += [(_METADATA_TASK, path[len(site.result) + 1 :], file_checksum(path)) for path in extra]
@@ -107,11 +108,11 @@ def finish(
     if target.is_container and not plan.is_bare:
         extra += target.embed(site, manifest.GROUP, manifest.VERSION, columns)
     else:
-        # nnU-Net refuses a folder with any other file in it.
-        is_beside = plan.keeps_files or not os.path.isdir(site.result)
+        # A trainer may refuse a folder with any other file in it.
+        is_beside = plan.keeps_files or not LOCAL.is_folder(site.result)
         sidecar = f"{site.result}.{manifest.SIDECAR}" if is_beside else site.path(manifest.SIDECAR)
         with site.creating(sidecar) as temporary, open(temporary, "wb") as stream:
             np.savez(stream, **columns)  # type: ignore[arg-type]
         extra.append(sidecar)
     make_durable(extra, os.path.dirname(site.result))
-    return ConvertedCatalog(Store(site.result, registry.by_name(target.format_name), sidecar))
+    return ConvertedCatalog(ResultArrays(LOCAL, site.result, registry.by_name(target.format_name), sidecar))

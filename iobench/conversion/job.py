@@ -12,7 +12,7 @@ import numpy as np
 
 from iobench.conversion.codec_trial import try_codecs
 from iobench.conversion.comparing import compare
-from iobench.conversion.destination import check_place, check_room, is_free, measure
+from iobench.conversion.destination import check_place, check_room, is_free
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
@@ -23,16 +23,17 @@ from iobench.conversion.sidecars import compare_sidecars, sidecar_files
 from iobench.conversion.staging import Staging
 from iobench.conversion.stamps import Stamp, changes_in_listing
 from iobench.conversion.writing import WriteTask, source_checksums, write_blocks
-from iobench.errors import DamagedError, Error, UnavailableError, blame, warn
-from iobench.retries import retried
+from iobench.core.errors import DamagedError, Error, UnavailableError, blame, warn
+from iobench.core.retries import retried
+from iobench.core.version import __version__
+from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog, is_listed
 from iobench.sources.manifest import Header
 from iobench.sources.options import SourceOptions
-from iobench.sources.source import Source
+from iobench.storage.local import LOCAL
 from iobench.survey.headers import Headers, read_headers
 from iobench.survey.summary import Survey
 from iobench.system.workers import Workers
-from iobench.version import __version__
 
 _SURVEY_ITEMS_RANGE = (16, 512)
 
@@ -78,7 +79,7 @@ class Job:
             header = None if is_free(self.destination) else self._earlier_result()
             if header is None or self._staging.folder.exists():
                 header = self._run_locked(header)
-            size_bytes, files = measure(self.destination)
+            size_bytes, files = LOCAL.measure(self.destination)
         except BadItemError as error:
             raise Error(f"{error}\nMend or remove it, or add --skip-bad to leave it out.") from error
         except Exception as error:
@@ -213,7 +214,7 @@ class Job:
         plan.codec, size_ratio = journal.get("codec")
         sidecars = {} if plan.is_bare else sidecar_files(source, self.settings.target)
         self._note(*losses_foreseen(plan, len(sidecars)))
-        used_bytes, used_files = measure(str(self._staging.folder))
+        used_bytes, used_files = LOCAL.measure(str(self._staging.folder))
         needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
         check_room(self.destination, needed_bytes - used_bytes, plan.file_count() - used_files)
         return plan, sidecars

@@ -1,18 +1,17 @@
 """What a result will not hold, said beforehand for a user who may delete the original."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 
 import numpy as np
 
 from iobench.conversion.plan import Plan
+from iobench.core.units import format_count
 from iobench.formats.base import Container
+from iobench.reading.source import Source
 from iobench.sources.catalog import Skipped
-from iobench.sources.folders import PICKLE, PICKLE_SUFFIX
+from iobench.sources.conventions import PICKLE, PICKLE_SUFFIX, conversion_remarks
 from iobench.sources.manifest import GROUP
-from iobench.sources.source import Source
-from iobench.units import format_count
 
 _CONTAINERS_SEEN = 256
 _NAMED = 3
@@ -44,13 +43,7 @@ def _other_files(source: Source, copied: int) -> Iterator[str]:
     yield from (f"Not converted: {line}" for line in Skipped(counts, source.skipped.examples).lines())
     if copied:
         yield f"Copied unchanged: {format_count(copied, f'{PICKLE_SUFFIX} file')}."
-    if any(
-        os.path.exists(os.path.join(source.path, name)) for name in ("nnUNetPlans.json", "gt_segmentations")
-    ):
-        yield (
-            "nnU-Net needs this folder's JSON files and gt_segmentations as they are. For nnU-Net, "
-            "convert only a configuration's folder, such as nnUNetPlans_3d_fullres."
-        )
+    yield from conversion_remarks(source.store, source.path)
 
 
 def _uncast_arrays(plan: Plan) -> Iterator[str]:
@@ -66,7 +59,7 @@ def _has_group_attrs(source: Source) -> bool:
     origins = map(source.catalog.origin, range(0, source.count, -(-source.count // _CONTAINERS_SEEN)))
     for path, format in {origin.path: origin.format for origin in origins if origin.name}.items():
         with contextlib.suppress(Exception):  # the survey has named it
-            opened = format.open(path)
+            opened = format.open_in(source.store, path)
             if isinstance(opened, Container) and opened.attrs().keys() - {GROUP}:
                 return True
     return False

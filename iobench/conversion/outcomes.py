@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from iobench.errors import Error
+from iobench.core.errors import Error
 
 Progress = Callable[[str, float, float], None]
 """Called with a stage's name, the work done and the stage's total. Stages that move data count bytes."""

@@ -13,15 +13,16 @@ import numpy as np
 from iobench.conversion.casting import with_cast
 from iobench.conversion.chunking import assumed_read, choose_chunks, grow
 from iobench.conversion.settings import Settings
-from iobench.crops import Crop
-from iobench.errors import Error, UsageError
-from iobench.formats.writers.base import ArrayPlan
-from iobench.items import Array, Box, Info, Shape, box_shape, whole
-from iobench.ranges.grid import tiles
-from iobench.sources.ids import case_fields, file_stem
+from iobench.core.crops import Crop
+from iobench.core.errors import Error, UsageError
+from iobench.core.grid import tiles
+from iobench.core.items import Array, Box, Info, Shape, box_shape, whole
+from iobench.formats.writing import ArrayPlan
+from iobench.reading.source import Source
+from iobench.sources.conventions import case_fields
+from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
 from iobench.sources.manifest import GROUP, OWN_ARRAY
-from iobench.sources.source import Source
 from iobench.survey.summary import Survey
 
 _SMALL_ITEM_BYTES = 4 * 2**20

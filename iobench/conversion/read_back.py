@@ -8,14 +8,14 @@ import numpy as np
 
 from iobench.conversion.outcomes import Progress
 from iobench.conversion.writing import file_checksum
-from iobench.errors import blame
+from iobench.core.errors import blame
+from iobench.core.items import Array, Box, box_shape, shift
 from iobench.formats.base import StoredArray
 from iobench.formats.checksums import checksum
-from iobench.formats.writers import TARGETS
-from iobench.items import Array, Box, box_shape, shift
-from iobench.sources.converted import ConvertedCatalog, Store
+from iobench.formats.targets import TARGETS
+from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.manifest import GROUP, OWN_ARRAY
-from iobench.system.cache import start_loading
+from iobench.storage.eviction import start_loading
 from iobench.system.workers import Workers
 
 _SPAN_ELEMENTS = 2**22
@@ -57,21 +57,21 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
         yield span
 
 
-def check_pieces(store: Store, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
+def check_pieces(arrays: ResultArrays, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
     """A task: return what is wrong, by item or file."""
-    paths = [f"{store.path}/{name}" if name else store.path for name, _ in files]
+    paths = [f"{arrays.path}/{name}" if name else arrays.path for name, _ in files]
     start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
-    damaged_items, problems = _damaged_items(store, pieces), {}
+    damaged_items, problems = _damaged_items(arrays, pieces), {}
     for path, (name, expected) in zip(paths, files):
         try:
-            if file_checksum(path) != expected:
+            if file_checksum(path, arrays.store) != expected:
                 problems[f"file {name}".strip()] = _MISMATCH
-        except OSError as error:
-            problems[f"file {name}".strip()] = error.strerror or str(error)
+        except (OSError, ValueError) as error:
+            problems[f"file {name}".strip()] = getattr(error, "strerror", None) or str(error)
     return problems | damaged_items
 
 
-def _damaged_items(store: Store, pieces: list[Piece]) -> dict[str, str]:
+def _damaged_items(arrays: ResultArrays, pieces: list[Piece]) -> dict[str, str]:
     problems = {}
     opened: dict[str, StoredArray] = {}
     pending = list(_spans(pieces))[::-1]
@@ -81,7 +81,7 @@ def _damaged_items(store: Store, pieces: list[Piece]) -> dict[str, str]:
         box = first if len(span) == 1 else (slice(first[0].start, span[-1].box[0].stop),)
         try:
             if name not in opened:
-                opened = {name: store.open(name, dtype)}
+                opened = {name: arrays.open(name, dtype)}
             values = _read(opened[name], box)
         except Exception as error:
             if len(span) > 1:
@@ -93,7 +93,7 @@ def _damaged_items(store: Store, pieces: list[Piece]) -> dict[str, str]:
             if checksum(values[shift(part, box)]) != expected:
                 where = ", ".join(f"{axis.start}:{axis.stop}" for axis in part)
                 problems.setdefault(key, f"{_MISMATCH} in {name or 'the array'}[{where}]")
-    store.close()
+    arrays.close()
     return problems
 
 
@@ -120,7 +120,7 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
     def rows_of(numbers: Array, task: int) -> range:
         return range(numbers.searchsorted(task), numbers.searchsorted(task, "right"))
 
-    def jobs() -> Iterator[tuple[tuple[int, int], tuple[Store, list[Piece], list[tuple[str, int]]]]]:
+    def jobs() -> Iterator[tuple[tuple[int, int], tuple[ResultArrays, list[Piece], list[tuple[str, int]]]]]:
         for task in np.union1d(tasks, file_tasks).tolist():
             pieces = []
             for row in rows_of(tasks, task):
@@ -131,7 +131,7 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
             named = [(files.at(row), int(file_hashes[row])) for row in rows_of(file_tasks, task)]
             yield (
                 (task, sum(math.prod(box_shape(piece.box)) for piece in pieces)),
-                (result.store, pieces, named),
+                (result.stored, pieces, named),
             )
 
     problems, done = {}, 0
@@ -146,11 +146,11 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
 
 def check_container(result: ConvertedCatalog) -> dict[str, str]:
     """Check what was written around the manifest, and so has no checksum in it."""
-    store, header = result.store, result.manifest.header
+    arrays, header = result.stored, result.manifest.header
     try:
-        if store.sidecar is None:
+        if arrays.sidecar is None:
             columns = ["header", "header_checksum", *header.checksums]
-            TARGETS[header.request["to"]].check_embedded(store.path, GROUP, columns)
+            TARGETS[header.request["to"]].check_embedded(arrays.path, GROUP, columns)
     except Exception as error:
         return {"the container": str(blame("is damaged or was changed", error))}
     return {}

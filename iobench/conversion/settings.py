@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from iobench.crops import Crop
-from iobench.errors import Error, UsageError
+from iobench.core.crops import Crop
+from iobench.core.errors import Error, UsageError
 from iobench.formats.codecs import BLOSC_LEVELS
-from iobench.formats.writers import TARGETS
-from iobench.formats.writers.base import Target
-from iobench.sources.source import Source
+from iobench.formats.targets import TARGETS
+from iobench.formats.writing import Target
+from iobench.reading.source import Source
 
 CODECS = ("none", *BLOSC_LEVELS)
 

@@ -4,19 +4,21 @@ import os
 
 from iobench.conversion.writing import file_checksum
 from iobench.formats import registry
-from iobench.formats.writers import TARGETS
-from iobench.formats.writers.base import Target
+from iobench.formats.targets import TARGETS
+from iobench.formats.writing import Target
+from iobench.reading.source import Source
 from iobench.sources.catalog import Skipped
+from iobench.sources.conventions import PICKLE_SUFFIX
 from iobench.sources.converted import ConvertedCatalog
-from iobench.sources.folders import PICKLE_SUFFIX, walk
-from iobench.sources.source import Source
+from iobench.sources.folders import walk
 
 
 def sidecar_files(source: Source, target: Target) -> dict[str, str]:
     """Return their paths, by their names in the result."""
-    if target.is_container or not os.path.isdir(source.path) or registry.by_content(source.path):
+    store = source.store
+    if target.is_container or not store.is_folder(source.path) or registry.by_content(store, source.path):
         return {}
-    names = (name for name, _ in walk(source.path, Skipped()) if name.lower().endswith(PICKLE_SUFFIX))
+    names = (name for name, _ in walk(store, source.path, Skipped()) if name.lower().endswith(PICKLE_SUFFIX))
     return {name: os.path.join(source.path, name) for name in names}
 
 
@@ -28,7 +30,7 @@ def compare_sidecars(source: Source, result: ConvertedCatalog) -> dict[str, str]
     copied = dict(zip(manifest.strings("file_names"), manifest.column("file_hash").tolist()))
     for name, path in sidecar_files(source, TARGETS[manifest.header.request["to"]]).items():
         try:
-            if copied.get(name) != file_checksum(path):
+            if copied.get(name) != file_checksum(path, source.store):
                 problems[f"file {name}"] = "differs" if name in copied else "is missing"
         except OSError as error:
             problems[f"file {name}"] = f"cannot be read in the source: {error.strerror}"

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from iobench.conversion.destination import is_free
-from iobench.errors import Error
-from iobench.formats.writers.base import Site
+from iobench.core.errors import Error
+from iobench.formats.writing import Site
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
 from iobench.system.descriptors import sync
 

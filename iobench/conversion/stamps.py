@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 import xxhash
 
-from iobench.errors import DamagedError, DataWarning, blame
+from iobench.core.errors import DamagedError, DataWarning, blame
+from iobench.core.units import format_count
 from iobench.formats.checksums import checksum
+from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog
-from iobench.sources.files import FileCatalog
+from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import text_column
-from iobench.sources.source import Source
 from iobench.system.limits import is_in_memory
-from iobench.units import format_count
 
 # A write through a mapping moves a file's time only if the page was clean, as all are after this long.
 _WRITTEN_BACK_NS = 600 * 10**9
@@ -30,7 +30,7 @@ def _listing_digest(catalog: Catalog) -> bytes:
 def changes_in_listing(source: Source) -> str | None:
     """List the source again. A folder that is still being filled must not keep a conversion from ending."""
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        now = Source.open(source.path, source.options).catalog
+        now = Source.open(source.path, source.options, source.store).catalog
     if _listing_digest(now) == _listing_digest(source.catalog):
         return None
     if new := [key for key in now.keys if key not in source.catalog.keys]:
@@ -55,15 +55,17 @@ class Stamp:
         changed_ns, examples = 0, {}
         for file in source.files():
             try:
-                status = os.stat(file)
+                status = source.store.status(file)
             except OSError as error:
                 if not isinstance(failure := blame(file, error), DamagedError):
                     raise failure from error
                 contents.update(b"missing")  # the survey names it
                 continue
-            contents.update(os.fsencode(f"{os.path.basename(file)} {status.st_size} {status.st_mtime_ns}\n"))
-            identity.update(b"%d %d\n" % (status.st_ino, status.st_ctime_ns))
-            changed_ns, examples[status.st_dev] = max(changed_ns, status.st_ctime_ns), file
+            contents.update(
+                os.fsencode(f"{os.path.basename(file)} {status.size_bytes} {status.modified_ns}\n")
+            )
+            identity.update(b"%d %d\n" % (status.inode, status.changed_ns))
+            changed_ns, examples[status.device] = max(changed_ns, status.changed_ns), file
         is_old = time.time_ns() - changed_ns > _WRITTEN_BACK_NS
         is_settled = is_old and not any(map(is_in_memory, examples.values()))
         return cls(contents.hexdigest(), identity.hexdigest(), is_settled)

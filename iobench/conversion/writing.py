@@ -18,15 +18,17 @@ from iobench.conversion.exact import ExactReader, flat_request
 from iobench.conversion.outcomes import BadItemError
 from iobench.conversion.plan import Block
 from iobench.conversion.settings import Settings
-from iobench.errors import DamagedError, DataWarning, Error
+from iobench.core.errors import DamagedError, DataWarning, Error
+from iobench.core.grid import tiles
+from iobench.core.items import Array, Box, Info, box_shape, whole
+from iobench.core.retries import retried
 from iobench.formats.checksums import checksum
 from iobench.formats.views import Stored
-from iobench.formats.writers.base import Site
-from iobench.items import Array, Box, Info, box_shape, whole
-from iobench.ranges.grid import tiles
-from iobench.retries import retried
-from iobench.sources.source import Source
-from iobench.system.cache import evict
+from iobench.formats.writing import Site
+from iobench.reading.source import Source
+from iobench.storage.base import Store
+from iobench.storage.eviction import evict
+from iobench.storage.local import LOCAL
 from iobench.system.descriptors import sync
 
 _BATCH_ITEMS = 32
@@ -47,11 +49,10 @@ class WriteTask:
     """A file that is there while the work is wanted. Not every executor can stop a running task."""
 
 
-def file_checksum(path: str) -> int:
-    digest = xxhash.xxh3_64()
-    with open(path, "rb", buffering=0) as stream:
-        while data := stream.read(2**20):
-            digest.update(data)
+def file_checksum(path: str, store: Store = LOCAL) -> int:
+    digest, blob = xxhash.xxh3_64(), store.open(path)
+    for offset in range(0, blob.size_bytes, 2**20):
+        digest.update(blob.read(offset, min(2**20, blob.size_bytes - offset)))
     return digest.intdigest()
 
 
@@ -91,7 +92,7 @@ class _Writer:
         return self.reader.read(positions, boxes)
 
     def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
-        if not os.path.exists(self.task.lease):
+        if not LOCAL.find(self.task.lease):
             raise Error(
                 f"{self.task.lease}: is gone, so the conversion has ended or this worker cannot see it"
             )

@@ -7,7 +7,9 @@ import warnings
 from collections.abc import Callable
 from typing import Unpack
 
-from iobench.crops import Crop, CropLike
+from iobench.core.crops import Crop, CropLike
+from iobench.core.errors import TruncatedWarning, UsageError, blame
+from iobench.core.units import parse_bytes, parse_seconds
 from iobench.diagnosis.advice import conclude
 from iobench.diagnosis.contenders.conversions import add_conversions
 from iobench.diagnosis.contenders.preparation import prepare
@@ -16,13 +18,11 @@ from iobench.diagnosis.contenders.workload import Flags
 from iobench.diagnosis.stages import Stages
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
-from iobench.errors import TruncatedWarning, UsageError, blame
-from iobench.reader import Reader, source_of
+from iobench.reading.reader import Reader, source_of
 from iobench.report.display import Report
 from iobench.results import Sampler
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.system.signals import exiting_on_signals, scratch_folder
-from iobench.units import parse_bytes, parse_seconds
 
 _CONVERTING_SHARE = 0.3
 

@@ -1,13 +1,13 @@
 """The stages of a run. Each spends its rounds on what the figures so far favour."""
 
+from iobench.core.errors import Error
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.ranking import CONFIRMING_ROUNDS, Ranking
 from iobench.diagnosis.contenders.contenders import CEILING, READER, Contenders
 from iobench.diagnosis.contenders.facts import dataset_facts, machine_facts
 from iobench.diagnosis.trials.schedule import Schedule
-from iobench.errors import Error
 from iobench.results import Caveat, CaveatKind, Measurements
-from iobench.system.cache import can_evict
+from iobench.storage.eviction import can_evict
 
 _EMULATED_STEPS = 8
 _MOST_FINAL_ROUNDS = 20

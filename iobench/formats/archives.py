@@ -3,7 +3,7 @@
 import zipfile
 from typing import IO, Any
 
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 _PIECE_BYTES = 2**20
 
@@ -11,15 +11,15 @@ _PIECE_BYTES = 2**20
 class SharedZipFile(zipfile.ZipFile):
     _lock: Any
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, blob: Blob) -> None:
         try:
-            super().__init__(file.path)
+            super().__init__(blob.local_path or blob.file())
         except zipfile.BadZipFile as error:
             if isinstance(error.__context__, OSError):  # zipfile calls a file that it cannot read "not a zip"
                 raise error from error.__context__
             raise
         finally:
-            file.check()
+            blob.check()
 
     def open(self, *arguments: Any, **options: Any) -> IO[bytes]:
         # Some Pythons seek relatively here, from wherever another thread's read has left the file.

@@ -8,10 +8,14 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
-from iobench.items import Array, Box, DType, Info, Shape
-from iobench.ranges.files import File
+from iobench.core.errors import UnavailableError
+from iobench.core.items import Array, Box, DType, Info, Shape
+from iobench.storage.base import Blob, Store
+from iobench.storage.local import LOCAL
+from iobench.storage.plans import ReadPlan
 
-Finish = Callable[[Array], None]
+MERGE_GAP_BYTES = 8 * 1024
+"""A gap this small costs less to read through than a second request does."""
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 """How netCDF and xarray say that stored values stand for others (the CF conventions)."""
 
@@ -41,12 +45,17 @@ class StoredArray(ABC):
     def read(self, box: Box, out: Array) -> None:
         """Fill `out` with a box that is not empty."""
 
-    def announce(self, box: Box) -> Finish:
-        """Start fetching a box, and return the function that fills `out`. Batches are announced first."""
+    def announce(self, box: Box) -> Callable[[Array], None]:
+        """For a plugin that does its own I/O: start fetching a box, and return what then fills `out`."""
         return functools.partial(self.read, box)
 
-    def gather(self, starts: Array, length: int) -> Array | None:
-        """Return many runs along axis 0, stacked, or `None` if that is no faster than reading each."""
+    def plan(self, box: Box) -> ReadPlan:
+        """Say which bytes a box needs. An array that a library reads names none."""
+        finish = self.announce(box)
+        return ReadPlan((), lambda fetched, out: finish(out))
+
+    def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
+        """Return one plan for many runs along axis 0, or `None` if that is no faster than one for each."""
         return None
 
     def check(self) -> None:  # noqa: B027
@@ -62,13 +71,14 @@ class StoredArray(ABC):
 
 
 class PlannedArray(StoredArray):
-    """An array whose reads always start with an announcement."""
+    """An array that leaves fetching its bytes to whoever runs its plans."""
 
     @abstractmethod
-    def announce(self, box: Box) -> Finish: ...
+    def plan(self, box: Box) -> ReadPlan: ...
 
     def read(self, box: Box, out: Array) -> None:
-        self.announce(box)(out)
+        plan = self.plan(box)
+        plan.decode(plan.fetch(), out)
 
 
 @dataclass
@@ -118,6 +128,10 @@ class Format(ABC):
     """In lower case, with the dot."""
     magic: tuple[bytes, ...] = ()
     """How its files start, for those with an unknown suffix."""
+    shares_suffix_with_memmaps = False
+    """Whether people also give its suffix to files without a header."""
+    metadata_files: tuple[str, ...] = ()
+    """In a folder of this format, the files that change when an array is rewritten."""
     holds_many = False
     """Whether `open` may return a `Container`. Such files are opened when a folder is listed."""
 
@@ -132,7 +146,15 @@ class Format(ABC):
         """Say whether a folder with these entries is one store of this format."""
         return False
 
-    def linked_files(self, path: str) -> Collection[str]:
+    def open_in(self, store: Store, path: str) -> StoredArray | Container:
+        if (local_path := store.local_path(path)) is None:
+            raise UnavailableError(f"{path}: the plugin for {self.name} reads only local files")
+        return self.open(local_path)
+
+    def claims_in(self, store: Store, path: str) -> bool:
+        return (local_path := store.local_path(path)) is None or self.claims(local_path)
+
+    def linked_files(self, store: Store, path: str) -> Collection[str]:
         """Return the other files that hold this one's data, whether they exist or not."""
         return ()
 
@@ -141,11 +163,27 @@ class Format(ABC):
         return ()
 
 
-class HeaderFormat(Format):
+class StoreFormat(Format):
+    """A format that reaches its bytes through a store alone, and so works on any storage."""
+
+    @abstractmethod
+    def open_in(self, store: Store, path: str) -> StoredArray | Container: ...
+
+    def open(self, path: str) -> StoredArray | Container:
+        return self.open_in(LOCAL, path)
+
+    def claims_in(self, store: Store, path: str) -> bool:
+        return True
+
+    def claims(self, path: str) -> bool:
+        return self.claims_in(LOCAL, path)
+
+
+class HeaderFormat(StoreFormat):
     """A format that starts with a header, so that a batch's headers can be fetched together."""
 
     @abstractmethod
-    def describe(self, file: File) -> StoredArray: ...
+    def describe(self, blob: Blob) -> StoredArray: ...
 
-    def open(self, path: str) -> StoredArray:
-        return self.describe(File(path))
+    def open_in(self, store: Store, path: str) -> StoredArray:
+        return self.describe(store.open(path))

@@ -3,7 +3,7 @@
 import numpy as np
 import xxhash
 
-from iobench.items import Array
+from iobench.core.items import Array
 
 
 def checksum(values: Array) -> int:

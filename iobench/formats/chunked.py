@@ -1,5 +1,6 @@
 """The planned read of a chunked array: zarr and HDF5 differ only in where they keep the chunk index."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,21 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from iobench.core.grid import cover_axis
+from iobench.core.items import Array, Box, DType, Shape, array_info
 from iobench.formats import codecs
-from iobench.formats.base import Finish, PlannedArray
-from iobench.items import Array, Box, DType, Shape, array_info
-from iobench.ranges.files import File
-from iobench.ranges.grid import cover_axis
+from iobench.formats.base import MERGE_GAP_BYTES, PlannedArray
+from iobench.storage.base import Blob
+from iobench.storage.plans import Fetch, ReadPlan
 
 MAX_CHUNK_BYTES = 2**32
 ABSENT = -1
-_MERGE_GAP_BYTES = 8 * 1024
+_Part = tuple[list[int], Box, Box]
+"""A chunk's offset and size, the wanted part of it, and where that goes."""
 
 
 class Shard(NamedTuple):
     """A file with a block of the chunk grid in it."""
 
-    file: File
+    blob: Blob
     table: Array
     """int64, the block's shape by (offset, size). `ABSENT` marks a chunk that was never written."""
     unencoded: frozenset[int] = frozenset()
@@ -66,7 +69,7 @@ class ChunkedArray(PlannedArray):
     def fill_value(self) -> Any:
         """Return what an absent chunk reads as."""
 
-    def _announce_run(self, wanted: slice) -> Finish | None:
+    def _plan_run(self, wanted: slice) -> ReadPlan | None:
         """Uncompressed chunks of a flat array that follow each other in a shard are one read."""
         (side,), (per_shard,), dtype = self.chunks, self.chunks_per_shard, self._stored_dtype
         number, first = divmod(wanted.start // side, per_shard)
@@ -78,79 +81,79 @@ class ChunkedArray(PlannedArray):
         start, size = places[0][0], self._chunk_bytes
         if start < 0 or places != [[offset, size] for offset in range(start, start + count * size, size)]:
             return None
-        handle, start = shard.file.handle(), start + wanted.start % side * dtype.itemsize
+        start += wanted.start % side * dtype.itemsize
         size = (wanted.stop - wanted.start) * dtype.itemsize
-        handle.announce(start, size)
 
-        def finish(out: Array) -> None:
+        def decode(fetched: Sequence[Blob], out: Array) -> None:
             if out.dtype == dtype and out.flags.c_contiguous:
-                handle.read_into(start, out.view(np.uint8))
+                fetched[0].read_into(start, out.view(np.uint8))
             else:
-                out[...] = np.frombuffer(handle.read(start, size), dtype)
+                out[...] = np.frombuffer(fetched[0].read(start, size), dtype)
 
-        return finish
+        return ReadPlan([(shard.blob, (start,), size)], decode)
 
-    def announce(self, box: Box) -> Finish:
-        if len(box) == 1 and not self._pipeline and (finish := self._announce_run(box[0])):
-            return finish
-        plans = []
+    def plan(self, box: Box) -> ReadPlan:
+        if len(box) == 1 and not self._pipeline and (plan := self._plan_run(box[0])):
+            return plan
+        fetches, reads, absent = [], [], list[Box]()
         for covers in product(*map(cover_axis, box, self.chunks, self.chunks_per_shard)):
             coordinates, within, sources, targets = zip(*covers)
             shard = self.shard(coordinates)
             if shard is None:
-                places = [[ABSENT, ABSENT]] * math.prod(map(len, targets))
-            else:
-                places = shard.table[within].reshape(-1, 2).tolist()
-            parts = list(zip(places, product(*sources), product(*targets)))
-            if shard is not None:
-                self._announce_parts(shard.file, parts)
-            plans.append((shard, parts))
-        return lambda out: self._read_parts(plans, out)
+                absent += product(*targets)
+                continue
+            parts = list(
+                zip(shard.table[within].reshape(-1, 2).tolist(), product(*sources), product(*targets))
+            )
+            fetches.append(self._fetch_of(shard.blob, parts))
+            reads.append((shard.unencoded, parts))
+        return ReadPlan(fetches, functools.partial(self._decode, reads, absent))
 
     def _wanted_bytes(self, source: Box) -> tuple[int, int]:
         outer = source[self._outer_axis]
         return outer.start * self._outer_stride, outer.stop * self._outer_stride
 
-    def _announce_parts(self, file: File, parts: list[tuple[list[int], Box, Box]]) -> None:
+    def _fetch_of(self, blob: Blob, parts: list[_Part]) -> Fetch:
         spans = []
         for (offset, size), source, _ in parts:
             if offset == ABSENT:
                 continue
-            if offset < 0 or size < 0 or offset + size > file.size_bytes:
-                raise EOFError(f"is truncated or corrupt: a chunk lies outside {file.path}")
+            if offset < 0 or size < 0 or offset + size > blob.size_bytes:
+                raise EOFError(f"is truncated or corrupt: a chunk lies outside {blob.path}")
             low, high = (0, size) if self._pipeline else self._wanted_bytes(source)
             spans.append((offset + low, offset + high))
-        if not spans:
-            return
-        spans.sort()
-        handle = file.handle()
-        start, end = spans[0]
-        for low, high in spans:
-            if low > end + _MERGE_GAP_BYTES:
-                handle.announce(start, end - start)
-                start = low
+        starts, sizes, end = [], [], -math.inf
+        for low, high in sorted(spans):
+            if low > end + MERGE_GAP_BYTES:
+                starts.append(low)
+                sizes.append(0)
             end = high
-        handle.announce(start, end - start)
+            sizes[-1] = high - starts[-1]
+        return blob, starts, sizes
 
-    def _read_parts(self, plans: list[tuple[Shard | None, list[Any]]], out: Array) -> None:
+    def _decode(
+        self,
+        reads: list[tuple[frozenset[int], list[_Part]]],
+        absent: list[Box],
+        fetched: Sequence[Blob],
+        out: Array,
+    ) -> None:
         decode = codecs.decoder(self._pipeline, self._stored_dtype.itemsize)
         most_bytes = codecs.most_stored_bytes(self._chunk_bytes)
         chunk = np.empty(self.chunks, self._stored_dtype)
         chunk_bytes = chunk.reshape(-1).view(np.uint8)
-        for shard, parts in plans:
-            # Not kept from the announcement: a batch can touch more chunk files than may be open.
-            handle = shard and (shard.file.value or shard.file.handle())
+        for target in absent:
+            out[target] = self.fill_value()
+        for blob, (unencoded, parts) in zip(fetched, reads):
             for (offset, size), source, target in parts:
-                if offset == ABSENT or not (shard and handle):
+                if offset == ABSENT:
                     out[target] = self.fill_value()
                     continue
-                if decode and offset not in shard.unencoded and size <= most_bytes:
-                    decode(handle.read(offset, size), chunk_bytes)
+                if decode and offset not in unencoded and size <= most_bytes:
+                    decode(blob.read(offset, size), chunk_bytes)
                 elif size == self._chunk_bytes:
                     low, high = self._wanted_bytes(source)
-                    handle.read_into(offset + low, chunk_bytes[low:high])
+                    blob.read_into(offset + low, chunk_bytes[low:high])
                 else:
-                    raise ValueError(
-                        f"is truncated or corrupt: a chunk in {shard.file.path} has the wrong size"
-                    )
+                    raise ValueError(f"is truncated or corrupt: a chunk in {blob.path} has the wrong size")
                 out[target] = chunk[source]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from iobench.items import Array
+from iobench.core.items import Array
 
 Decoder = Callable[[bytes, Array], None]
 """Decodes a stored chunk into a flat uint8 array of the chunk's full size."""

@@ -1,15 +1,20 @@
-"""The planned read of an uncompressed array, in whichever format it is embedded."""
+"""The plans for an array that lies uncompressed in one stretch of a file, in whichever format."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from iobench.formats.base import Finish, PlannedArray
-from iobench.items import Array, Box, DType, array_info
-from iobench.ranges.files import File
-from iobench.ranges.strided import Extent
+import numpy as np
+
+from iobench.core.items import Array, Box, DType, array_info
+from iobench.formats.base import MERGE_GAP_BYTES, PlannedArray
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
 
 # Longer runs gain nothing from being gathered, and read faster from a file than through page faults.
 _GATHER_BYTES = 64 * 1024
+# Up to this span, one read and a strided copy beat setting up a mapping.
+_SMALL_SPAN_BYTES = 256 * 1024
 
 SURPLUS = "holds more data than its header states, as when arrays are appended; the rest is not read"
 
@@ -17,7 +22,7 @@ SURPLUS = "holds more data than its header states, as when arrays are appended; 
 class ContiguousArray(PlannedArray):
     def __init__(
         self,
-        file: File,
+        blob: Blob,
         offset: int,
         shape: Sequence[int],
         dtype: DType,
@@ -26,20 +31,59 @@ class ContiguousArray(PlannedArray):
         attrs: Callable[[], dict[str, Any]] = dict,
     ) -> None:
         self.info = array_info(shape, dtype)
+        if (end := offset + self.info.size_bytes) > blob.size_bytes:
+            raise EOFError(
+                f"is truncated: the shape {self.info.shape} needs {end:,} bytes, "
+                f"but the file has {blob.size_bytes:,}"
+            )
         self.fortran_order = fortran_order and len(shape) > 1
-        self._extent = Extent(file, offset, self.info.shape[:: -1 if self.fortran_order else 1], dtype)
-        self._attrs = attrs
+        self._blob, self._offset, self._dtype, self._attrs = blob, offset, dtype, attrs
+        self._shape = shape = self.info.shape[:: -1 if self.fortran_order else 1]
+        self._strides = tuple([math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape))])
 
-    def announce(self, box: Box) -> Finish:
-        if not self.fortran_order:
-            return self._extent.announce(box)
-        finish = self._extent.announce(box[::-1])
-        return lambda out: finish(out.T)
+    def _ranges(self, box: Box) -> tuple[list[int], int]:
+        """Return the starts of the byte ranges that cover a box, and their common size."""
+        first = self._offset + sum([axis.start * stride for axis, stride in zip(box, self._strides)])
+        size = self._dtype.itemsize
+        starts = None
+        for axis, stride in zip(box[::-1], self._strides[::-1]):
+            count = axis.stop - axis.start
+            if count == 1:
+                continue
+            if starts is None and stride - size <= MERGE_GAP_BYTES:
+                size += (count - 1) * stride
+            else:
+                steps = np.arange(count, dtype=np.int64) * stride
+                starts = first + steps if starts is None else np.add.outer(steps, starts).ravel()
+        return [first] if starts is None else starts.tolist(), size
 
-    def gather(self, starts: Array, length: int) -> Array | None:
-        if self.fortran_order or not 0 < length * self._extent.strides[0] <= _GATHER_BYTES:
+    def plan(self, box: Box) -> ReadPlan:
+        box, dtype = box[::-1] if self.fortran_order else box, self._dtype
+        starts, size = self._ranges(box)
+
+        def decode(fetched: Sequence[Blob], out: Array) -> None:
+            blob, out = fetched[0], out.T if self.fortran_order else out
+            if len(starts) == 1 and size == out.nbytes and out.dtype == dtype and out.flags.c_contiguous:
+                blob.read_into(starts[0], out.reshape(-1).view(np.uint8))
+            elif len(starts) == 1 and size <= _SMALL_SPAN_BYTES:
+                out[...] = np.ndarray(out.shape, dtype, blob.read(starts[0], size), 0, self._strides)
+            else:
+                out[...] = np.ndarray(self._shape, dtype, blob.mapping(), self._offset)[box]
+
+        return ReadPlan([(self._blob, starts, size)], decode)
+
+    def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
+        row_bytes = self._strides[0]
+        if self.fortran_order or not 0 < length * row_bytes <= _GATHER_BYTES:
             return None
-        return self._extent.gather(starts, length).astype(self.info.dtype, copy=False)
+
+        def decode(fetched: Sequence[Blob], out: None) -> Array:
+            shape = (self._shape[0] - length + 1, length, *self._shape[1:])
+            mapping = fetched[0].mapping(small_reads=True)
+            runs: Array = np.ndarray(shape, self._dtype, mapping, self._offset, (row_bytes, *self._strides))
+            return runs[starts].astype(self.info.dtype, copy=False)
+
+        return ReadPlan([(self._blob, self._offset + starts * row_bytes, length * row_bytes)], decode)
 
     def attrs(self) -> dict[str, Any]:
         return self._attrs()

@@ -2,26 +2,27 @@
 
 from typing import Any
 
-from iobench.formats.base import Finish, PlannedArray, StoredArray
-from iobench.items import Array, Box
-from iobench.ranges.files import File
+from iobench.core.items import Array, Box
+from iobench.formats.base import PlannedArray, StoredArray
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
 
 _FACTS = ("info", "chunks", "codec", "seekable", "threads_from_bytes", "fortran_order", "caveats", "packing")
 
 
 class Guarded(PlannedArray):
-    def __init__(self, array: StoredArray, file: File) -> None:
-        self._array, self._file = array, file
+    def __init__(self, array: StoredArray, blob: Blob) -> None:
+        self._array, self._blob = array, blob
         for fact in _FACTS:
             setattr(self, fact, getattr(array, fact))
 
-    def announce(self, box: Box) -> Finish:
-        self._file.check()
-        return self._array.announce(box)
+    def plan(self, box: Box) -> ReadPlan:
+        self._blob.check()
+        return self._array.plan(box)
 
-    def gather(self, starts: Array, length: int) -> Array | None:
-        self._file.check()
-        return self._array.gather(starts, length)
+    def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
+        self._blob.check()
+        return self._array.plan_runs(starts, length)
 
     def check(self) -> None:
         self._array.check()

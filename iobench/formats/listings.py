@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterator
 
-from iobench.errors import DamagedError, kind_of
+from iobench.core.errors import DamagedError, kind_of
 
 _FREE_LINKS, _REPEATS_PER_LINK = 2000, 100
 

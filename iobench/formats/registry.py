@@ -2,18 +2,19 @@
 
 import functools
 import logging
-import os
 import re
 from collections.abc import Collection
 from importlib import metadata
 
 from iobench.formats.audio import AUDIO_FORMATS
-from iobench.formats.base import Container, Format, StoredArray
+from iobench.formats.base import Container, Format, StoredArray, StoreFormat
+from iobench.formats.blosc2 import Blosc2Format
 from iobench.formats.hdf5 import Hdf5Format
-from iobench.formats.medical import Blosc2Format, NiftiFormat
-from iobench.formats.npy import NpyFormat, NpzFormat, RawFormat
+from iobench.formats.nifti import NiftiFormat
+from iobench.formats.npy.npz import NpzFormat
+from iobench.formats.npy.reader import NpyFormat, RawFormat
 from iobench.formats.zarr import ZarrFormat
-from iobench.ranges.files import File
+from iobench.storage.base import Store
 
 _BUILT_IN = (
     *AUDIO_FORMATS,
@@ -58,10 +59,10 @@ def by_entries(names: Collection[str]) -> Format | None:
     return next((format for format in formats() if format.claims_folder(names)), None)
 
 
-def by_content(path: str) -> Format | None:
-    if os.path.isdir(path):
-        return by_entries(os.listdir(path))
-    head = File(path).head(64)
+def by_content(store: Store, path: str) -> Format | None:
+    if store.is_folder(path):
+        return by_entries(dict(store.entries(path)))
+    head = store.open(path).head(64)
     return next((format for format in formats() if head.startswith(format.magic)), None)
 
 
@@ -77,13 +78,13 @@ def suffix_pattern() -> re.Pattern[str]:
     return re.compile(f"(?<=[^/])(?:{'|'.join(map(re.escape, suffixes))})+(?=/|$)", re.IGNORECASE)
 
 
-class UnknownFormat(Format):
+class UnknownFormat(StoreFormat):
     """A listed file whose suffix says nothing: its content decides when it is read."""
 
     name = "unknown"
 
-    def open(self, path: str) -> StoredArray | Container:
-        format = by_content(path)
+    def open_in(self, store: Store, path: str) -> StoredArray | Container:
+        format = by_content(store, path)
         if format is None:
             raise ValueError(f"is in an unknown format; {unknown_format_advice()}")
-        return format.open(path)
+        return format.open_in(store, path)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.items import Array, Box, DType, Info
 from iobench.formats.base import PACKING_ATTRIBUTES, StoredArray
 from iobench.formats.views import View
-from iobench.items import Array, Box, DType, Info
 
 _FILLS = ("_FillValue", "missing_value")
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import DamageWarning
+from iobench.core.errors import DamageWarning
+from iobench.core.items import FLOAT32, Array, Box, DType, Info, Shape, box_shape, shift, whole
 from iobench.formats.audio.samples import copy_samples
-from iobench.formats.base import Finish, PlannedArray, StoredArray
+from iobench.formats.base import PlannedArray, StoredArray
 from iobench.formats.checksums import checksum
-from iobench.items import FLOAT32, Array, Box, DType, Info, Shape, box_shape, shift, whole
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
 
 _MISMATCH = "does not match the checksum from its conversion: it is damaged, or has been changed since"
 
@@ -31,15 +33,15 @@ class View(PlannedArray):
         """Return the part of a base box's contents that is `box`, without copying where that can be."""
         return block
 
-    def announce(self, box: Box) -> Finish:
+    def plan(self, box: Box) -> ReadPlan:
         base_box = self.base_box(box)
-        finish = self.base.announce(base_box)
+        plan = self.base.plan(base_box)
 
-        def finish_item(out: Array) -> None:
-            finish(block := np.empty(box_shape(base_box), self.base.exact_dtype))
+        def decode(fetched: Sequence[Blob], out: Array) -> None:
+            plan.decode(fetched, block := np.empty(box_shape(base_box), self.base.exact_dtype))
             copy_samples(out, self.arrange(block, box))
 
-        return finish_item
+        return ReadPlan(plan.fetches, decode)
 
     @property
     def exact_dtype(self) -> DType:
@@ -61,9 +63,9 @@ class Row(View):
     def arrange(self, block: Array, box: Box) -> Array:
         return block[0, ...]
 
-    def announce(self, box: Box) -> Finish:
-        finish = self.base.announce((self._row, *box))
-        return lambda out: finish(out[np.newaxis])
+    def plan(self, box: Box) -> ReadPlan:
+        plan = self.base.plan((self._row, *box))
+        return ReadPlan(plan.fetches, lambda fetched, out: plan.decode(fetched, out[np.newaxis]))
 
 
 class Stretch(View):
@@ -79,8 +81,8 @@ class Stretch(View):
         axis, start = self._axis, self._start
         return (*box[:axis], slice(box[axis].start + start, box[axis].stop + start), *box[axis + 1 :])
 
-    def announce(self, box: Box) -> Finish:
-        return self.base.announce(self.base_box(box))
+    def plan(self, box: Box) -> ReadPlan:
+        return self.base.plan(self.base_box(box))
 
 
 class Stored(View):
@@ -121,15 +123,15 @@ class Stored(View):
         rows = block.reshape(-1, *self._flat_shape[1:])[(slice(None), *box[:: self._step][1:])]
         return rows.T if self._step < 0 else rows
 
-    def announce(self, box: Box) -> Finish:
+    def plan(self, box: Box) -> ReadPlan:
         if box != self._whole:
-            return self.base.announce(box) if self._is_base else super().announce(box)
+            return self.base.plan(box) if self._is_base else super().plan(box)
         base_box, dtype = self.base_box(box), self.base.exact_dtype
-        finish = self.base.announce(base_box)
+        plan = self.base.plan(base_box)
 
-        def finish_whole(out: Array) -> None:
+        def decode(fetched: Sequence[Blob], out: Array) -> None:
             is_direct = self._start is None and out.dtype == dtype
-            finish(block := out if is_direct else np.empty(box_shape(base_box), dtype))
+            plan.decode(fetched, block := out if is_direct else np.empty(box_shape(base_box), dtype))
             for part, expected in self.checksums:
                 # A warning, as its format's own library may have changed it on purpose.
                 if checksum(block[shift(part, base_box)] if part else block) != expected:
@@ -138,10 +140,10 @@ class Stored(View):
             if not is_direct:
                 copy_samples(out, self.arrange(block, box))
 
-        return finish_whole
+        return ReadPlan(plan.fetches, decode)
 
-    def gather(self, starts: Array, length: int) -> Array | None:
-        return self.base.gather(starts, length) if self._is_base else None
+    def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
+        return self.base.plan_runs(starts, length) if self._is_base else None
 
     def check(self) -> None:
         for part, expected in self.checksums:

@@ -13,11 +13,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.report import selection, wording
 from iobench.report.escaping import printable
 from iobench.report.selection import Row
 from iobench.results import Result
-from iobench.units import format_bytes, format_number, format_seconds
 
 _WIDTH_INCHES = 4.3
 _INK, _GREY, _COLD, _WARM = "#1c2430", "#66707e", "#3274b5", "#e8973a"

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from iobench.intervals import Estimate, typical
+from iobench.core.intervals import Estimate, typical
+from iobench.core.units import format_count, format_number
 from iobench.report import selection, wording
 from iobench.report.escaping import printable
 from iobench.results import Record, Result, Trial
-from iobench.units import format_count, format_number
 
 LEAST_ROUNDS = 3
 # A result has some twenty trials: at 90%, two would seem to change in every comparison.

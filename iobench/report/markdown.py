@@ -2,11 +2,11 @@
 
 import re
 
+from iobench.core.units import format_bytes
 from iobench.report import selection, wording
 from iobench.report.anonymity import Anonymiser
 from iobench.report.escaping import printable
 from iobench.results import Result, Step
-from iobench.units import format_bytes
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|$&~#@]")
 

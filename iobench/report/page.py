@@ -5,7 +5,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from iobench import units
+from iobench.core import units
 from iobench.report import charts, selection, wording
 from iobench.report.escaping import printable_python
 from iobench.results import Result

@@ -6,11 +6,11 @@ import textwrap
 
 from rich.text import Text
 
+from iobench.core.units import format_bytes, format_count, format_number, format_seconds
 from iobench.report import selection, wording
 from iobench.report.escaping import printable
 from iobench.report.selection import Row, Series
 from iobench.results import Result
-from iobench.units import format_bytes, format_count, format_number, format_seconds
 
 WIDTH = 80
 _BAR_WIDTH = 12

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from iobench.core.units import format_bytes, format_count, format_number, format_seconds
 from iobench.report import selection
 from iobench.report.escaping import printable_python, printable_shell
 from iobench.results import Outlook, Result, Step, Trial, Workload
-from iobench.units import format_bytes, format_count, format_number, format_seconds
 
 QUESTIONS = ("Is loading my problem?", "Why?", "What do I run next?")
 # These change how the figures are to be read, so even a short report has them.

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iobench.errors import Error
+from iobench.core.errors import Error
+from iobench.core.items import Array
 from iobench.formats.base import Format, StoredArray
 from iobench.formats.views import Row, Stretch
-from iobench.items import Array
 from iobench.sources.keys import Keys, Strings
+from iobench.storage.base import Store
 
 _EXAMPLES = 3
 _MAX_SKIPPED_ARRAYS = 1000
@@ -74,6 +75,7 @@ class Origin(NamedTuple):
 
 
 class Catalog(ABC):
+    store: Store
     keys: Keys
     labels: Labels
     renamed = False
@@ -88,7 +90,7 @@ class Catalog(ABC):
     @abstractmethod
     def take(self, positions: Array) -> "Catalog": ...
 
-    def start_opening(self, position: int, announce: bool) -> Callable[[], StoredArray]:
+    def start_opening(self, position: int, fetch_header: bool) -> Callable[[], StoredArray]:
         """Start fetching an item's header, and return the function that opens it."""
         return lambda: self.open(position)
 
@@ -128,7 +130,7 @@ class RowCatalog(Catalog):
     def __post_init__(self) -> None:
         self.count = int(self.ends[-1]) if self.chosen is None else len(self.chosen)
         self.keys = _RowKeys(self)
-        self.renamed = self.arrays.renamed
+        self.store, self.renamed = self.arrays.store, self.arrays.renamed
         self._bases: dict[int, StoredArray] = {}
         self.labels = Labels()
         if self.arrays.labels:
@@ -188,7 +190,7 @@ class CutCatalog(Catalog):
 
     def __init__(self, base: Catalog, axes: Sequence[int], lengths: Sequence[int]) -> None:
         self._base, self._axes, self._lengths = base, np.asarray(axes), np.asarray(lengths)
-        self.keys, self.labels = Strings.of(base.keys), base.labels
+        self.store, self.keys, self.labels = base.store, Strings.of(base.keys), base.labels
 
     def open(self, position: int) -> StoredArray:
         array = self._base.open(position)

@@ -10,24 +10,27 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 
-from iobench.errors import UnavailableError
+from iobench.core.errors import UnavailableError
+from iobench.core.items import Array, Box, whole
 from iobench.formats import registry
 from iobench.formats.base import PACKING_ATTRIBUTES, Container, Format, StoredArray
+from iobench.formats.targets import TARGETS
 from iobench.formats.views import Stored
-from iobench.formats.writers import TARGETS
-from iobench.items import Array, Box, whole
 from iobench.sources.catalog import Catalog, Origin
 from iobench.sources.keys import Strings
 from iobench.sources.manifest import GROUP, OWN_ARRAY, PACKING, SIDECAR, Manifest, check_version
+from iobench.storage.base import Store
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
 
 
 @dataclass
-class Store:
+class ResultArrays:
     """The stored arrays of a result: in a container, or as files at and below a path."""
 
+    store: Store
     path: str
     format: Format
     sidecar: str | None
@@ -45,7 +48,7 @@ class Store:
 
     def open(self, name: str, dtype: str | None = None) -> StoredArray:
         """Checksums cover bytes alone, so a header that reads them as another dtype is caught here."""
-        opened = self._container or self.format.open(self.origin(name).path)
+        opened = self._container or self.format.open_in(self.store, self.origin(name).path)
         if not isinstance(opened, StoredArray):
             self._container, opened = opened, opened.open(name)
         if dtype and opened.exact_dtype != dtype:
@@ -54,7 +57,7 @@ class Store:
 
     def column(self, name: str) -> Array:
         if self.sidecar:
-            return _sidecar_column(self.sidecar, name)
+            return _sidecar_column(self.store, self.sidecar, name)
         array = self.open(f"{GROUP}/{name}")
         column = np.empty(array.info.shape, array.info.dtype)
         if column.size:
@@ -62,11 +65,11 @@ class Store:
         return column
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.path, self.format, self.sidecar)
+        return ResultArrays, (self.store, self.path, self.format, self.sidecar)
 
 
-def _sidecar_column(sidecar: str, name: str) -> Array:
-    with np.load(sidecar) as columns:
+def _sidecar_column(store: Store, sidecar: str, name: str) -> Array:
+    with NpzFile(store.open(sidecar).file()) as columns:
         return np.asarray(columns[name])
 
 
@@ -74,9 +77,9 @@ class ConvertedCatalog(Catalog):
     keys: Strings
     _version: tuple[int, int] | None
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.manifest = Manifest(store.column)
+    def __init__(self, stored: ResultArrays) -> None:
+        self.stored, self.store = stored, stored.store
+        self.manifest = Manifest(stored.column)
         self.renamed = self.manifest.header.renamed
         self.keys = self.manifest.strings("keys")
         self.labels = self.manifest.labels()
@@ -106,12 +109,12 @@ class ConvertedCatalog(Catalog):
 
     def _check_same_result(self) -> None:
         """The places of one result's items must never be used in another that has taken its name."""
-        status = os.stat(self.store.sidecar or self.store.path)
-        if (version := (status.st_ino, status.st_mtime_ns)) != self._version:
+        status = self.store.status(self.stored.sidecar or self.stored.path)
+        if (version := (status.inode, status.modified_ns)) != self._version:
             self.close()
-            if self.store.column("header_checksum")[0] != self.manifest.checksum:
+            if self.stored.column("header_checksum")[0] != self.manifest.checksum:
                 raise UnavailableError(
-                    f"{self.store.path}: has been replaced by another conversion; open it again"
+                    f"{self.stored.path}: has been replaced by another conversion; open it again"
                 )
             self._version = version
 
@@ -121,7 +124,7 @@ class ConvertedCatalog(Catalog):
         base = self._packs.get(number)
         if base is None:
             self._check_same_result()
-            base = self.store.open(self.array_names.at(number), self.array_dtypes.at(number))
+            base = self.stored.open(self.array_names.at(number), self.array_dtypes.at(number))
         shape = tuple(shapes[position, : ndim.item(position)].tolist())
         if first != OWN_ARRAY:
             self._packs[number] = base
@@ -143,12 +146,12 @@ class ConvertedCatalog(Catalog):
         return item
 
     def origin(self, position: int) -> Origin:
-        return self.store.origin(self.array_names.at(self.columns["array"].item(position)))
+        return self.stored.origin(self.array_names.at(self.columns["array"].item(position)))
 
     def where(self, position: int) -> str:
         if self.columns["start"][position] == OWN_ARRAY:
             return super().where(position)
-        return f"{self.store.path}/{self.keys.at(position)}"
+        return f"{self.stored.path}/{self.keys.at(position)}"
 
     def attrs(self, position: int) -> dict[str, Any]:
         attrs = json.loads(self._attrs.at(position) or "{}")
@@ -174,7 +177,7 @@ class ConvertedCatalog(Catalog):
     def close(self) -> None:
         self._packs: dict[int, StoredArray] = {}
         self._version = None
-        self.store.close()
+        self.stored.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_packs": {}, "_version": None}
@@ -184,38 +187,38 @@ def is_listed(path: str, catalog: Catalog) -> bool:
     """Whether a file list chose these items, directly or before a conversion."""
     if isinstance(catalog, ConvertedCatalog):
         return catalog.manifest.header.listed
-    return os.path.isfile(path) and catalog.origin(0).path != path
+    return catalog.store.is_file(path) and catalog.origin(0).path != path
 
 
-def find_sidecar(path: str) -> str | None:
-    return next(filter(os.path.isfile, (os.path.join(path, SIDECAR), f"{path}.{SIDECAR}")), None)
+def find_sidecar(store: Store, path: str) -> str | None:
+    return next(filter(store.is_file, (os.path.join(path, SIDECAR), f"{path}.{SIDECAR}")), None)
 
 
-def open_sidecar(path: str, sidecar: str) -> ConvertedCatalog:
-    header = Manifest(functools.partial(_sidecar_column, sidecar)).header
-    return ConvertedCatalog(Store(path, registry.by_name(header.format), sidecar))
+def open_sidecar(store: Store, path: str, sidecar: str) -> ConvertedCatalog:
+    header = Manifest(functools.partial(_sidecar_column, store, sidecar)).header
+    return ConvertedCatalog(ResultArrays(store, path, registry.by_name(header.format), sidecar))
 
 
-def open_store(format: Format | None, path: str) -> StoredArray | Container | ConvertedCatalog:
-    """Open a file or store, through its manifest if a conversion wrote it."""
-    if sidecar := find_sidecar(path):
-        return open_sidecar(path, sidecar)
-    if format is None:
-        raise FileNotFoundError(f"its {SIDECAR} file is missing")
-    opened = format.open(path)
+def open_with_manifest(store: Store, format: Format, path: str) -> StoredArray | Container | ConvertedCatalog:
+    """Open a file or container, through its manifest if a conversion wrote it."""
+    if sidecar := find_sidecar(store, path):
+        return open_sidecar(store, path, sidecar)
+    opened = format.open_in(store, path)
     if isinstance(opened, Container) and (version := opened.attrs().get(GROUP)) is not None:
         check_version(int(version))
-        return ConvertedCatalog(Store(path, format, None))
+        return ConvertedCatalog(ResultArrays(store, path, format, None))
     return opened
 
 
-def conversion_of_audio_above(path: str) -> str | None:
+def conversion_of_audio_above(store: Store, path: str) -> str | None:
     """Return the result that this file or array lies in, if only that one's index makes it audio."""
     for folder in map(str, PurePath(path).parents):
-        if sidecar := find_sidecar(folder):
-            manifest = Manifest(functools.partial(_sidecar_column, sidecar))
-        elif os.path.isdir(f"{folder}/{GROUP}/header_checksum") and (format := registry.by_content(folder)):
-            manifest = Manifest(Store(folder, format, None).column)
+        if sidecar := find_sidecar(store, folder):
+            manifest = Manifest(functools.partial(_sidecar_column, store, sidecar))
+        elif store.is_folder(f"{folder}/{GROUP}/header_checksum") and (
+            format := registry.by_content(store, folder)
+        ):
+            manifest = Manifest(ResultArrays(store, folder, format, None).column)
         else:
             continue
         holds_pcm = (

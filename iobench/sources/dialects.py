@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from iobench.formats import registry
-from iobench.formats.npy import RawFormat
+from iobench.formats.npy.reader import RawFormat
 
 Exists = Callable[[str], bool]
 """Says whether a cell names a file. It is asked about a few cells only."""

@@ -3,21 +3,21 @@
 import fnmatch
 import os
 import re
-import stat
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from iobench.errors import DamagedError, kind_of, warn
+from iobench.core.errors import warn
 from iobench.formats import registry
 from iobench.formats.base import Format
-from iobench.formats.npy import RawFormat
+from iobench.formats.npy.reader import RawFormat
 from iobench.sources.catalog import Skipped
-from iobench.sources.files import FileCatalog, FileCollector, SidecarFormat
+from iobench.sources.conventions import PICKLE, PICKLE_SUFFIX
+from iobench.sources.file_catalog import FileCatalog, FileCollector, SidecarFormat
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
 from iobench.sources.options import SourceOptions
+from iobench.storage.base import Kind, Store
 
 NOT_DATA = "not in a format that iobench reads"
-PICKLE_SUFFIX, PICKLE = ".pkl", "a pickle, which is never loaded"
 _CONVERTED = SidecarFormat()
 # What follows the path in the key of a stretch or a repeat.
 _KEY_END = r"(?:@\d[\d.e+-]*)?(?:#\d+)?(?:/|$)"
@@ -38,70 +38,53 @@ def format_of(name: str, raw: RawFormat | None, options: SourceOptions) -> Forma
         return format
     if format is None:
         return raw if options.pattern or name.lower().endswith(raw.suffixes) else None
-    return raw if format.name == "npy" else format  # np.memmap files are often given this suffix
+    return raw if format.shares_suffix_with_memmaps else format
 
 
-def walk(root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
-    """Yield each file below `root`, and each store folder with its format, by its relative path."""
+def walk(store: Store, root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
+    """Yield each file below `root`, and each folder that is a container with its format, by relative path."""
     visited = set()
     folders = deque([""])
     while folders:
         folder = folders.popleft()
         path = os.path.join(root, folder)
-        status = os.stat(path)
-        if (status.st_dev, status.st_ino) in visited and status.st_ino:
+        status = store.status(path)
+        if (status.device, status.inode) in visited and status.inode:
             skipped.add(folder, "a link to a folder that is already counted")
             continue
-        visited.add((status.st_dev, status.st_ino))
-        with os.scandir(path) as listing:
-            entries = {entry.name: entry for entry in listing}
-        if folder and (store := _CONVERTED if SIDECAR in entries else registry.by_entries(entries)):
-            yield folder.rstrip("/"), store
+        visited.add((status.device, status.inode))
+        entries = dict(store.entries(path))
+        if folder and (format := _CONVERTED if SIDECAR in entries else registry.by_entries(entries)):
+            yield folder.rstrip("/"), format
             continue
         links = []
-        for name, entry in entries.items():
+        for name, listed in entries.items():
             if name[0] == "." or name in ("__MACOSX", "lost+found"):
                 skipped.add(folder + name, "hidden")
             elif name.endswith(PARTIAL_SUFFIX):
                 skipped.add(folder + name, "an unfinished conversion")
             elif f"{name}.{SIDECAR}" in entries:
                 yield folder + name, _CONVERTED
-            elif (found := _entry_type(entry)) in (stat.S_IFREG, None):  # a broken link fails when read
-                if not name.endswith(SIDECAR):
+            elif (kind := store.kind(path + name) if listed is Kind.LINK else listed) in (Kind.FILE, None):
+                if not name.endswith(SIDECAR):  # a broken link is an item, and fails when read
                     yield folder + name, None
-            elif found != stat.S_IFDIR:
+            elif kind is not Kind.FOLDER:
                 skipped.add(folder + name, "a pipe, socket or device")
-            elif entry.is_symlink():
+            elif listed is Kind.LINK:
                 links.append(f"{folder}{name}/")
             else:
                 folders.appendleft(f"{folder}{name}/")
         folders.extend(sorted(links))  # last, so that a folder keeps its real name
 
 
-def file_type(path: str) -> int | None:
-    """Return what is at a path, as `stat.S_IFMT` does, or `None`. A storage failure is not an answer."""
-    try:
-        return stat.S_IFMT(os.stat(path).st_mode)
-    except (OSError, ValueError) as error:
-        if kind_of(error) is not DamagedError:
-            raise
-        return None
-
-
-def _entry_type(entry: os.DirEntry[str]) -> int | None:
-    if entry.is_symlink():
-        return file_type(entry.path)
-    return stat.S_IFREG if entry.is_file() else stat.S_IFDIR if entry.is_dir() else file_type(entry.path)
-
-
-def list_folder(root: str, options: SourceOptions, skipped: Skipped) -> FileCatalog:
-    collector = FileCollector(root, skipped)
+def list_folder(store: Store, root: str, options: SourceOptions, skipped: Skipped) -> FileCatalog:
+    collector = FileCollector(store, root, skipped)
     raw = options.raw_format()
-    for file, store in walk(root, skipped):
-        format = store or format_of(file, raw, options)
+    for file, container in walk(store, root, skipped):
+        format = container or format_of(file, raw, options)
         if format is None and file.lower().endswith(RawFormat.suffixes):
             skipped.add(file, "perhaps a headerless memmap, which needs its dtype")
-        elif format is None or not (store or format.claims(f"{root}/{file}")):
+        elif format is None or not (container or format.claims_in(store, f"{root}/{file}")):
             skipped.add(file, PICKLE if file.lower().endswith(PICKLE_SUFFIX) else NOT_DATA)
         elif format.holds_many:
             collector.add_members(file, format)

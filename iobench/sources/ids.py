@@ -3,36 +3,17 @@
 import itertools
 import os
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from iobench.errors import Error
-from iobench.formats.registry import suffix_pattern
-from iobench.items import Array
-from iobench.sources.keys import REPEAT_MARK, Keys, Strings
+from iobench.core.errors import Error
+from iobench.core.items import Array
+from iobench.sources.conventions import item_id, most_repeated
+from iobench.sources.keys import REPEAT_MARK
 
-# nnU-Net and nnDetection unpack these members beside their npz, as CASE.npy and CASE_seg.npy.
-_CASE_MEMBER = re.compile(r"\.npz/(?:data|(seg))$", re.IGNORECASE)
-_MASK_ENDINGS = ("_seg", "/seg")
-_MASK_WORD = r"(?:masks?|labels?|segmentations?|ids)"
-_MASK_MARKS = [
-    re.compile(mark, re.IGNORECASE)
-    for mark in (
-        r"(?<![a-z])(?:segs?|gt)$",  # at the end only: `seg_01` is often a segment
-        rf"(?:^|/)(?:(?:gt_)?{_MASK_WORD}(?:T[rs])?|segs?|gt)/",
-        rf"(?<![a-z]){_MASK_WORD}(?![a-z])[^/]*$",
-    )
-]
 _TAG_MARK = re.compile(r"[-_./]")
 _REPEAT = re.compile(rf"(.*(?:\.[A-Za-z]\w*|@[\d.]+)){REPEAT_MARK.pattern}")
-
-
-def item_id(key: str) -> str:
-    if member := _CASE_MEMBER.search(key):
-        return key[: member.start()] + ("_seg" if member[1] else "")
-    return suffix_pattern().sub("", key)
 
 
 def shared_id(key: str) -> str:
@@ -51,57 +32,6 @@ def file_stem(key: str) -> str:
     return (
         "/".join("__" if part == ".." else part.replace(":", "_").lstrip(".") or "_" for part in parts) or "_"
     )
-
-
-def masks_and_ids(keys: Strings) -> Array:
-    """Say which items are named as the masks or ids of the others. A mark on all keys tells nothing."""
-    ids, marked = list(map(item_id, keys)), np.zeros(len(keys), bool)
-    for mark in _MASK_MARKS:
-        more = marked | np.fromiter((mark.search(id) is not None for id in ids), bool)
-        marked = marked if more.all() else more
-    return marked
-
-
-def unpacked_twins(keys: Strings) -> list[int]:
-    """Return the positions of npz members that also lie unpacked beside their archive."""
-    if not re.search(rb"\.(?i:npz)/", keys.blob):
-        return []
-    unpacked = {item_id(key) for key in keys if key.lower().endswith((".npy", ".b2nd"))}
-    return [place for place, key in enumerate(keys) if _CASE_MEMBER.search(key) and item_id(key) in unpacked]
-
-
-def case_fields(keys: Keys, where: str) -> tuple[list[str], dict[str, Array]] | None:
-    """Recognise the cases of an nnU-Net or nnDetection folder: their ids, and each field's positions."""
-    if not isinstance(keys, Strings) or not re.search(rb"[_/]seg[.\0]", keys.blob):
-        return None
-    # The folder of a preprocessed nnU-Net dataset may hold further arrays; only whole pairs are trusted.
-    ids = [item_id(key) for key in keys]
-    masks = {id[:-4]: place for place, id in enumerate(ids) if id.endswith(_MASK_ENDINGS)}
-    images = {
-        id.removesuffix("/data"): place for place, id in enumerate(ids) if not id.endswith(_MASK_ENDINGS)
-    }
-    if 2 * len(masks.keys() & images.keys()) < max(len(images), 1):
-        return None
-    if len(masks) + len(images) < len(ids):
-        raise Error(f"{where}: {_repeated(ids)} is there in two formats; choose one with pattern=")
-    if unpaired := masks.keys() ^ images.keys():
-        raise Error(
-            f"{where}: most cases have an image and a _seg mask, but {_some(unpaired)} has only one of them; "
-            "narrow the folder with pattern="
-        )
-    return list(images), {
-        "data": np.array(list(images.values())),
-        "seg": np.array([masks[id] for id in images]),
-    }
-
-
-def _repeated(ids: Iterable[str]) -> str:
-    return Counter(ids).most_common(1)[0][0]
-
-
-def _some(ids: Iterable[str]) -> str:
-    first, *others = sorted(ids)
-    return f"{first!r} (and {len(others):,} more)" if others else repr(first)
 
 
 def _tags(ids: list[str]) -> list[slice]:
@@ -167,6 +97,7 @@ def pair(
                 positions[name] = np.arange(len(ids))  # two lists that repeat the same rows
             else:
                 raise Error(
-                    f"field {name!r} has two items with the id {_repeated(ids)!r}; narrow it with pattern="
+                    f"field {name!r} has two items with the id {most_repeated(ids)!r}; "
+                    "narrow it with pattern="
                 )
     return leading, positions

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from iobench.errors import warn
-from iobench.items import Array
+from iobench.core.errors import warn
+from iobench.core.items import Array
 from iobench.sources.dialects import is_content
 from iobench.sources.segments import Extent, segments_of
 from iobench.sources.tables import Table

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from iobench.items import Array
+from iobench.core.items import Array
 
 _BLOCK = 65536
 REPEAT_MARK = re.compile(r"#\d+$")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from iobench.items import Array
+from iobench.core.items import Array
 
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 _DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)?|", re.ASCII)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from iobench.items import Array
+from iobench.core.items import Array
 from iobench.sources.segments import Extent, segments_of
 
 _STRETCH = "\0stretch"

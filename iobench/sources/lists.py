@@ -3,24 +3,24 @@
 import os
 import posixpath
 import re
-import stat
 
 import numpy as np
 
-from iobench.errors import warn
+from iobench.core.errors import warn
 from iobench.formats import registry
 from iobench.formats.base import Format
 from iobench.sources import kaldi
 from iobench.sources.catalog import Labels
 from iobench.sources.dialects import SPAN, is_data_path
-from iobench.sources.files import FileCatalog
-from iobench.sources.folders import file_type, format_of
+from iobench.sources.file_catalog import FileCatalog
+from iobench.sources.folders import format_of
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
 from iobench.sources.segments import Extent, segments_of
 from iobench.sources.stretches import Stretches
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
+from iobench.storage.base import Kind, Store
 
 _PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
 SUFFIXES = (*_PLAIN_SUFFIXES, *(f"{suffix}.gz" for suffix in _PLAIN_SUFFIXES))
@@ -46,7 +46,7 @@ def _clean(cells: list[str], folder: str, suffix: str, root: str) -> Strings:
     return Strings(text[1:].encode("utf-8", "surrogateescape"))
 
 
-def _catalog(root: str, files: Strings, options: SourceOptions) -> FileCatalog:
+def _catalog(store: Store, root: str, files: Strings, options: SourceOptions) -> FileCatalog:
     raw = options.raw_format()
     formats: list[Format] = []
 
@@ -63,23 +63,23 @@ def _catalog(root: str, files: Strings, options: SourceOptions) -> FileCatalog:
         numbers = np.full(len(files), number_of(first), np.uint8)
     else:
         numbers = np.fromiter(map(number_of, files), np.uint8, len(files))
-    return FileCatalog(root, files, files, formats, numbers)
+    return FileCatalog(store, root, files, files, formats, numbers)
 
 
-def _locate(cell: str, places: list[_Place]) -> _Place | None:
+def _locate(store: Store, cell: str, places: list[_Place]) -> _Place | None:
     for place in places:
-        found = file_type(os.path.join(*place, SPAN.sub("", cell).replace("\\", "/")))
-        if found == stat.S_IFREG or (found == stat.S_IFDIR and is_data_path(cell)):
+        found = store.kind(os.path.join(*place, SPAN.sub("", cell).replace("\\", "/")))
+        if found is Kind.FILE or (found is Kind.FOLDER and is_data_path(cell)):
             return place
     return None
 
 
-def _place(path: str, table: Table, places: list[_Place], *, has_root: bool) -> _Place:
+def _place(store: Store, path: str, table: Table, places: list[_Place], *, has_root: bool) -> _Place:
     """Return where the list's paths start from."""
 
     def first_found(places: list[_Place]) -> _Place | None:
         return next(
-            filter(None, (_locate(cell + table.path_suffix, places) for cell in table.paths[:3])), None
+            filter(None, (_locate(store, cell + table.path_suffix, places) for cell in table.paths[:3])), None
         )
 
     if (mark := _PLACEHOLDER.match(table.paths[0])) and not first_found(places):
@@ -117,28 +117,30 @@ def _take_spans(table: Table) -> None:
         table.segments = segments_of(spans[:, 0], spans.sum(axis=1), Extent.END_SAMPLE)
 
 
-def _lines_beside(path: str, name: str) -> list[str] | None:
+def _lines_beside(store: Store, path: str, name: str) -> list[str] | None:
     file = os.path.join(os.path.dirname(path), name)
-    return read_lines(file) if file_type(file) == stat.S_IFREG else None
+    return read_lines(store.open(file)) if store.is_file(file) else None
 
 
-def list_files(path: str, options: SourceOptions) -> FileCatalog:
-    if os.path.getsize(path) > MAX_LIST_BYTES:
+def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
+    if store.status(path).size_bytes > MAX_LIST_BYTES:
         raise ValueError("is in an unknown format, and over the limit of 4 GiB for a file list")
-    if options.root is not None and file_type(options.root) != stat.S_IFDIR:
+    if options.root is not None and not store.is_folder(options.root):
         raise ValueError(f"its root {options.root} is not a folder")
     if os.path.basename(path) == kaldi.SEGMENTS:
         recordings = os.path.join(os.path.dirname(path), kaldi.RECORDINGS)
-        path = recordings if file_type(recordings) == stat.S_IFREG else path
+        path = recordings if store.is_file(recordings) else path
     root = os.path.abspath(options.root or os.path.dirname(path))
     places = [(root, ""), *((root, folder) for folder in _AUDIO_FOLDERS)]
     places += [] if options.root else [(os.getcwd(), "")]  # where Kaldi's paths start
 
-    table = read_table(path, options.column, lambda cell: _locate(cell, places) is not None)
+    table = read_table(
+        store.open(path), options.column, lambda cell: _locate(store, cell, places) is not None
+    )
     _take_spans(table)
-    kaldi.join(path, table, lambda name: _lines_beside(path, name))
-    root, folder = _place(path, table, places, has_root=bool(options.root))
-    catalog = _catalog(root, _clean(table.paths, folder, table.path_suffix, root), options)
+    kaldi.join(path, table, lambda name: _lines_beside(store, path, name))
+    root, folder = _place(store, path, table, places, has_root=bool(options.root))
+    catalog = _catalog(store, root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels({name: label_column(cells) for name, cells in table.columns.items()})
     stretches = Stretches(path, table.path_name, catalog)
     catalog.segments = segments = stretches.segments(table.segments)

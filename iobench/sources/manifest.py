@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.items import Array
 from iobench.formats.checksums import checksum
-from iobench.items import Array
 from iobench.sources.catalog import Labels
 from iobench.sources.keys import Strings
 
@@ -49,7 +49,7 @@ class Header:
     data_bytes: int
     labels: list[dict[str, Any]] = field(default_factory=list)
     checksums: dict[str, int] = field(default_factory=dict)
-    version: int = VERSION
+    version: int = 0
 
 
 def seal(header: Header, columns: dict[str, Array], labels: Labels) -> dict[str, Array]:
@@ -59,6 +59,7 @@ def seal(header: Header, columns: dict[str, Array], labels: Labels) -> dict[str,
         columns[f"label_{place}"] = text_column(values.tolist()) if values.dtype.kind == "T" else values
     header = dataclasses.replace(
         header,
+        version=VERSION,
         labels=[{"name": name, "text": values.dtype.kind == "T"} for name, values in labels.items()],
         checksums={name: checksum(column) for name, column in columns.items()},
     )

@@ -7,41 +7,42 @@ from pathlib import PurePath
 
 import numpy as np
 
-from iobench.errors import Error, blame, warn
+from iobench.core.errors import Error, blame, warn
 from iobench.formats import registry
 from iobench.formats.base import Container
-from iobench.formats.npy import RawFormat
+from iobench.formats.npy.reader import RawFormat
 from iobench.sources import lists
 from iobench.sources.catalog import Catalog, Skipped
+from iobench.sources.conventions import unpacked_twins
 from iobench.sources.converted import (
     ConvertedCatalog,
     conversion_of_audio_above,
     find_sidecar,
     open_sidecar,
-    open_store,
+    open_with_manifest,
 )
-from iobench.sources.files import FileCatalog, FileCollector
+from iobench.sources.file_catalog import FileCatalog, FileCollector
 from iobench.sources.folders import format_of, list_folder, matcher, walk
-from iobench.sources.ids import unpacked_twins
 from iobench.sources.manifest import PARTIAL_SUFFIX
 from iobench.sources.options import SourceOptions
+from iobench.storage.base import Kind, Store
 
 
-def open_catalog(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
+def open_catalog(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
     """Return the whole arrays at an absolute path, before they are split into rows."""
     if any(part.endswith(PARTIAL_SUFFIX) for part in PurePath(path).parts):
         raise Error(f"{path}: is an unfinished conversion; run the same convert command again to finish it")
     try:
-        os.stat(path)
+        store.status(path)
     except (FileNotFoundError, NotADirectoryError):
-        unfinished = os.path.exists(path + PARTIAL_SUFFIX)
+        unfinished = store.find(path + PARTIAL_SUFFIX) is not None
         raise Error(
             f"{path}: no such file or folder" + "; its conversion is unfinished" * unfinished
         ) from None
     except (OSError, ValueError) as error:
         raise blame(path, error) from error
     try:
-        catalog = _open(path, options, skipped)
+        catalog = _open(store, path, options, skipped)
     except Exception as error:
         raise blame(getattr(error, "filename", None) or path, error) from error
     if not catalog.keys:
@@ -72,40 +73,39 @@ def _matching(path: str, catalog: Catalog, pattern: str) -> Catalog:
     return catalog.take(np.flatnonzero(chosen))
 
 
-def _open(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
-    if sidecar := find_sidecar(path):
-        converted = open_sidecar(path, sidecar)
+def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
+    if sidecar := find_sidecar(store, path):
+        converted = open_sidecar(store, path, sidecar)
         _warn_of_additions(converted, skipped)
         return converted
     raw = options.raw_format()
-    if os.path.isdir(path):
-        format = registry.by_content(path)
+    if (kind := store.kind(path)) is Kind.FOLDER:
+        format = registry.by_content(store, path)
         if format is None:
-            return list_folder(path, options, skipped)
-    elif not os.path.isfile(path):
+            return list_folder(store, path, options, skipped)
+    elif kind is not Kind.FILE:
         raise ValueError("is not a regular file or a folder")
     elif path.lower().endswith(lists.SUFFIXES):
-        return lists.list_files(path, options)
+        return lists.list_files(store, path, options)
     else:
-        format = format_of(path, raw, options) or raw or registry.by_content(path)
+        format = format_of(path, raw, options) or raw or registry.by_content(store, path)
     if format is None:
         if path.lower().endswith(RawFormat.suffixes):
             raise ValueError(
                 "has no header; if it is a memmap, give its dtype (--dtype) and perhaps its shape"
             )
-        with open(path, "rb") as stream:
-            if b"\0" in stream.read(4096):
-                raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
-        return lists.list_files(path, options)
-    if not os.path.isdir(path) and not format.claims(path):
+        if b"\0" in store.open(path).head(4096):
+            raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
+        return lists.list_files(store, path, options)
+    if kind is Kind.FILE and not format.claims_in(store, path):
         raise ValueError(
             f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"
         )
-    opened = open_store(format, path)
+    opened = open_with_manifest(store, format, path)
     if isinstance(opened, ConvertedCatalog):
         return opened
     folder, file = os.path.split(path)
-    collector = FileCollector(folder, skipped)
+    collector = FileCollector(store, folder, skipped)
     if isinstance(opened, Container):
         collector.add_members(file, format, bare_keys=True)
     else:
@@ -115,12 +115,14 @@ def _open(path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
 
 def _warn_of_additions(converted: ConvertedCatalog, skipped: Skipped) -> None:
     """A converted folder is read through its index, which would hide files that were added later."""
-    store = converted.store
+    result = converted.stored
     if list(converted.array_names) == [""]:
         return
     known = set(converted.array_names)
     added = [
-        file for file, _ in walk(store.path, Skipped()) if file not in known and registry.by_suffix(file)
+        file
+        for file, _ in walk(result.store, result.path, Skipped())
+        if file not in known and registry.by_suffix(file)
     ]
     for file in added:
         skipped.add(file, "added after the conversion")
@@ -128,14 +130,14 @@ def _warn_of_additions(converted: ConvertedCatalog, skipped: Skipped) -> None:
         logging.getLogger("iobench").warning(
             "%s: %d files such as %s were added after the conversion and are not read; delete %s to read the "
             "folder as it stands",
-            *(store.path, len(added), added[0], store.sidecar),
+            *(result.path, len(added), added[0], result.sidecar),
         )
 
 
 def _warn_of_raw_audio(path: str, catalog: FileCatalog) -> None:
     result = None
     with contextlib.suppress(Exception):  # a damaged index is a reason to open the arrays alone
-        result = conversion_of_audio_above(os.path.join(catalog.root, catalog.files.at(0)))
+        result = conversion_of_audio_above(catalog.store, os.path.join(catalog.root, catalog.files.at(0)))
     if result:
         warn(
             f"{path}: is a part of the conversion {result}, and alone its audio reads as stored samples "

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
 
-from iobench.errors import UsageError
-from iobench.formats.npy import RawFormat
-from iobench.items import Shape
+from iobench.core.errors import UsageError
+from iobench.core.items import Shape
+from iobench.formats.npy.reader import RawFormat
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

@@ -5,9 +5,9 @@ from enum import IntEnum
 
 import numpy as np
 
+from iobench.core.items import Array
 from iobench.formats.base import StoredArray
 from iobench.formats.views import Stretch
-from iobench.items import Array
 
 SLACK_S = 0.05
 """Lists round their times, so a stretch may end this long after its file."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iobench.errors import DamagedError, blame, kind_of, warn
-from iobench.items import Array
-from iobench.sources.files import FileCatalog
+from iobench.core.errors import DamagedError, blame, kind_of, warn
+from iobench.core.items import Array
+from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.labels import numbers
 from iobench.sources.segments import SLACK_S, Extent, segments_of
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import itertools
 import json
 import re
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from iobench.items import Array
+from iobench.core.items import Array
 from iobench.sources import lhotse
 from iobench.sources.dialects import (
     ID_SUFFIX,
@@ -21,6 +22,7 @@ from iobench.sources.dialects import (
     is_content,
     is_data_path,
 )
+from iobench.storage.base import Blob
 
 MAX_LIST_BYTES = 2**32
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -48,14 +50,14 @@ class Table:
     """The stretches that the list's format defines, whatever its columns are called."""
 
 
-def read_table(path: str, column: str | None, exists: Exists) -> Table:
-    lines = read_lines(path)
+def read_table(blob: Blob, column: str | None, exists: Exists) -> Table:
+    lines = read_lines(blob)
     sample = list(itertools.islice(filter(is_content, lines), 64))
     if not sample:
         raise ValueError("is an empty list")
     if _JSON_START.match(sample[0]) or any(line.startswith('{"') or line == "{" for line in sample):
         return _read_json(lines, column, sample)
-    is_scp = path.lower().removesuffix(".gz").endswith(".scp")
+    is_scp = blob.path.lower().removesuffix(".gz").endswith(".scp")
     if is_scp or not all("|" in line.rstrip("| ") for line in sample[-3:]):
         _refuse_commands(lines)
     root_line = _take_root_line(lines, sample)
@@ -69,11 +71,11 @@ def read_table(path: str, column: str | None, exists: Exists) -> Table:
     return Table(paths, labels, "", suffix, root_line, " ".join(lines[: layout.first_line - 1]))
 
 
-def read_lines(path: str) -> list[str]:
+def read_lines(blob: Blob) -> list[str]:
     blocks: list[str] = []
-    opener = gzip.open if path.lower().endswith(".gz") else open
+    file: Any = gzip.GzipFile(fileobj=blob.file()) if blob.path.lower().endswith(".gz") else blob.file()
     try:
-        with opener(path, "rt", encoding="utf-8-sig") as stream:
+        with io.TextIOWrapper(file, "utf-8-sig") as stream:
             while block := stream.read(_BLOCK_CHARACTERS):
                 if "\0" in block:
                     raise ValueError(

@@ -4,12 +4,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 
-from iobench.errors import DamageWarning, DataWarning, Error
+from iobench.core.errors import DamageWarning, DataWarning, Error
+from iobench.core.grid import tiles
+from iobench.core.items import Shape, whole
+from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
-from iobench.items import Shape, whole
-from iobench.ranges.grid import tiles
-from iobench.retries import retried
-from iobench.sources.source import Source
+from iobench.reading.source import Source
 from iobench.system.workers import Workers
 
 _TASK_ITEMS = 256

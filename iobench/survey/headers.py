@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iobench.errors import DataWarning, Error, TruncatedWarning
+from iobench.core.errors import DataWarning, Error, TruncatedWarning
+from iobench.core.items import Shape
+from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
 from iobench.formats.unpacking import in_effect
-from iobench.items import Shape
-from iobench.retries import retried
+from iobench.reading.source import Source, caveats_of
 from iobench.sources.manifest import PACKING
-from iobench.sources.source import Source, caveats_of
 
 
 class Headers(NamedTuple):

@@ -4,10 +4,10 @@ import dataclasses
 
 import numpy as np
 
-from iobench.crops import Crop
-from iobench.items import Info
+from iobench.core.crops import Crop
+from iobench.core.items import Info
+from iobench.reading.source import Source
 from iobench.sources.catalog import CutCatalog
-from iobench.sources.source import Source
 from iobench.survey.summary import Survey
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iobench.errors import Error
+from iobench.core.errors import Error
+from iobench.core.items import Array, DType, Info, Shape
 from iobench.formats.base import StoredArray
 from iobench.formats.checksums import checksum
-from iobench.items import Array, DType, Info, Shape
-from iobench.sources.files import FileCatalog
+from iobench.reading.source import Source
+from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.keys import Strings
-from iobench.sources.source import Source
 from iobench.survey.headers import Headers, read_headers
 
 _ITEMS_AT_ONCE = 32
@@ -163,9 +162,8 @@ class Survey:
         catalog = self.arrays.catalog
         paths = {catalog.origin(position).path: position for position in self.positions.tolist()}
         files = self.arrays.files(paths.values())
-        sizes = [
-            os.path.getsize(f) for f in set(itertools.islice(files, _COUNTED_FILES)) if os.path.exists(f)
-        ]
+        found = map(self.source.store.find, set(itertools.islice(files, _COUNTED_FILES)))
+        sizes = [status.size_bytes for status in found if status]
         seen_bytes = sum(sizes) * (1 + sum(1 for _ in files) / max(1, len(sizes)))
         if self.scale == 1:
             return math.ceil(seen_bytes)

@@ -9,13 +9,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from iobench.errors import UsageError, blame
+from iobench.core.errors import UsageError, blame
+from iobench.core.units import parse_bytes
 from iobench.synthetic.ct import Ct
 from iobench.synthetic.kind import Kind
 from iobench.synthetic.mel import Mel
 from iobench.synthetic.speech import Speech
 from iobench.synthetic.tokens import Tokens
-from iobench.units import parse_bytes
 
 KINDS: Mapping[str, type[Kind]] = {"speech": Speech, "ct": Ct, "mel": Mel, "tokens": Tokens}
 

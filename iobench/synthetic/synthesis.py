@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from iobench.errors import Error, UsageError, blame
+from iobench.core.errors import Error, UsageError, blame
+from iobench.core.units import format_bytes
 from iobench.synthetic.recipes import Recipe, load_recipe
-from iobench.units import format_bytes
 
 # The size is an estimate, and files fill whole blocks.
 _SPACE_MARGIN = 1.05

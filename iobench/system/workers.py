@@ -12,7 +12,7 @@ from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future
 from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
-from iobench.errors import Error, UsageError, require
+from iobench.core.errors import Error, UsageError, require
 from iobench.system.limits import usable_cpus
 from iobench.system.signals import children_deaf_to_ctrl_c
 

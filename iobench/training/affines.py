@@ -5,9 +5,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from iobench.errors import warn
+from iobench.core.errors import warn
+from iobench.core.items import Array
 from iobench.formats.base import StoredArray
-from iobench.items import Array
 from iobench.training.fields import SampleTable
 
 # NIfTI stores float32, and tools round differently.

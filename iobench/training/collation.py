@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from iobench.errors import Error
-from iobench.items import DType, Shape, allocate
+from iobench.core.errors import Error
+from iobench.core.items import DType, Shape, allocate
 from iobench.training.handover import is_lendable, shared_batch
 
 # Once this process has collated without a copy, its batches are read straight into shared memory.

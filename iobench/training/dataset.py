@@ -12,14 +12,14 @@ from typing import Any, Literal, NamedTuple, Unpack
 import numpy as np
 import torch
 
-from iobench.crops import Crop, CropLike, Lengths, place
-from iobench.errors import Error, IndexingError, UnavailableError, UsageError
+from iobench.core.crops import Crop, CropLike, Lengths, place
+from iobench.core.errors import Error, IndexingError, UnavailableError, UsageError
+from iobench.core.items import Array, Box, allocate, box_shape
+from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
-from iobench.items import Array, Box, allocate, box_shape
-from iobench.reader import Reader, source_of
-from iobench.retries import retried
+from iobench.reading.reader import Reader, source_of
+from iobench.reading.source import Source
 from iobench.sources.options import PathLike, SourceArguments
-from iobench.sources.source import Source
 from iobench.training.affines import AffineCheck
 from iobench.training.collation import as_batch, collate, new_batch
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field

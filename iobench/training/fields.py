@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import Error, IndexingError, UsageError
-from iobench.items import Array
+from iobench.core.errors import Error, IndexingError, UsageError
+from iobench.core.items import Array
+from iobench.reading.source import Source
+from iobench.sources.conventions import case_fields
 from iobench.sources.converted import is_listed
-from iobench.sources.ids import case_fields, file_stem, is_repeat
+from iobench.sources.ids import file_stem, is_repeat
 from iobench.sources.keys import REPEAT_MARK, Keys, Strings
-from iobench.sources.pairing import pair_sources
-from iobench.sources.source import Source
+from iobench.training.pairing import pair_sources
 
 SINGLE_FIELD = "data"
 

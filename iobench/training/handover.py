@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from iobench.items import Array, DType, Shape
+from iobench.core.items import Array, DType, Shape
 
 # The first byte says who has the batch. The rest of the header keeps the data aligned.
 _HEADER_BYTES = 64

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from iobench.crops import Lengths, clip
-from iobench.errors import Error
-from iobench.items import Array, Box, DType, Region, Shape, shift, spell_out
+from iobench.core.crops import Lengths, clip
+from iobench.core.errors import Error
+from iobench.core.items import Array, Box, DType, Region, Shape, shift, spell_out
 
 Picker: TypeAlias = Callable[[str, Shape, np.random.Generator], Region]
 Pad: TypeAlias = float | Literal["wrap"] | None

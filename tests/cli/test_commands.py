@@ -13,10 +13,10 @@ import soundfile
 import typer
 
 import iobench
-from iobench.diagnosis import run as study
-from iobench.survey import checking as inspection
 from iobench.cli import app, convert, run, synth, verify
+from iobench.diagnosis import run as study
 from iobench.report.display import Report
+from iobench.survey import checking as inspection
 from iobench.synthetic import synthesize
 
 
@@ -63,15 +63,6 @@ def test_outputs_are_checked_first_and_left_as_they_were(cli, tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("old.json", "precious")]
 
 
-def test_run_writes_every_output(cli, result, monkeypatch):
-    report = Report.load(result)
-    monkeypatch.setattr(study, "run", lambda **arguments: report)
-    done = cli("run", "data", "--json", "r.json", "--markdown", "r.md", "--csv", "r.csv", "--verbose")
-    assert done.out == report.to_text(verbose=True) + "\n"
-    assert Report.load("r.json") == report
-    assert (Path("r.md").read_text(), Path("r.csv").read_text()) == (report.to_markdown(), report.to_csv())
-
-
 @pytest.mark.parametrize("words", ["ct.json --markdown", "--markdown ct.json", "ct.json --markdown -v"])
 def test_markdown_without_a_file_is_printed_alone(cli, result, words):
     assert cli("report", *words.split()).out == Report.load(result).to_markdown()
@@ -102,7 +93,7 @@ def test_inspect_summarises_and_says_what_is_estimated(cli, clips, monkeypatch):
     for part in ("wav (12)", "1x4000 to 1x12800", "8,000 Hz", "README.md"):
         assert part in out
     assert "estimated" not in out
-    monkeypatch.setattr(inspection, "_MOST_ITEMS", 4)
+    monkeypatch.setattr("iobench.cli.inspect._MOST_ITEMS", 4)
     assert "estimated from 4 random" in cli("inspect", clips).out
 
 
@@ -135,10 +126,26 @@ def test_check_reads_a_large_array_in_tiles_to_its_last_chunk(cli, tmp_path, rng
     assert (done.status, done.out.count("Broken")) == (1, 1)
 
 
-def test_synth_prints_a_run_line_that_parses(cli, result, monkeypatch):
+def test_verify_passes_a_conversion_and_names_what_differs(cli, clips):
+    assert cli("convert", clips, "result", "--to", "flac", "--jobs", "1").status == 0
+    assert cli("verify", clips, "result").out == "result matches the source: 12 arrays.\n"
+    soundfile.write(clips / "id0/00.wav", np.zeros(4000), 8000)
+    assert cli("verify", "result").out == "result matches its stored checksums: 12 arrays.\n"
+    done = cli("verify", clips, "result")
+    assert (done.status, done.out) == (1, "")
+    assert "id0/00.wav: differs" in done.err
+    Path("result/id1/05.flac").write_bytes(Path("result/id1/06.flac").read_bytes())
+    done = cli("verify", "result")
+    assert (done.status, "id1/05.flac" in done.err) == (1, True)
+
+
+def test_synth_prints_a_run_line_that_runs_and_writes_every_output(cli):
     line = cli("synth", "speech", "my $clips", "--count", "3").out.splitlines()[-1]
-    monkeypatch.setattr(study, "run", lambda path, **_: len(iobench.open(path)) == 3 and Report.load(result))
-    assert cli(*shlex.split(line)[1:]).status == 0
+    flags = ["--budget=3s", "--scratch=.", "--json=r.json", "--markdown=r.md", "--csv=r.csv", "--verbose"]
+    done = cli(*shlex.split(line)[1:], *flags)
+    report = Report.load("r.json")
+    assert (report.dataset.items, done.out) == (3, report.to_text(verbose=True) + "\n")
+    assert (Path("r.md").read_text(), Path("r.csv").read_text()) == (report.to_markdown(), report.to_csv())
 
 
 def test_demo_removes_its_data_and_says_so(cli, result, monkeypatch):

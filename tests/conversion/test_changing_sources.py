@@ -146,7 +146,7 @@ def test_an_item_that_is_unavailable_is_never_left_out(code, stage, tmp_path, re
         return real_open(path, *arguments, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr("iobench.retries._PAUSES_S", (0,))
+        patch.setattr("iobench.core.retries._PAUSES_S", (0,))
         fail = lambda: patch.setattr(os, "open", failing_open)  # noqa: E731
         with pytest.raises(iobench.Error, match=rf"d\.npy: {os.strerror(code)}") as raised:
             iobench.convert(

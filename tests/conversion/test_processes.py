@@ -11,14 +11,15 @@ import psutil
 import pytest
 
 import iobench
-from iobench.formats.writers.audio import WavTarget
+from iobench.formats.audio.writer import WavTarget
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals and resource limits")
 
 PRELUDE = """
 import json, os, random, resource, signal, sys, time
 import iobench
-from iobench.conversion import plan, workers
+from iobench.conversion import plan
+from iobench.system import workers
 plan._TASK_BYTES, plan._BLOCK_BYTES_RANGE = 1, (40_000, 40_000)
 source, result, target = sys.argv[1:]
 """

@@ -104,7 +104,7 @@ def test_a_damaged_index_gives_the_right_items_or_an_error(target, clips, tmp_pa
             )
             path.write_bytes(damaged)
             try:
-                with warnings.catch_warnings(action="error", category=iobench.errors.DataWarning):
+                with warnings.catch_warnings(action="error", category=iobench.DataWarning):
                     assert contents(result) == expected, (path, place)
             except iobench.Error:
                 refusals += 1

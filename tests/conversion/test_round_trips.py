@@ -111,7 +111,7 @@ def test_an_array_of_many_blocks_opens_in_the_targets_own_library(target, order,
     monkeypatch.setattr("iobench.conversion.plan._BLOCK_BYTES_RANGE", (40_000, 40_000))
     monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
     monkeypatch.setattr("iobench.conversion.plan._RUN_ELEMENTS", 16)
-    monkeypatch.setattr("iobench.formats.writers.base.Target.slab_bytes", 15_000)
+    monkeypatch.setattr("iobench.formats.writing.Target.slab_bytes", 15_000)
     values = rng.integers(0, 99, (37, 50, 61)).astype(">i4")
     (tmp_path / "volume.bin").write_bytes(b"12345678" + values.tobytes(order))
     suffix = {"hdf5": "h5", "blosc2": "b2nd", "zarr2": "zarr"}.get(target, target)

@@ -5,11 +5,11 @@ import pytest
 import zarr
 
 import iobench
-from iobench.crops import Crop
+from iobench.core.crops import Crop
+from iobench.core.items import Info
 from iobench.diagnosis.contenders.requests import Cells, Footprint, box_of
 from iobench.diagnosis.contenders.workload import assumed_crop
-from iobench.items import Info
-from iobench.reader import source_of
+from iobench.reading.reader import source_of
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 

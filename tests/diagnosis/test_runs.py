@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import iobench
-from iobench.system.cache import can_evict
+from iobench.storage.eviction import can_evict
 from iobench.system.limits import is_in_memory
 
 
@@ -165,5 +165,5 @@ def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratc
         result = iobench.run({str(clips)!r}, "0.25s", budget=10, scratch={str(scratch)!r})
         print(*{{trial.cache for trial in result.trials}}, result.verdict.bottleneck != "unknown")
     """
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "warm True\n"

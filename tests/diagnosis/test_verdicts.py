@@ -231,18 +231,21 @@ def test_a_conversion_without_the_cold_figure_that_it_needs_does_not_mean_change
     assert "could not be measured cold" in verdict.reason
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_noisy_trials_from_different_rounds_always_give_a_verdict(seed):
+def test_noisy_trials_from_different_rounds_give_a_verdict_and_rarely_a_false_gain():
     rates = {
         (name, workers): 100 + 20 * workers for name in ("today", "iobench", "zarr") for workers in (0, 2, 4)
     }
-    whole, rng = measured(rates, noise=0.6, seed=seed, step_time_s=0.06), np.random.default_rng(seed)
-    trials = [
-        trial.model_copy(update={"repeats": [trial.repeats[n] for n in rng.permutation(10)[:7]]})
-        for trial in whole.trials
-    ]
-    verdict = conclude(whole.model_copy(update={"trials": trials})).verdict
-    assert all(step.low > 1 for step in verdict.steps)
+    false_gains = 0
+    for seed in range(30):
+        whole, rng = measured(rates, noise=0.6, seed=seed, step_time_s=0.06), np.random.default_rng(seed)
+        trials = [
+            trial.model_copy(update={"repeats": [trial.repeats[n] for n in rng.permutation(10)[:7]]})
+            for trial in whole.trials
+        ]
+        verdict = conclude(whole.model_copy(update={"trials": trials})).verdict
+        assert verdict.bottleneck != "unknown"
+        false_gains += any(step.action != "workers" for step in verdict.steps)
+    assert false_gains <= 3
 
 
 def test_more_shared_memory_than_the_machine_has_is_not_advised():

@@ -242,8 +242,8 @@ def test_an_array_indexes_as_numpy_does(fresh, order, shape, data):
 
 @pytest.fixture
 def gathers(monkeypatch):
-    calls, gather = [], ContiguousArray.gather
-    monkeypatch.setattr(ContiguousArray, "gather", lambda *args: calls.append(1) or gather(*args))
+    calls, gather = [], ContiguousArray.plan_runs
+    monkeypatch.setattr(ContiguousArray, "plan_runs", lambda *args: calls.append(1) or gather(*args))
     return calls
 
 

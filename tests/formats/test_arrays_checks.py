@@ -18,7 +18,7 @@ import pytest
 import zarr
 
 import iobench
-from iobench.errors import DamagedError, DataWarning, UnavailableError
+from iobench.core.errors import DamagedError, DataWarning, UnavailableError
 from iobench.formats import codecs
 
 VALUES = np.random.default_rng(0).integers(0, 256, (300, 400), dtype=np.uint8)  # no codec shrinks them

@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import iobench
-from iobench.errors import DamagedError, DataWarning, UnavailableError
+from iobench.core.errors import DamagedError, DataWarning, UnavailableError
 from iobench.formats.hdf5 import Hdf5Format
-from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.storage.local import LOCAL
+from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 
 VALUES = np.arange(1, 25, dtype=np.int32).reshape(6, 4)
 
@@ -293,4 +294,4 @@ def test_linked_files_are_followed_to_their_end(tmp_path):
         tmp_path / "top.h5", a=h5py.ExternalLink("virtual.h5", "x"), b=h5py.ExternalLink("top.h5", "a")
     )
     names = ["gone.h5", "raw.h5", "values", "virtual.h5"]
-    assert Hdf5Format().linked_files(str(top)) == [str(tmp_path / name) for name in names]
+    assert Hdf5Format().linked_files(LOCAL, str(top)) == [str(tmp_path / name) for name in names]

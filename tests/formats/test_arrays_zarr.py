@@ -12,7 +12,7 @@ import pytest
 import zarr
 
 import iobench
-from iobench.errors import DataWarning
+from iobench.core.errors import DataWarning
 from iobench.formats.zarr import ZarrFormat
 
 VALUES = np.arange(1, 25, dtype=np.float32).reshape(6, 4)

@@ -13,13 +13,13 @@ import pytest
 import soundfile
 
 import iobench
-from iobench.errors import DamagedError, DataWarning, UnavailableError
+from iobench.core.errors import DamagedError, DataWarning, UnavailableError
 from iobench.formats.audio import ffmpeg, sndfile
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.audio.baselines import LIBRARIES
-from iobench.ranges.files import Handle
+from iobench.storage.local import LocalBlob
 
-pytestmark = pytest.mark.filterwarnings("error::iobench.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::iobench.DataWarning")
 
 PCM = np.random.default_rng(0).integers(-9000, 9000, (20000, 2), dtype=np.int16)
 RIGHT = PCM.T / np.float32(32768)
@@ -273,7 +273,7 @@ def test_crops_of_an_mp3_print_nothing(opened, capfd, rate, channels, xing):
 @pytest.mark.parametrize("at_once_bytes", [0, 2**21])
 def test_storage_that_fails_under_pyav_is_not_damage(opened, monkeypatch, at_once_bytes):
     monkeypatch.setattr(ffmpeg, "_READ_AT_ONCE_BYTES", at_once_bytes)
-    data, read = encoded("webm", "libopus", np.tile(RIGHT, 12)), Handle.read
+    data, read = encoded("webm", "libopus", np.tile(RIGHT, 12)), LocalBlob.read
     assert opened(data).read(0).shape == (2, 240000)
 
     def fail_late(handle, offset, size):
@@ -281,7 +281,7 @@ def test_storage_that_fails_under_pyav_is_not_damage(opened, monkeypatch, at_onc
             raise OSError(errno.EACCES, "Permission denied")
         return read(handle, offset, size)
 
-    monkeypatch.setattr(Handle, "read", fail_late)
+    monkeypatch.setattr(LocalBlob, "read", fail_late)
     with pytest.raises(UnavailableError, match="Permission denied"):
         opened(data).read(0)
 
@@ -290,7 +290,7 @@ def test_a_system_error_in_soundfile_is_not_damage(opened, monkeypatch):
     def fail(file):
         raise soundfile.LibsndfileError(2)
 
-    monkeypatch.setattr("iobench.retries._PAUSES_S", ())
+    monkeypatch.setattr("iobench.core.retries._PAUSES_S", ())
     known, new = opened(written("FLAC")), opened(written("FLAC"))
     known.read(0)
     monkeypatch.setattr(sndfile, "_open_for_one_read", fail)

@@ -13,7 +13,7 @@ import soundfile
 import zarr
 
 import iobench
-from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 
 VALUES = np.random.default_rng(0).integers(-9000, 9000, (40, 1000), dtype=np.int16)
 TRANSPOSED = [zarr.codecs.TransposeCodec(order=(1, 0))]  # read by zarr-python

@@ -9,8 +9,9 @@ import pytest
 import zarr
 
 import iobench
-from iobench.errors import DataWarning, UnavailableError
-from iobench.sources.ids import case_fields, pair
+from iobench.core.errors import DataWarning, UnavailableError
+from iobench.sources.conventions import case_fields
+from iobench.sources.ids import pair
 
 
 def save(folder, *names):
@@ -130,9 +131,9 @@ def test_a_container_that_cannot_be_listed_is_not_passed_over_in_silence(tmp_pat
     with pytest.warns(DataWarning, match=r"b\.npz"):
         assert iobench.open(tmp_path, pattern="data").keys == ["a.npz/data"]
 
-    def fail(format, path):
+    def fail(store, format, path):
         raise OSError(errno.ESTALE, "Stale file handle")
 
-    monkeypatch.setattr("iobench.sources.files.open_store", fail)
+    monkeypatch.setattr("iobench.sources.file_catalog.open_with_manifest", fail)
     with pytest.raises(UnavailableError, match=r"\.npz: Stale"):
         iobench.open(tmp_path)

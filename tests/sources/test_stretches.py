@@ -11,9 +11,9 @@ import pytest
 import soundfile
 
 import iobench
-from iobench.errors import DataWarning, UnavailableError
+from iobench.core.errors import DataWarning, UnavailableError
 
-pytestmark = pytest.mark.filterwarnings("error::iobench.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::iobench.DataWarning")
 RATE, FRAMES = 4000, 24000
 WHOLE = (0, FRAMES)
 BOTH = [(2000, 8000), (12000, 20000)]

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 
 from iobench import Error
-from iobench.errors import UsageError
+from iobench.core.errors import UsageError
 from iobench.synthetic import KINDS, synthesize
 from iobench.synthetic.recipes import load_recipe
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from iobench.system.cache import can_evict, evict, resident_share
+from iobench.storage.eviction import can_evict, evict, resident_share
 from iobench.system.limits import cache_memory_bytes, disk_bytes_read, file_system, is_in_memory, usable_cpus
 from iobench.system.signals import children_deaf_to_ctrl_c
 

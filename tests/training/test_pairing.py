@@ -8,9 +8,9 @@ import pytest
 import soundfile
 
 import iobench
-from iobench.errors import DataWarning
+from iobench.core.errors import DataWarning
 
-pytestmark = pytest.mark.filterwarnings("error::iobench.errors.DataWarning")
+pytestmark = pytest.mark.filterwarnings("error::iobench.DataWarning")
 ROWS = [(1, 2), (2, 1), (1, 3), (3, 3)]
 
 

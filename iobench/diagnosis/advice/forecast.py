@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iobench.crops import Crop
-from iobench.intervals import typical
+from iobench.core.crops import Crop
+from iobench.core.intervals import typical
 from iobench.results import Contender, CurvePoint, Measurements, Outlook, Sampler, Trial
 
 FORECAST_ERROR = 0.4

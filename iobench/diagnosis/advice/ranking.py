@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from iobench.core.intervals import Estimate, estimate, typical
 from iobench.diagnosis.advice.forecast import Forecast, Setup
-from iobench.intervals import Estimate, estimate, typical
 
 Action = Literal["workers", "reader", "convert", "copy"]
 ADVISE_FROM, CERTAIN_FROM = 1.3, 1.1

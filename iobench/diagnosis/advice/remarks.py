@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.results import Measurements
-from iobench.units import format_bytes, format_number, format_seconds
 
 _CEILING_SHARE = 0.7
 _WASTEFUL_CHUNKS = 4

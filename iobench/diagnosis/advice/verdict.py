@@ -1,10 +1,10 @@
 """From measurements to a result: the verdict in words, and the curve."""
 
+from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.ranking import ADVISE_FROM, CONFIRMING_ROUNDS, Candidate, Ranking
 from iobench.diagnosis.advice.remarks import remarks, shared_memory_remark
 from iobench.results import Bottleneck, Caveat, Measurements, Outlook, Result, Step, Verdict, Workload
-from iobench.units import format_bytes, format_number, format_seconds
 
 _DISK_SHARE = 1 / 3
 _NOISY_SPREAD = 1.5

@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from iobench.crops import Crop
+from iobench.core.crops import Crop
+from iobench.core.errors import UsageError
 from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.requests import Cells
 from iobench.diagnosis.contenders.workload import Batching
-from iobench.errors import UsageError
 from iobench.formats.base import Library
-from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.reading.source import Source
 from iobench.results import Caveat, Contender, Role, Workload
-from iobench.sources.source import Source
+from iobench.storage.eviction import evict
+from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.survey.summary import Survey
-from iobench.system.cache import evict
 
 SAMPLE_BYTES = 400 * 10**6
 _ENOUGH_CELLS = 64

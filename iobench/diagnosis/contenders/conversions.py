@@ -11,16 +11,17 @@ from collections.abc import Callable, Iterator
 from iobench.conversion.chunking import choose_chunks
 from iobench.conversion.estimate import ConvertedSample, convert_sample
 from iobench.conversion.settings import Settings
-from iobench.crops import Crop
+from iobench.core.crops import Crop
+from iobench.core.errors import Error
 from iobench.diagnosis.contenders.contenders import SAMPLE_BYTES, Contenders
 from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.requests import Cells
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
-from iobench.errors import Error
-from iobench.formats.writers import DEFAULT_TARGET, target_that
+from iobench.formats.targets import DEFAULT_TARGET, target_that
+from iobench.reading.source import Source
 from iobench.results import Caveat, Quote
-from iobench.sources.source import Source
-from iobench.system.cache import evict, files_below
+from iobench.storage.eviction import evict
+from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory, usable_cpus
 
 _LARGER_CHUNKS = 8
@@ -146,7 +147,7 @@ def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
     """On another disk a conversion must be told apart from the disk, so a plain copy there competes too."""
     catalog = contenders.sample.catalog
     paths = sorted({catalog.origin(position).path for position in range(contenders.sample.count)})
-    size_bytes = sum(os.path.getsize(file) for path in paths for file in files_below(path))
+    size_bytes = sum(LOCAL.measure(path)[0] for path in paths)
     contenders.caveats.append(
         Caveat(
             kind="other-disk",
@@ -157,10 +158,10 @@ def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
     os.mkdir(copies := f"{folder}/copy")
     if size_bytes <= 2 * SAMPLE_BYTES:
         for number, path in enumerate(paths):
-            (shutil.copytree if os.path.isdir(path) else shutil.copyfile)(
+            (shutil.copytree if LOCAL.is_folder(path) else shutil.copyfile)(
                 path, f"{copies}/{number}-{os.path.basename(path)}"
             )
-        evict(files_below(copies))
+        evict(LOCAL.walk(copies))
         options = dataclasses.replace(
             contenders.source.options, pattern=contenders.source.options.dtype and "*", root=None, column=None
         )
@@ -178,12 +179,12 @@ def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
         ).source
     duration_s = (time.perf_counter() - started_s) * contenders.dataset_bytes / max(1, size_bytes)
     root = getattr(contenders.source.whole_arrays().catalog, "root", "")
-    is_list = not os.path.isdir(contenders.source.path) and not all(
+    is_list = not LOCAL.is_folder(contenders.source.path) and not all(
         path == contenders.source.path for path in paths
     )
     original = root if is_list else contenders.source.path
     destination = destination_for(
-        original, place, "" if os.path.isdir(original) else os.path.splitext(original)[1]
+        original, place, "" if LOCAL.is_folder(original) else os.path.splitext(original)[1]
     )
     given = contenders.source.options.given()
     contenders.add(

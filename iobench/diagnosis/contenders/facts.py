@@ -5,12 +5,12 @@ import platform
 from importlib import metadata
 
 from iobench.conversion.chunking import chunks_touched
-from iobench.crops import Crop
+from iobench.core.crops import Crop
+from iobench.core.version import __version__
 from iobench.diagnosis.contenders.contenders import Contenders
 from iobench.results import DatasetFacts, Machine
 from iobench.survey.summary import Survey
 from iobench.system import limits
-from iobench.version import __version__
 
 _VERSIONED = ("numpy", "torch", "zarr", "numcodecs", "h5py", "soundfile", "av", "librosa")
 

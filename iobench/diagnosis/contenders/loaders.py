@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from iobench.crops import clip, place
+from iobench.core.crops import clip, place
+from iobench.core.items import FLOAT32, Array, Box, Info, box_shape, whole
 from iobench.diagnosis.contenders.requests import Request
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Batching
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Library
 from iobench.formats.views import View
-from iobench.items import FLOAT32, Array, Box, Info, box_shape, whole
-from iobench.ranges.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
-from iobench.reader import Reader
+from iobench.reading.reader import Reader
+from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.catalog import Origin, RowCatalog
-from iobench.sources.source import MAX_DESCRIBED, Source
+from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
 from iobench.training.collation import collate, new_batch, pad_collate
 from iobench.training.dataset import Dataset, Draws
 
@@ -113,7 +113,7 @@ class LibraryLoader(Loader):
 
     def _is_worth_keeping(self, library: Library, stored: Any) -> bool:
         """A loader keeps a memmap that it returns to all the time, if it has the descriptors."""
-        if not isinstance(stored, np.memmap):
+        if not isinstance(stored, np.memmap):  # noqa: TID251
             return library.keep_open
         is_revisited = library.keep_open or self.source.options.rows or self.batching.dataset_arrays == 1
         return is_revisited and self.batching.dataset_arrays <= DESCRIPTORS.capacity

@@ -5,15 +5,15 @@ import time
 
 import numpy as np
 
+from iobench.core.errors import Error
+from iobench.core.units import format_bytes
 from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, libraries_of
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Flags, settle
-from iobench.errors import Error
+from iobench.reading.source import Source
 from iobench.results import Caveat
-from iobench.sources.ids import case_fields
-from iobench.sources.source import Source
+from iobench.sources.conventions import case_fields
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
-from iobench.units import format_bytes
 
 _DEFAULT_BUDGET_S = 60
 _LEAST_SAMPLE_BYTES = 8 * 10**6

@@ -9,9 +9,9 @@ import numpy as np
 from iobench.diagnosis.contenders.requests import Cells, Footprint, Request
 from iobench.diagnosis.contenders.workload import Batching
 from iobench.diagnosis.trials.interface import BatchSource, WrongOutputError
-from iobench.ranges.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.reading.source import Source
 from iobench.results import Sampler
-from iobench.sources.source import Source
+from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.system.limits import is_in_memory
 
 if TYPE_CHECKING:

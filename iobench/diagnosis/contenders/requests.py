@@ -2,20 +2,18 @@
 
 import itertools
 import math
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from iobench.crops import Crop, clip, place
+from iobench.core.crops import Crop, clip, place
+from iobench.core.items import Array, Box, Shape
 from iobench.formats.base import StoredArray
 from iobench.formats.chunked import ChunkedArray
 from iobench.formats.views import View
-from iobench.items import Array, Box, Shape
+from iobench.reading.source import Source
 from iobench.sources.catalog import RowCatalog
-from iobench.sources.source import Source
-from iobench.system.cache import files_below
 
 # A page fault reads this far around itself on common systems.
 _READ_AHEAD_BYTES = 2**20
@@ -118,18 +116,18 @@ class Footprint:
         self._listed: dict[str, list[str]] = {}
 
     def files(self, requests: list[Request]) -> list[str]:
-        files: set[str] = set()
+        files, store = set[str](), self._source.store
         for request in requests:
             origin = self._source.catalog.origin(request.position)
             listed = self._listed.get(str(origin))
             if listed is None:
-                inner = list(itertools.islice(files_below(str(origin)), _MOST_LISTED_FILES + 1))
+                inner = list(itertools.islice(store.walk(str(origin)), _MOST_LISTED_FILES + 1))
                 if inner == [str(origin)]:  # not a folder
                     inner = self._listed.get(origin.path) or list(self._source.files([request.position]))
-                    self._listed[origin.path] = inner = list(filter(os.path.exists, inner))
+                    self._listed[origin.path] = inner = list(filter(store.find, inner))
                 listed = self._listed[str(origin)] = inner
-            is_many = len(listed) > _MOST_LISTED_FILES and os.path.isdir(origin.path)
-            files.update(self._chunk_files(request) or files_below(str(origin)) if is_many else listed)
+            is_many = len(listed) > _MOST_LISTED_FILES and store.is_folder(origin.path)
+            files.update(self._chunk_files(request) or store.walk(str(origin)) if is_many else listed)
         return sorted(files)
 
     def _chunk_files(self, request: Request) -> list[str]:
@@ -143,4 +141,4 @@ class Footprint:
             return []
         sides = [chunk * count for chunk, count in zip(array.chunks, array.chunks_per_shard)]
         grid = (range(axis.start // side, -(-axis.stop // side)) for axis, side in zip(box, sides))
-        return [shard.file.path for shard in map(array.shard, itertools.product(*grid)) if shard]
+        return [shard.blob.path for shard in map(array.shard, itertools.product(*grid)) if shard]

@@ -5,8 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from iobench.errors import Error
-from iobench.sources.ids import item_id
+from iobench.core.errors import Error
+from iobench.sources.conventions import item_id
 from iobench.system.limits import is_in_memory
 
 

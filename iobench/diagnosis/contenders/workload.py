@@ -5,9 +5,9 @@ import statistics
 from dataclasses import dataclass
 from typing import Literal
 
-from iobench.crops import Crop
-from iobench.errors import Error, UsageError
-from iobench.items import FLOAT32, DType, Info, Shape
+from iobench.core.crops import Crop
+from iobench.core.errors import Error, UsageError
+from iobench.core.items import FLOAT32, DType, Info, Shape
 from iobench.results import Sampler, Workload
 from iobench.survey.summary import Survey
 from iobench.system.limits import cache_memory_bytes

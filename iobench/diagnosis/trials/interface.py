@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import Error
+from iobench.core.errors import Error
 from iobench.results import CacheCheck, Sampler
 
 

@@ -9,7 +9,7 @@ import torch
 
 from iobench.diagnosis.trials.interface import BatchSource, Timing, TrialSettings
 from iobench.results import CacheCheck, Sampler
-from iobench.system.cache import evict, resident_share
+from iobench.storage.eviction import evict, resident_share
 from iobench.system.limits import disk_bytes_read, shared_memory_bytes
 
 _PROBED_FILES = 8

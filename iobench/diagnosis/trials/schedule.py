@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from iobench.core.intervals import estimate
 from iobench.diagnosis.trials.interface import BatchSource, Failure, Timing, TrialSettings
 from iobench.diagnosis.trials.process import TrialProcess
-from iobench.intervals import estimate
 from iobench.results import Cache, Caveat, Contender, CurvePoint, Emulation, Repeat, Trial, Workload
 
 Setup: TypeAlias = tuple[str, int]

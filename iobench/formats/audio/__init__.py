@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from iobench.formats.audio.baselines import LIBRARIES
 from iobench.formats.audio.describing import describe_audio
 from iobench.formats.base import HeaderFormat, Library, StoredArray
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 
 @dataclass
@@ -14,8 +14,8 @@ class AudioFormat(HeaderFormat):
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...] = ()
 
-    def describe(self, file: File) -> StoredArray:
-        return describe_audio(file)
+    def describe(self, blob: Blob) -> StoredArray:
+        return describe_audio(blob)
 
     def libraries(self) -> tuple[Library, ...]:
         return LIBRARIES

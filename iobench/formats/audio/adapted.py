@@ -1,12 +1,15 @@
 """Opt-in resampling and mixing down, applied as audio is read."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from iobench.formats.base import Finish, PlannedArray, StoredArray
-from iobench.items import FLOAT32, Array, Box, Info
+from iobench.core.items import FLOAT32, Array, Box, Info
+from iobench.formats.base import PlannedArray, StoredArray
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
 
 # Frames at the lower rate on each side of a crop, after which the resampling filter has died away.
 _MARGIN_FRAMES = 512
@@ -31,7 +34,7 @@ class AdaptedAudio(PlannedArray):
         self.threads_from_bytes = base.threads_from_bytes
         self.caveats, self.other_metadata = base.caveats, base.other_metadata
 
-    def announce(self, box: Box) -> Finish:
+    def plan(self, box: Box) -> ReadPlan:
         wanted_channels, wanted = box
         channels, frames = self._base.info.shape
         # Reading starts where the two grids coincide, so that a crop is a slice of the resampled whole.
@@ -41,13 +44,13 @@ class AdaptedAudio(PlannedArray):
         first_period = max(0, wanted.start - margin) // to_period
         start = first_period * from_period
         stop = -(-(wanted.stop + margin) // to_period) * from_period
-        finish = self._base.announce((slice(0, channels), slice(start, min(stop, frames))))
+        plan = self._base.plan((slice(0, channels), slice(start, min(stop, frames))))
 
-        def finish_adapted(out: Array) -> None:
+        def decode(fetched: Sequence[Blob], out: Array) -> None:
             import soxr
 
             samples = np.zeros((channels, stop - start), FLOAT32)
-            finish(samples[:, : frames - start])
+            plan.decode(fetched, samples[:, : frames - start])
             if self._mono:
                 samples = samples.mean(axis=0, keepdims=True)
             if margin:
@@ -55,7 +58,7 @@ class AdaptedAudio(PlannedArray):
             skipped = wanted.start - first_period * to_period
             out[...] = samples[wanted_channels, skipped : skipped + out.shape[1]]
 
-        return finish_adapted
+        return ReadPlan(plan.fetches, decode)
 
     def check(self) -> None:
         self._base.check()

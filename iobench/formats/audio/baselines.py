@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.items import Array, Box
 from iobench.formats.audio.channels import wav_order
 from iobench.formats.audio.ffmpeg import decode_blocks, open_stream
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Library
-from iobench.items import Array, Box
-from iobench.ranges.files import File
+from iobench.storage.local import LOCAL
 
 
 @dataclass
@@ -50,7 +50,7 @@ def _with_pyav(path: str) -> _Decoded:
 
 def _in_wav_order(samples: Array, path: str, sound: Any) -> Array:
     """Without this step a library's channels could not be compared with iobench's."""
-    order = wav_order(File(path), sound) if len(samples) > 2 else None
+    order = wav_order(LOCAL.open(path), sound) if len(samples) > 2 else None
     return samples[order] if order else samples
 
 

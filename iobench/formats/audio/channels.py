@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 # For each wav channel, its place in the stream. PyAV reorders by itself, and soundfile does not.
 _VORBIS = {
@@ -24,13 +24,13 @@ _ALAC = {
 _UNMOVED_LAYOUTS = {1, 107, 108, 113, 115, 117, 121, 125, 126, 128, *range(131, 138), 147, 190, 191, 0xFFFF}
 
 
-def wav_order(file: File, sound: Any) -> list[int] | None:
+def wav_order(blob: Blob, sound: Any) -> list[int] | None:
     """Return the index that puts soundfile's channels in order, if they need one."""
     if sound.channels < 3:
         return None
     if sound.subtype == "OPUS":
         # Only mapping family 1 names speakers.
-        is_surround = file.head(512).partition(b"OpusHead")[2][10:11] == b"\1"
+        is_surround = blob.head(512).partition(b"OpusHead")[2][10:11] == b"\1"
         return _VORBIS.get(sound.channels) if is_surround else None
     if sound.subtype == "VORBIS":
         return _VORBIS.get(sound.channels)

@@ -9,9 +9,9 @@ import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from iobench.errors import TruncatedWarning
+from iobench.core.errors import TruncatedWarning
 from iobench.formats.audio.tags import TAG_STARTS, end_before_tags
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 HEAD_BYTES = 512
 CONTRADICTORY = "has a header that contradicts itself; its rate, length or samples may be wrong"
@@ -62,28 +62,28 @@ class Extent:
     """False where the audio is longer than the header says, which a library would not notice."""
 
 
-def find_extent(file: File, head: bytes) -> Extent | None:
+def find_extent(blob: Blob, head: bytes) -> Extent | None:
     """Return `None` for a format that does not state the size of its audio."""
     magic = head[:4]
     layout = _LAYOUTS.get(magic)
     chunks: dict[bytes, bytes] = {}
     if layout:
-        stated = _find_audio_chunk(file, head, layout, chunks)
+        stated = _find_audio_chunk(blob, head, layout, chunks)
         if stated is None:
-            return Extent(0, file.size_bytes, {}, ("has chunks that do not add up; its length is a guess",))
+            return Extent(0, blob.size_bytes, {}, ("has chunks that do not add up; its length is a guess",))
     elif magic in _AU_ORDERS and len(head) >= 12:
         stated = struct.unpack_from(_AU_ORDERS[magic], head, 4)
-    elif magic != b"NIST" or not (stated := _sphere_extent(file, head)):
+    elif magic != b"NIST" or not (stated := _sphere_extent(blob, head)):
         return None
     start, size = stated
     if magic == b"RF64" and b"ds64" in chunks:
         size = int.from_bytes(chunks[b"ds64"][8:16], "little")
-    present = file.size_bytes - start
+    present = blob.size_bytes - start
     if size == present:
         return Extent(start, size, chunks)
     is_wide = magic in (b"RF64", b"riff", b"caff", b"NIST")
     for true_size in range(size, present + 1, 2**64 if is_wide else 2**32):  # a size past 4 GiB wraps
-        if _only_metadata_follows(file, start + true_size, layout):
+        if _only_metadata_follows(blob, start + true_size, layout):
             return Extent(start, true_size, chunks, (), true_size == size)
     if present >= 0 and _means_unknown(size, is_wide):
         return Extent(start, present, chunks, (), present < size)
@@ -93,31 +93,31 @@ def find_extent(file: File, head: bytes) -> Extent | None:
         raise EOFError("is truncated: it is shorter than its header states")
     if not present:
         raise EOFError("is truncated: it ends right after its header")
-    warn_truncated(file, f"it holds {present:,} of its {size:,} bytes of audio")
+    warn_truncated(blob, f"it holds {present:,} of its {size:,} bytes of audio")
     return Extent(start, present, chunks)
 
 
-def warn_truncated(file: File, reason: str) -> None:
-    warnings.warn(TruncatedWarning(f"{file.path}: is truncated: {reason}"), stacklevel=1)
+def warn_truncated(blob: Blob, reason: str) -> None:
+    warnings.warn(TruncatedWarning(f"{blob.path}: is truncated: {reason}"), stacklevel=1)
 
 
-def is_joined(file: File, start: int) -> bool:
+def is_joined(blob: Blob, start: int) -> bool:
     """Say whether the header of a second FLAC, MP4 or Matroska file follows. This reads the whole file."""
-    head = file.head(32, start)
+    head = blob.head(32, start)
     header = next((header for header in _HEADERS if header.search(head)), None)
     return header is not None and any(
-        header.search(file.head(min(_SCAN_BYTES + 32, file.size_bytes - position), position))
-        for position in range(start + 8, file.size_bytes, _SCAN_BYTES)
+        header.search(blob.head(min(_SCAN_BYTES + 32, blob.size_bytes - position), position))
+        for position in range(start + 8, blob.size_bytes, _SCAN_BYTES)
     )
 
 
 def _find_audio_chunk(
-    file: File, head: bytes, layout: _Layout, chunks: dict[bytes, bytes]
+    blob: Blob, head: bytes, layout: _Layout, chunks: dict[bytes, bytes]
 ) -> tuple[int, int] | None:
     position, header, counted, alignment, audio_chunk = layout
-    header_bytes, end = header.size, file.size_bytes
+    header_bytes, end = header.size, blob.size_bytes
     for _ in range(_MAX_CHUNKS):
-        data, at = (head, position) if position + 64 <= HEAD_BYTES else (file.head(64, min(position, end)), 0)
+        data, at = (head, position) if position + 64 <= HEAD_BYTES else (blob.head(64, min(position, end)), 0)
         if at + header_bytes > len(data):
             break
         name, size = header.unpack_from(data, at)
@@ -132,13 +132,13 @@ def _find_audio_chunk(
     return None
 
 
-def _sphere_extent(file: File, head: bytes) -> tuple[int, int] | None:
-    text = file.head(1024)
+def _sphere_extent(blob: Blob, head: bytes) -> tuple[int, int] | None:
+    text = blob.head(1024)
     fields = {name: int(value) for name, value in _SPHERE_FIELD.findall(text)}
     if b"sample_count" not in fields or b"embedded" in text or not head[8:16].strip().isdigit():
         return None
     start, size = int(head[8:16]), fields[b"sample_count"] * fields.get(b"sample_n_bytes", 1)
-    counts_all_channels = start + size == file.size_bytes  # as some writers do
+    counts_all_channels = start + size == blob.size_bytes  # as some writers do
     return start, size if counts_all_channels else size * fields.get(b"channel_count", 1)
 
 
@@ -147,15 +147,15 @@ def _means_unknown(size: int, is_wide: bool) -> bool:
     return size >= 2**62 if is_wide else size >= 0xFFFF0000 or 0x7EFF0000 <= size <= 0x80010000
 
 
-def _only_metadata_follows(file: File, position: int, layout: _Layout | None) -> bool:
+def _only_metadata_follows(blob: Blob, position: int, layout: _Layout | None) -> bool:
     """Say whether the file holds nothing from here on but chunks, tags and a little padding."""
     alignment = layout.alignment if layout else 1
     for _ in range(_MAX_CHUNKS):
-        left = file.size_bytes - position
+        left = blob.size_bytes - position
         padding = -position % alignment
         if left <= padding:
             return True
-        rest = file.head(_MAX_PADDING_BYTES, position)
+        rest = blob.head(_MAX_PADDING_BYTES, position)
         if layout and (
             size := _chunk_bytes(rest, padding, layout, left) or _chunk_bytes(rest, 0, layout, left)
         ):
@@ -165,7 +165,7 @@ def _only_metadata_follows(file: File, position: int, layout: _Layout | None) ->
             rest.count(0) == left
             or rest.startswith(TAG_STARTS)
             or rest.startswith(TAG_STARTS, padding)
-            or 0 <= end_before_tags(file) - position <= padding
+            or 0 <= end_before_tags(blob) - position <= padding
         )
     return False
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.items import FLOAT32, Array, Info
 from iobench.formats.audio.decoded import DecodedAudio
 from iobench.formats.audio.extents import UNSTATED
 from iobench.formats.audio.streaminfo import Signature, StreamInfo
-from iobench.formats.base import Finish
-from iobench.items import FLOAT32, Array, Box, Info
-from iobench.ranges.files import File, Handle
+from iobench.storage.base import Blob
 
 # No playlists or other formats that would open further files or hosts.
 _OPTIONS = {
@@ -30,14 +29,14 @@ CHANGES_MIDWAY = "changes its sample rate, channels or encoding midway; split it
 class _Window:
     """A range of a file. A failed read waits in `failure`, as FFmpeg would take it for the end."""
 
-    def __init__(self, handle: Handle, part: range) -> None:
-        self._handle, self._part, self._position = handle, part, 0
+    def __init__(self, blob: Blob, part: range) -> None:
+        self._blob, self._part, self._position = blob, part, 0
         self.failure: BaseException | None = None
 
     def read(self, size: int) -> bytes:
         wanted = self._part[self._position : self._position + size]
         try:
-            data = self._handle.read(wanted.start, len(wanted))
+            data = self._blob.read(wanted.start, len(wanted))
         except BaseException as error:
             self.failure, data = error, b""
         self._position += len(data)
@@ -52,12 +51,11 @@ class _Window:
 
 
 @contextlib.contextmanager
-def _open_part(file: File, part: range, format_name: str | None) -> Iterator[Any]:
+def _open_part(blob: Blob, part: range, format_name: str | None) -> Iterator[Any]:
     """We do the reading, because FFmpeg reports corrupt data with the errno of failed storage too."""
-    handle = file.handle()
     is_small = len(part) <= _READ_AT_ONCE_BYTES
-    source: Any = io.BytesIO(handle.read(part.start, len(part))) if is_small else _Window(handle, part)
-    source.name = ascii(os.path.splitext(file.path)[1])[1:-1]  # a hint at the format
+    source: Any = io.BytesIO(blob.read(part.start, len(part))) if is_small else _Window(blob, part)
+    source.name = ascii(os.path.splitext(blob.path)[1])[1:-1]  # a hint at the format
     try:
         with open_stream(source, format_name) as stream:
             yield stream
@@ -140,9 +138,9 @@ class FfmpegAudio(DecodedAudio):
 
     seekable = False
 
-    def __init__(self, file: File, parts: Sequence[range] = (), format_name: str | None = None) -> None:
-        super().__init__(file)
-        self._parts, self._format_name = parts or [range(file.size_bytes)], format_name
+    def __init__(self, blob: Blob, parts: Sequence[range] = (), format_name: str | None = None) -> None:
+        super().__init__(blob)
+        self._parts, self._format_name = parts or [range(blob.size_bytes)], format_name
         self._used_low_byte = False
         self._formats: set[tuple[int, int, int]] = set()
         frames = self._count_frames(self._first_pass())
@@ -155,7 +153,7 @@ class FfmpegAudio(DecodedAudio):
 
     def _first_pass(self) -> Iterator[Array]:
         for part in self._parts:
-            with _open_part(self._file, part, self._format_name) as stream:
+            with _open_part(self._blob, part, self._format_name) as stream:
                 yield from self._checked_blocks(stream)
 
     def _checked_blocks(self, stream: Any) -> Iterator[Array]:
@@ -192,15 +190,11 @@ class FfmpegAudio(DecodedAudio):
             self.pcm_bits = 8 * block.dtype.itemsize
             self._used_low_byte |= bool(block.astype(np.uint8).any())
 
-    def announce(self, box: Box) -> Finish:
-        self._announce_bytes(0, self.info.shape[1])
-        return super().announce(box)
-
     def _decode(self, start: int, stop: int, exact: bool) -> Array:
         wanted = []
         position = 0
         for part in self._parts:
-            with _open_part(self._file, part, self._format_name) as stream:
+            with _open_part(self._blob, part, self._format_name) as stream:
                 for block in decode_blocks(stream, stop - position):
                     if position + block.shape[1] > start:
                         wanted.append(block[:, max(0, start - position) : stop - position])

@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from iobench.core.items import Array
 from iobench.formats.audio.extents import is_joined
 from iobench.formats.audio.ffmpeg import FfmpegAudio
 from iobench.formats.audio.samples import Audio
 from iobench.formats.audio.sndfile import SoundfileAudio, open_sound
 from iobench.formats.audio.streaminfo import STREAMINFO_BYTES, Signature, StreamInfo
 from iobench.formats.audio.tags import end_before_tags
-from iobench.items import Array
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 _MAX_METADATA_BLOCKS = 1000
 _MAX_HEADER_BYTES = 16
@@ -46,9 +46,9 @@ def _frames_of(header: bytes, stated: StreamInfo) -> range | None:
     return None if crc else range(start, start + count)
 
 
-def _last_frame(file: File, end: int, first_header: bytes, stated: StreamInfo) -> int | None:
+def _last_frame(blob: Blob, end: int, first_header: bytes, stated: StreamInfo) -> int | None:
     size = min(end, stated.max_block_bytes or _TAIL_BYTES)
-    tail = file.head(size, end - size)
+    tail = blob.head(size, end - size)
     at = len(tail)
     while (at := tail.rfind(first_header[:2], 0, at)) >= 0:
         header = tail[at : at + _MAX_HEADER_BYTES]
@@ -58,35 +58,35 @@ def _last_frame(file: File, end: int, first_header: bytes, stated: StreamInfo) -
     return None
 
 
-def _is_as_stated(file: File, head: bytes, position: int, stated: StreamInfo) -> bool:
+def _is_as_stated(blob: Blob, head: bytes, position: int, stated: StreamInfo) -> bool:
     """Say whether the blocks run from frame 0 to the stated end. soundfile seeks by their numbers."""
     for _ in range(_MAX_METADATA_BLOCKS):
-        block = head[position : position + 4] if position + 4 <= len(head) else file.head(4, position)
+        block = head[position : position + 4] if position + 4 <= len(head) else blob.head(4, position)
         position += 4 + int.from_bytes(block[1:], "big")
         if not block or block[0] & 0x80:
             break
-    header = file.head(_MAX_HEADER_BYTES, position)
+    header = blob.head(_MAX_HEADER_BYTES, position)
     first = _frames_of(header, stated)
     if not first or first.start:
         return False
-    end = file.size_bytes
-    if _last_frame(file, end, header, stated) != stated.frames:
-        end = end_before_tags(file)
-        if _last_frame(file, end, header, stated) != stated.frames:
+    end = blob.size_bytes
+    if _last_frame(blob, end, header, stated) != stated.frames:
+        end = end_before_tags(blob)
+        if _last_frame(blob, end, header, stated) != stated.frames:
             return False
     # Joined files of one length end with the right number, but are too large for so few blocks.
     most_bytes = -(-stated.frames // len(first)) * stated.max_block_bytes
     return not most_bytes or bool(header[1] & 1) or end - position <= most_bytes + 256
 
 
-def _refuse_joined(file: File, start: int) -> None:
-    if is_joined(file, start):
+def _refuse_joined(blob: Blob, start: int) -> None:
+    if is_joined(blob, start):
         raise ValueError("is joined from several FLAC files; split it, or encode it again")
 
 
 class FlacAudio(SoundfileAudio):
-    def __init__(self, file: File, sound: Any, start: int, stated: StreamInfo) -> None:
-        super().__init__(file, sound, sound.frames)
+    def __init__(self, blob: Blob, sound: Any, start: int, stated: StreamInfo) -> None:
+        super().__init__(blob, sound, sound.frames)
         self.codec = "flac"
         self._start, self._stated = start, stated
 
@@ -97,22 +97,22 @@ class FlacAudio(SoundfileAudio):
         return samples
 
     def check(self) -> None:
-        self._file.check()
+        self._blob.check()
         self._check(self._blocks(0, 0, self.info.shape[1], _CHECK_FRAMES, exact=True))
 
     def _check(self, blocks: Iterable[Array]) -> None:
-        _refuse_joined(self._file, self._start)
+        _refuse_joined(self._blob, self._start)
         signature = Signature(self._stated)
         for block in blocks:
             signature.add(block)
         signature.check()
 
 
-def describe_flac(file: File, head: bytes, start: int) -> Audio:
+def describe_flac(blob: Blob, head: bytes, start: int) -> Audio:
     at = start + 8
-    data = head[at : at + STREAMINFO_BYTES] if not start else file.head(STREAMINFO_BYTES, at)
+    data = head[at : at + STREAMINFO_BYTES] if not start else blob.head(STREAMINFO_BYTES, at)
     stated = StreamInfo.parse(data)
-    if stated and _is_as_stated(file, head, start + 4, stated) and (sound := open_sound(file)) is not None:
-        return FlacAudio(file, sound, start, stated)
-    _refuse_joined(file, start)
-    return FfmpegAudio(file, [range(start, end_before_tags(file))], "flac")
+    if stated and _is_as_stated(blob, head, start + 4, stated) and (sound := open_sound(blob)) is not None:
+        return FlacAudio(blob, sound, start, stated)
+    _refuse_joined(blob, start)
+    return FfmpegAudio(blob, [range(start, end_before_tags(blob))], "flac")

@@ -5,12 +5,12 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+from iobench.core.items import Array
 from iobench.formats.audio.extents import warn_truncated
 from iobench.formats.audio.ffmpeg import FfmpegAudio
 from iobench.formats.audio.samples import Audio
 from iobench.formats.audio.sndfile import SoundfileAudio, open_sound
-from iobench.items import Array
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 _PAGE = struct.Struct("<5xBqIIIB")
 _CAPTURE, _FIRST_PAGE = b"OggS\0", b"OggS\0\2"
@@ -35,30 +35,30 @@ def _has_right_crc(page: bytes) -> bool:
     return crc == int.from_bytes(page[22:26], "big")
 
 
-def _checked_pages(file: File) -> Iterator[tuple[range, bool, int]]:
+def _checked_pages(blob: Blob) -> Iterator[tuple[range, bool, int]]:
     """Yield each whole page's bytes, whether it starts a further link of a chain, and its granule."""
     position, last_flags = 0, _BEGINS
     streams: dict[int, tuple[int, bool]] = {}  # the next page's number, and whether audio has begun
-    while header := file.head(_PAGE.size + 255, position):
+    while header := blob.head(_PAGE.size + 255, position):
         end = position + _page_end(header, 0)
-        if not header.startswith(_CAPTURE) or end > file.size_bytes:
+        if not header.startswith(_CAPTURE) or end > blob.size_bytes:
             is_cut = _CAPTURE.startswith(header[:5])
-            if (is_cut or last_flags & _ENDS) and _CAPTURE not in file.head(2**20, position + 1):
+            if (is_cut or last_flags & _ENDS) and _CAPTURE not in blob.head(2**20, position + 1):
                 return
             raise ValueError(_DAMAGED)
         flags, granule, serial, number, _, _ = _PAGE.unpack_from(header)
         expected, has_begun = (number, False) if flags & _BEGINS else streams.get(serial, (-1, True))
         # A recording of a broadcast jumps from the headers to wherever it tuned in.
-        if (has_begun and number != expected) or not _has_right_crc(file.head(end - position, position)):
+        if (has_begun and number != expected) or not _has_right_crc(blob.head(end - position, position)):
             raise ValueError(_DAMAGED)
         streams[serial] = number + 1, has_begun or granule > 0
         yield range(position, end), bool(flags & ~last_flags & _BEGINS), granule
         position, last_flags = end, flags
 
 
-def _links(file: File) -> list[range]:
+def _links(blob: Blob) -> list[range]:
     links = [range(0)]
-    for page, starts_link, _ in _checked_pages(file):
+    for page, starts_link, _ in _checked_pages(blob):
         if starts_link:
             links.append(page)
         links[-1] = range(links[-1].start, page.stop)
@@ -66,8 +66,8 @@ def _links(file: File) -> list[range]:
 
 
 class OggAudio(SoundfileAudio):
-    def __init__(self, file: File, sound: Any) -> None:
-        super().__init__(file, sound, sound.frames)
+    def __init__(self, blob: Blob, sound: Any) -> None:
+        super().__init__(blob, sound, sound.frames)
         self._granules_per_frame = _OPUS_RATE // sound.samplerate if self.codec == "opus" else 1
         self._checked_frames = 0
 
@@ -81,7 +81,7 @@ class OggAudio(SoundfileAudio):
 
     def _check_pages(self, stop: int) -> None:
         first_granule, frames = 0, self.info.shape[1]
-        for _, starts_link, granule in _checked_pages(self._file):
+        for _, starts_link, granule in _checked_pages(self._blob):
             if starts_link:
                 raise ValueError("is a chain of streams with one serial number; split it, or encode it again")
             first_granule = first_granule or max(0, granule)
@@ -92,10 +92,10 @@ class OggAudio(SoundfileAudio):
         self._checked_frames = frames
 
 
-def describe_ogg(file: File) -> Audio:
-    head = file.head(1024)
-    tail_start = max(1, file.size_bytes - _MAX_PAGE_BYTES)
-    tail = file.head(_MAX_PAGE_BYTES, tail_start)
+def describe_ogg(blob: Blob) -> Audio:
+    head = blob.head(1024)
+    tail_start = max(1, blob.size_bytes - _MAX_PAGE_BYTES)
+    tail = blob.head(_MAX_PAGE_BYTES, tail_start)
     last = tail.rfind(_CAPTURE)
     # soundfile reads the first stream only. Any other has a first page, or a serial number, of its own.
     is_one_stream = (
@@ -104,10 +104,10 @@ def describe_ogg(file: File) -> Audio:
         and _FIRST_PAGE not in head[1:]
         and (tail_start > 1 or _FIRST_PAGE not in tail)
     )
-    sound = open_sound(file) if is_one_stream else None
-    audio = FfmpegAudio(file, _links(file), "ogg") if sound is None else OggAudio(file, sound)
+    sound = open_sound(blob) if is_one_stream else None
+    audio = FfmpegAudio(blob, _links(blob), "ogg") if sound is None else OggAudio(blob, sound)
     if last >= 0 and (_page_end(tail, last) > len(tail) or not tail[last + 5] & _ENDS):
         if not audio.info.shape[1]:
             raise EOFError("is truncated: it holds no complete page of audio")
-        warn_truncated(file, "its stream has no end")
+        warn_truncated(blob, "its stream has no end")
     return audio

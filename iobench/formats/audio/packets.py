@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from iobench.formats.audio.tags import ID3V1_BYTES, id3_bytes
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 _SYNC = re.compile(rb"\xff[\xe2-\xfe]|ID3")
 _BLOCK_BYTES = 2**20
@@ -81,12 +81,12 @@ def _starts_run(data: bytes, at: int, kind: Kind) -> bool:
     return True
 
 
-def find_packets(file: File, position: int, stop: int) -> Packets:
-    found, handle = Packets(), file.handle()
+def find_packets(blob: Blob, position: int, stop: int) -> Packets:
+    found = Packets()
     run, base, data = None, position, b""
     while position < stop:
         if base + len(data) < position + _LOOK_AHEAD_BYTES and base + len(data) < stop:
-            base, data = position, handle.read(position, min(_BLOCK_BYTES, stop - position))
+            base, data = position, blob.read(position, min(_BLOCK_BYTES, stop - position))
         at = position - base
         packet = packet_at(data, at)
         follows = run is not None and run.stop == position

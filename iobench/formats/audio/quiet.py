@@ -7,9 +7,9 @@ place, and complains if that is more than the packet holds. soundfile has no way
 import functools
 import itertools
 
+from iobench.core.items import Shape
 from iobench.formats.audio.packets import mpeg_packet, packet_at
-from iobench.items import Shape
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 SHORT_PACKET_FRAMES = 576
 _MARGIN_PACKETS = 4  # mpg123 starts so far before the packet that is sought
@@ -17,13 +17,13 @@ _SEARCH_PACKETS = 48
 _BLOCK_BYTES = 2**20
 
 
-def quiet_start(file: File, position: int, shape: Shape, lead_frames: int, first: int) -> int:
+def quiet_start(blob: Blob, position: int, shape: Shape, lead_frames: int, first: int) -> int:
     """Return a frame at or before `first`. `lead_frames` lie between the packet at `position` and frame 0."""
     index = (first + lead_frames) // SHORT_PACKET_FRAMES - _MARGIN_PACKETS
     if index <= 1:
         return 0
-    packet_bytes = file.size_bytes * SHORT_PACKET_FRAMES // shape[1]
-    data, offsets = _packets_up_to(file, position, index + _MARGIN_PACKETS + 1, packet_bytes)
+    packet_bytes = blob.size_bytes * SHORT_PACKET_FRAMES // shape[1]
+    data, offsets = _packets_up_to(blob, position, index + _MARGIN_PACKETS + 1, packet_bytes)
     for back in range(min(len(offsets) - _MARGIN_PACKETS, _SEARCH_PACKETS)):
         stop = len(offsets) - back
         if _is_quiet(data, offsets[stop - _MARGIN_PACKETS - 1 : stop], shape[0]):
@@ -36,9 +36,9 @@ def _sizes_by_third_byte(second: int) -> list[int]:
     return [(mpeg_packet(second, third, 1) or (_BLOCK_BYTES,))[0] for third in range(256)]
 
 
-def _packets_up_to(file: File, position: int, count: int, packet_bytes: int) -> tuple[bytes, list[int]]:
+def _packets_up_to(blob: Blob, position: int, count: int, packet_bytes: int) -> tuple[bytes, list[int]]:
     """Return the block of the file in which the first `count` packets end, and where they start in it."""
-    while packet_at(data := file.head(min(_BLOCK_BYTES, 2 * packet_bytes * count + 2**12), position), 0):
+    while packet_at(data := blob.head(min(_BLOCK_BYTES, 2 * packet_bytes * count + 2**12), position), 0):
         sizes, end = _sizes_by_third_byte(data[1]), len(data) - 8
         at, offsets = 0, []
         for _ in range(count):

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from iobench.formats.base import StoredArray
-from iobench.items import FLOAT32, Array, DType
+from iobench.core.items import FLOAT32, Array, DType
+from iobench.formats.base import PlannedArray
 
 _INT16, _INT32, _INT8 = np.dtype(np.int16), np.dtype(np.int32), np.dtype(np.int8)
 _SCALES = {width: np.float32(2.0 ** (1 - 8 * width)) for width in (1, 2, 4)}
@@ -21,7 +21,7 @@ def copy_samples(out: Array, samples: Array) -> None:
         out *= _SCALES[samples.dtype.itemsize]
 
 
-class Audio(StoredArray):
+class Audio(PlannedArray):
     """`(channels, frames)`, as float32 or in the `exact_dtype`."""
 
     float_dtype: DType = FLOAT32

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.items import FLOAT32, Array, Info
 from iobench.formats.audio.channels import wav_order
 from iobench.formats.audio.decoded import DecodedAudio
-from iobench.formats.base import Finish
-from iobench.items import FLOAT32, Array, Box, Info
-from iobench.ranges.files import File
-from iobench.ranges.pools import DESCRIPTORS, Slot
+from iobench.storage.base import Blob
+from iobench.storage.pools import DESCRIPTORS, Slot
 from iobench.system.descriptors import after_fork
 
 PCM_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32, "ULAW": 16, "ALAW": 16}
@@ -49,27 +48,29 @@ def _forward_sound_class() -> Any:
     return ForwardSound
 
 
-def _open_for_one_read(file: File) -> Any:
-    return _forward_sound_class()(file.path if os.name == "nt" else os.fsencode(file.path))
+def _open_for_one_read(blob: Blob) -> Any:
+    if (path := blob.local_path) is None:
+        return _forward_sound_class()(blob.file())
+    return _forward_sound_class()(path if os.name == "nt" else os.fsencode(path))
 
 
-def _raise_if_storage_failed(file: File, error: Exception) -> None:
+def _raise_if_storage_failed(blob: Blob, error: Exception) -> None:
     """soundfile drops the errno. Opening the file ourselves brings it back, unless the failure has passed."""
     if getattr(error, "code", None) == _SYSTEM_ERROR:
-        File(file.path).head(1)
+        blob.store.open(blob.path).head(1)
         raise OSError(errno.EIO, "the system could not read it") from error
 
 
-def open_sound(file: File) -> Any:
+def open_sound(blob: Blob) -> Any:
     """Return `None` for a file that soundfile cannot open, or whose length it does not know."""
     import soundfile
 
     try:
-        sound = _open_for_one_read(file)
+        sound = _open_for_one_read(blob)
     except soundfile.SoundFileError as error:
-        _raise_if_storage_failed(file, error)
+        _raise_if_storage_failed(blob, error)
         return None
-    is_unknown = sound.frames >= _UNKNOWN_FRAMES_FROM or (sound.frames <= 0 and file.size_bytes > 4096)
+    is_unknown = sound.frames >= _UNKNOWN_FRAMES_FROM or (sound.frames <= 0 and blob.size_bytes > 4096)
     return None if is_unknown else sound
 
 
@@ -84,8 +85,8 @@ def mp3_preroll(channels: int, rate: int) -> int:
 class SoundfileAudio(DecodedAudio):
     threads_from_bytes = 2**15
 
-    def __init__(self, file: File, sound: Any, frames: int) -> None:
-        super().__init__(file)
+    def __init__(self, blob: Blob, sound: Any, frames: int) -> None:
+        super().__init__(blob)
         subtype = sound.subtype
         self.codec = subtype.lower()
         self.pcm_bits = PCM_BITS.get(subtype, 0)
@@ -94,7 +95,7 @@ class SoundfileAudio(DecodedAudio):
         if subtype == "DOUBLE":
             self.float_dtype = np.dtype(np.float64)
         self.info = Info((sound.channels, frames), FLOAT32, sound.samplerate)
-        self._order = wav_order(file, sound)
+        self._order = wav_order(blob, sound)
         # An unused handle serves the first read. It lies in a list, from which only one thread can pop it.
         self._unused: Slot[list[Any]] = Slot()
         DESCRIPTORS.admit(self._unused)
@@ -110,14 +111,13 @@ class SoundfileAudio(DecodedAudio):
         try:
             return (self._unused.value or []).pop()
         except IndexError:
-            return _open_for_one_read(self._file)
+            return _open_for_one_read(self._blob)
 
     def _decode_from(self, start: int) -> int:
         return start if self.seekable else 0
 
-    def announce(self, box: Box) -> Finish:
-        self._announce_bytes(self._decode_from(box[1].start), box[1].stop)
-        return super().announce(box)
+    def _needed_frames(self, wanted: slice) -> tuple[int, int]:
+        return self._decode_from(wanted.start), wanted.stop
 
     def _decode(self, start: int, stop: int, exact: bool) -> Array:
         (samples,) = self._blocks(self._decode_from(start), start, stop, stop - start, exact)
@@ -142,6 +142,6 @@ class SoundfileAudio(DecodedAudio):
                     yield samples[self._order] if self._order else samples
                     first = end
         except RuntimeError as error:
-            _raise_if_storage_failed(self._file, error)
+            _raise_if_storage_failed(self._blob, error)
             reason = getattr(error, "error_string", error)
             raise ValueError(f"is corrupt or truncated: {reason}") from error

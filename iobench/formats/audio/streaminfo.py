@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iobench.items import Array
+from iobench.core.items import Array
 
 STREAMINFO_BYTES = 34
 

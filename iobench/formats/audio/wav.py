@@ -2,16 +2,16 @@
 
 import functools
 import struct
+from collections.abc import Sequence
 
 import numpy as np
 
+from iobench.core.items import FLOAT32, Array, Box, DType, Info
 from iobench.formats.audio.extents import CONTRADICTORY, Extent
 from iobench.formats.audio.samples import Audio, copy_samples
-from iobench.formats.base import Finish, PlannedArray
-from iobench.items import FLOAT32, Array, Box, DType, Info
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
 
-_ANNOUNCE_AHEAD_BYTES = 4 * 2**20
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _BYTE_ORDERS = {b"RIFF": "<", b"RF64": "<", b"RIFX": ">"}
 _FMT = {order: struct.Struct(f"{order}HHIIHH") for order in "<>"}
@@ -31,29 +31,27 @@ _DTYPES = {
 }
 
 
-class WavAudio(Audio, PlannedArray):
-    def __init__(self, file: File, offset: int, info: Info, dtype: DType, width: int) -> None:
+class WavAudio(Audio):
+    def __init__(self, blob: Blob, offset: int, info: Info, dtype: DType, width: int) -> None:
         self.info = info
-        self._file, self._offset, self._dtype, self._width = file, offset, dtype, width
+        self._blob, self._offset, self._dtype, self._width = blob, offset, dtype, width
         if dtype.kind != "f":
             self.pcm_bits = 8 * width
         elif width == 8:
             self.float_dtype = np.dtype(np.float64)
 
-    def announce(self, box: Box) -> Finish:
+    def plan(self, box: Box) -> ReadPlan:
         wanted_channels, frames = box
         channels = self.info.shape[0]
         frame_bytes = channels * self._width
         offset = self._offset + frames.start * frame_bytes
         size = (frames.stop - frames.start) * frame_bytes
-        handle = self._file.handle()
-        handle.announce(offset, size if size < _ANNOUNCE_AHEAD_BYTES else _ANNOUNCE_AHEAD_BYTES)
 
-        def finish(out: Array) -> None:
-            samples = self._signed(handle.read(offset, size))
+        def decode(fetched: Sequence[Blob], out: Array) -> None:
+            samples = self._signed(fetched[0].read(offset, size))
             copy_samples(out, samples if channels == 1 else samples.reshape(-1, channels).T[wanted_channels])
 
-        return finish
+        return ReadPlan(((self._blob, (offset,), size),), decode)
 
     def _signed(self, data: bytes) -> Array:
         if self._width == 1:
@@ -92,7 +90,7 @@ def _encoding(magic: bytes, fmt: bytes) -> tuple[DType | None, int, int, int, tu
     return _DTYPES.get((order, tag, width)), width, channels, rate, caveats
 
 
-def describe_wav(file: File, head: bytes, extent: Extent) -> WavAudio | None:
+def describe_wav(blob: Blob, head: bytes, extent: Extent) -> WavAudio | None:
     """Doubts about the format join the extent's caveats, as they hold for any reader."""
     dtype, width, channels, rate, caveats = _encoding(head[:4], extent.chunks.get(b"fmt ", b""))
     if caveats:
@@ -100,4 +98,4 @@ def describe_wav(file: File, head: bytes, extent: Extent) -> WavAudio | None:
     if dtype is None:
         return None
     info = Info((channels, extent.size_bytes // (channels * width)), FLOAT32, rate)
-    return WavAudio(file, extent.start, info, dtype, width)
+    return WavAudio(blob, extent.start, info, dtype, width)

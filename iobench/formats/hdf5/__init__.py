@@ -1,47 +1,43 @@
 """HDF5, which is also what netCDF-4 and MATLAB 7.3 files are."""
 
 import functools
-import os
 from collections.abc import Collection
 from typing import Any
 
-from iobench.formats.base import Container, Format, Library
-from iobench.formats.hdf5.files import Hdf5File, open_with_h5py
+from iobench.formats.base import Container, Library, StoreFormat
+from iobench.formats.hdf5.container import Hdf5File, open_with_h5py
 from iobench.formats.listings import despite_damage
-from iobench.ranges.files import File
+from iobench.storage.base import Store
 
 _SHARED_SUFFIXES = (".hdf", ".mat", ".nc")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
-class Hdf5Format(Format):
+class Hdf5Format(StoreFormat):
     name = "hdf5"
     suffixes = (".h5", ".hdf5", ".he5", ".nc4", *_SHARED_SUFFIXES)
     magic = (b"\x89HDF",)
     holds_many = True
 
-    def claims(self, path: str) -> bool:
+    def claims_in(self, store: Store, path: str) -> bool:
         if not path.lower().endswith(_SHARED_SUFFIXES):
             return True
         try:
-            file = File(path)
-            starts = [
-                0,
-                *(2**power for power in range(9, file.size_bytes.bit_length())),
-            ]  # after a user block
-            return any(file.head(len(_SIGNATURE), start) == _SIGNATURE for start in starts)
+            blob = store.open(path)
+            after_user_blocks = (2**power for power in range(9, blob.size_bytes.bit_length()))
+            return any(blob.head(len(_SIGNATURE), start) == _SIGNATURE for start in (0, *after_user_blocks))
         except OSError:
             return True  # reading it says what is wrong
 
-    def open(self, path: str) -> Container:
-        return Hdf5File(path)
+    def open_in(self, store: Store, path: str) -> Container:
+        return Hdf5File(store.open(path))
 
-    def linked_files(self, path: str) -> Collection[str]:
-        found, waiting = {os.path.realpath(path): path}, [path]
+    def linked_files(self, store: Store, path: str) -> Collection[str]:
+        found, waiting = {store.real_path(path): path}, [path]
         while waiting:
             with despite_damage():  # which includes a file that is missing, or holds raw values
-                for file in Hdf5File(waiting.pop()).named_files():
-                    if (real := os.path.realpath(file)) not in found:
+                for file in Hdf5File(store.open(waiting.pop())).named_files():
+                    if (real := store.real_path(file)) not in found:
                         found[real] = file
                         waiting.append(file)
         return sorted(list(found.values())[1:])

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from iobench.core.items import DType, array_info
 from iobench.formats.base import PACKING_ATTRIBUTES
 from iobench.formats.packing import packing_in
-from iobench.items import DType, array_info
 
 _TELLING = frozenset(name.encode() for name in (*PACKING_ATTRIBUTES, "NAME", "MATLAB_class"))
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iobench.formats.base import Finish, StoredArray
+from iobench.core.errors import UnavailableError
+from iobench.core.grid import grid_shape
+from iobench.core.items import MAX_AXES, Array, Box, DType, Shape, array_info
+from iobench.formats.base import StoredArray
 from iobench.formats.chunked import ABSENT, ChunkedArray, Shard, check_chunks
 from iobench.formats.codecs import most_stored_bytes
 from iobench.formats.hdf5.links import raw_storage
-from iobench.items import MAX_AXES, Array, Box, DType, Shape, array_info
-from iobench.ranges.files import File
-from iobench.ranges.grid import grid_shape
-from iobench.ranges.pools import CHUNK_INDEX_BYTES, LIBRARY_HANDLES, Held
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
+from iobench.storage.pools import CHUNK_INDEX_BYTES, LIBRARY_HANDLES, Held
 
 _FILTERS = {1: "zlib", 2: "shuffle", 32001: "blosc", 32015: "zstd"}
 # Listing more chunks than this takes longer than h5py's own look-ups would.
@@ -38,8 +40,8 @@ def _check_stored_size(dataset: Any) -> None:
 
 
 class LibraryArray(StoredArray):
-    def __init__(self, lookup: Lookup, file: File, dtype: DType) -> None:
-        self._dataset, self._files = Held(LIBRARY_HANDLES, lookup), [file]
+    def __init__(self, lookup: Lookup, blob: Blob, dtype: DType) -> None:
+        self._dataset, self._blobs = Held(LIBRARY_HANDLES, lookup), [blob]
         dataset = self._dataset.get()
         shape, element = dataset.shape, dataset.dtype
         self._rank = len(shape)
@@ -52,21 +54,25 @@ class LibraryArray(StoredArray):
             check_chunks(self.chunks, dtype)
             _check_stored_size(dataset)
         for path, size_bytes in raw_storage(dataset.id, dataset.id.get_create_plist()):
+            if blob.local_path is None:
+                raise UnavailableError(
+                    f"{blob.path}: keeps its values in {path}, and HDF5 reads only local ones"
+                )
             try:
-                self._files.append(File.closed(path))
+                self._blobs.append(blob.store.open(path).release())
             except FileNotFoundError as error:
                 raise ValueError(f"keeps its values in {path}, which is missing") from error
-            if self._files[-1].size_bytes < size_bytes:  # HDF5 would read zeros
+            if self._blobs[-1].size_bytes < size_bytes:  # HDF5 would read zeros
                 raise EOFError(f"is truncated: {path} holds its values, and needs {size_bytes:,} bytes")
 
     def read(self, box: Box, out: Array) -> None:
-        for file in self._files:
-            file.check()
+        for blob in self._blobs:
+            blob.check()
         try:
             values = self._dataset.get()[box[: self._rank]]
         except OSError:
-            for file in self._files[1:]:  # HDF5 does not say why it could not open one
-                File.closed(file.path).head(1)
+            for blob in self._blobs[1:]:  # HDF5 does not say why it could not open one
+                blob.store.open(blob.path).head(1)
             raise
         if len(box) > self._rank:
             values = values[(..., *box[self._rank :])]
@@ -101,7 +107,7 @@ class _Index(NamedTuple):
     """The corner of the array in which every chunk went through all of the filters or none."""
 
 
-def _load_index(lookup: Lookup, file: File, grid: Shape, filter_count: int) -> _Index:
+def _load_index(lookup: Lookup, blob: Blob, grid: Shape, filter_count: int) -> _Index:
     dataset = lookup()
     shape, sides = dataset.shape, dataset.chunks
     chunks: list[Any] = []
@@ -112,7 +118,7 @@ def _load_index(lookup: Lookup, file: File, grid: Shape, filter_count: int) -> _
         table[tuple((np.array(corners) // sides).T)] = np.column_stack((offsets, sizes))
     all_filters = (1 << filter_count) - 1
     skipping = [chunk for chunk in chunks if chunk.filter_mask & all_filters]
-    shard = Shard(file, table, frozenset(chunk.byte_offset for chunk in skipping))
+    shard = Shard(blob, table, frozenset(chunk.byte_offset for chunk in skipping))
     if any(~chunk.filter_mask & all_filters for chunk in skipping):
         return _Index(shard, (0,) * len(shape))
     # A writer may leave the chunks that cross the array's edge unfiltered, and h5py does not tell.
@@ -125,23 +131,23 @@ def _load_index(lookup: Lookup, file: File, grid: Shape, filter_count: int) -> _
 
 
 class PlannedChunks(ChunkedArray):
-    def __init__(self, lookup: Lookup, file: File, shape: Shape, dtype: DType, settings: Any) -> None:
+    def __init__(self, lookup: Lookup, blob: Blob, shape: Shape, dtype: DType, settings: Any) -> None:
         chunks = settings.get_chunk()
         grid = grid_shape(shape, chunks)
         pipeline = tuple(_FILTERS[settings.get_filter(n)[0]] for n in range(settings.get_nfilters()))
         super().__init__(shape, dtype, chunks, grid, pipeline)
-        self._lookup, self._file = lookup, file
-        load = functools.partial(_load_index, lookup, file, grid, len(pipeline))
+        self._lookup, self._blob = lookup, blob
+        load = functools.partial(_load_index, lookup, blob, grid, len(pipeline))
         self._index = Held(CHUNK_INDEX_BYTES, load, 16 * math.prod(grid) + 1024)
         self._fallback: StoredArray | None = None
         self._fill_value = None
 
-    def announce(self, box: Box) -> Finish:
+    def plan(self, box: Box) -> ReadPlan:
         plain_shape = self._index.get().plain_shape
         if plain_shape == self.info.shape or all(axis.stop <= size for axis, size in zip(box, plain_shape)):
-            return super().announce(box)
-        self._fallback = self._fallback or LibraryArray(self._lookup, self._file, self.info.dtype)
-        return self._fallback.announce(box)
+            return super().plan(box)
+        self._fallback = self._fallback or LibraryArray(self._lookup, self._blob, self.info.dtype)
+        return self._fallback.plan(box)
 
     def shard(self, coordinates: Shape) -> Shard:
         return self._index.get().shard

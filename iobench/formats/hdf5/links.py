@@ -5,13 +5,15 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
+from iobench.storage.base import Blob
+
 EXTERNAL_PREFIX, VIRTUAL_PREFIX = "HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"
 MOST_LINKS = 16  # HDF5's own limit for one path
 
 
-def locate(name: str, parent: str, prefix_variable: str) -> str:
+def locate(name: str, parent: Blob, prefix_variable: str) -> str:
     """Return the first place in HDF5's order that has the file, or else the one where it is expected."""
-    folder = os.path.dirname(parent)
+    folder = os.path.dirname(parent.path)
     expected = os.path.join(folder, name)
 
     def places() -> Iterator[str]:
@@ -23,11 +25,11 @@ def locate(name: str, parent: str, prefix_variable: str) -> str:
             yield os.path.join(prefix.replace("${ORIGIN}", folder), tail)
         yield os.path.join(folder, tail)
         yield os.path.join(os.getcwd(), tail)
-        yield os.path.join(os.path.dirname(os.path.realpath(parent)), tail)
+        yield os.path.join(os.path.dirname(parent.store.real_path(parent.path)), tail)
 
     for place in places():
         try:
-            os.stat(place)
+            parent.store.status(place)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
@@ -36,12 +38,12 @@ def locate(name: str, parent: str, prefix_variable: str) -> str:
     return expected
 
 
-def link_target(root: Any, name: bytes, parent: str) -> tuple[str, str]:
+def link_target(root: Any, name: bytes, parent: Blob) -> tuple[str, str]:
     file, inner = map(os.fsdecode, root.links.get_val(name))
     return locate(file, parent, EXTERNAL_PREFIX), inner
 
 
-def leaves_for(root: Any, name: str, parent: str) -> tuple[str, str] | None:
+def leaves_for(root: Any, name: str, parent: Blob) -> tuple[str, str] | None:
     """Return the file into which a name leads through an external link, and the rest of the name."""
     import h5py
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from iobench.core.items import Array, Box, DType, Shape, array_info, box_shape
 from iobench.formats.base import StoredArray
 from iobench.formats.hdf5.links import VIRTUAL_PREFIX, locate
-from iobench.items import Array, Box, DType, Shape, array_info, box_shape
-from iobench.ranges.files import File
+from iobench.storage.base import Blob
 
 Axes = list[Any]
 """A selection, as the rising indices along each axis: a `range`, or an array where they are uneven."""
@@ -97,8 +97,8 @@ def parts_of(settings: Any, shape: Shape) -> Iterator[Part]:
             yield Part(_spelled(names[0], number), _spelled(names[1], number), space, own, None, True)
 
 
-def source_path(part: Part, parent: str) -> str:
-    return parent if part.file == "." else locate(part.file, parent, VIRTUAL_PREFIX)
+def source_path(part: Part, parent: Blob) -> str:
+    return parent.path if part.file == "." else locate(part.file, parent, VIRTUAL_PREFIX)
 
 
 def _index(axes: Axes, box: Box) -> tuple[Any, ...]:
@@ -172,14 +172,14 @@ class VirtualArray(StoredArray):
         self,
         dataset: Any,
         dtype: DType,
-        file: File,
-        open_source: Callable[[str, str], StoredArray],
+        blob: Blob,
+        open_source: Callable[[Blob, str], StoredArray],
         attrs: Callable[[], dict[str, Any]],
     ) -> None:
         if dataset.dtype.kind == "V":
             raise ValueError("is a virtual dataset of arrays or records; copy it with h5py")
         self.info = array_info(dataset.shape, dtype)
-        self._file, self._open_source, self._attrs = file, open_source, attrs
+        self._blob, self._open_source, self._attrs = blob, open_source, attrs
         self._fill_value = dataset.fillvalue
         self._sources: dict[tuple[str, str], StoredArray] = {}
         self._mapped: dict[int, tuple[StoredArray, Axes, Axes]] = {}
@@ -196,7 +196,8 @@ class VirtualArray(StoredArray):
     def _map(self, part: Part) -> tuple[StoredArray, Axes, Axes]:
         key = part.file, part.name
         if key not in self._sources:
-            self._sources[key] = self._open_source(source_path(part, self._file.path), part.name)
+            blob = self._blob.store.open(source_path(part, self._blob))
+            self._sources[key] = self._open_source(blob, part.name)
         source, targets = self._sources[key], list(part.targets)
         shape = source.info.shape
         sources, growing_axis = _selected(part.space, shape)
@@ -218,7 +219,7 @@ class VirtualArray(StoredArray):
             out[...] = _cast(_take(source, sources), out.dtype).reshape(())
 
     def read(self, box: Box, out: Array) -> None:
-        self._file.check()
+        self._blob.check()
         out[...] = self._fill_value
         overlaps = np.ones(len(self._parts), bool)
         for firsts, lasts, axis, size in zip(*self._ends, box, self.info.shape):

@@ -2,31 +2,33 @@
 
 from collections.abc import Collection
 
-from iobench.errors import DamagedError, kind_of
-from iobench.formats.base import Container, Format, Library, StoredArray
+from iobench.core.errors import DamagedError, kind_of
+from iobench.formats.base import Container, Library, StoredArray, StoreFormat
+from iobench.formats.zarr.container import ZarrContainer, open_with_library
 from iobench.formats.zarr.entries import METADATA_FILES, Entries
-from iobench.formats.zarr.stores import ZarrStore, open_with_library
+from iobench.storage.base import Store
 
 
-class ZarrFormat(Format):
+class ZarrFormat(StoreFormat):
     name = "zarr"
     suffixes = (".zarr", ".zarr.zip", ".zip")
+    metadata_files = ("zarr.json", ".zarray")
     holds_many = True
 
-    def claims(self, path: str) -> bool:
+    def claims_in(self, store: Store, path: str) -> bool:
         if path.lower().endswith(".zarr.zip"):
             return True
         try:
-            return bool(Entries(path).zipped_nodes())
+            return bool(Entries(store, path).zipped_nodes())
         except Exception as error:
             return kind_of(error) is not DamagedError  # reading it then says what is wrong
 
     def claims_folder(self, names: Collection[str]) -> bool:
         return any(name in names for name in METADATA_FILES)
 
-    def open(self, path: str) -> StoredArray | Container:
-        store = ZarrStore(path)
-        return store.root_array() or store
+    def open_in(self, store: Store, path: str) -> StoredArray | Container:
+        container = ZarrContainer(Entries(store, path))
+        return container.root_array() or container
 
     def libraries(self) -> tuple[Library, ...]:
         return (Library("zarr", open_with_library, keep_open=True),)

@@ -5,13 +5,12 @@ when it copies or rewrites an array. In our own layout the two look the same, so
 """
 
 import copy
-import os
 import posixpath
-import stat
 from collections.abc import Mapping
 from typing import Any
 
 from iobench.formats.zarr.metadata import PlainLayout
+from iobench.storage.base import Store
 
 COMPLETE_ATTRIBUTE = "iobench_complete"
 MAYBE_LOST = (
@@ -24,17 +23,12 @@ def public_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return copy.deepcopy({name: value for name, value in attrs.items() if name != COMPLETE_ATTRIBUTE})
 
 
-def refuse_broken_link(folder: str, key: str) -> None:
+def refuse_broken_link(store: Store, folder: str, key: str) -> None:
     """A chunk that was not found is not absent if it, or a folder above it, links to nothing."""
-    while key:
-        path, key = f"{folder}/{key}", posixpath.dirname(key)
-        try:
-            is_link = stat.S_ISLNK(os.lstat(path).st_mode)
-        except FileNotFoundError:
-            continue
-        if is_link and not os.path.isdir(path):
+    while key and not store.is_folder(path := f"{folder}/{key}"):
+        if store.is_link(path):
             raise FileNotFoundError(f"is damaged: {path} links to something that is missing")
-        return
+        key = posixpath.dirname(key)
 
 
 def expects_every_file(layout: PlainLayout | None, attrs: Mapping[str, Any]) -> bool:

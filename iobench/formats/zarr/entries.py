@@ -1,22 +1,23 @@
 """The files of a zarr store by key, in a folder or in a zip file."""
 
-import os
 import posixpath
+from typing import IO
 
 from iobench.formats.archives import SharedZipFile
-from iobench.ranges.files import File
-from iobench.ranges.pools import LIBRARY_HANDLES, Held
+from iobench.formats.zarr.completeness import refuse_broken_link
+from iobench.storage.base import Blob, Store
+from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 
 
 class Entries:
-    def __init__(self, path: str) -> None:
-        self.path, self.root = path, ""
+    def __init__(self, store: Store, path: str) -> None:
+        self.store, self.path, self.root = store, path, ""
         self.archive: Held[SharedZipFile] | None = None
-        if not os.path.isdir(path):
-            self._file = file = File.closed(path)
-            self.archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(file))
+        if not store.is_folder(path):
+            self._blob = blob = store.open(path).release()
+            self.archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(blob))
             # A store that was zipped from outside has its root one folder down.
             self.root = posixpath.commonpath(self._zipped_nodes() or [""])
 
@@ -36,22 +37,24 @@ class Entries:
         members = self.archive.get().namelist() if self.archive else ()
         return [key[len(prefix) :] for key in members if key.startswith(prefix)]
 
-    def read(self, key: str, most_bytes: int) -> tuple[bytes, File] | None:
-        """Return an entry and the file as it was when they were read, or `None` if there is no such entry."""
+    def open(self, key: str) -> tuple[IO[bytes], int, Blob] | None:
+        """Return an entry, its size and the file that it lies in, or `None` if there is no such entry."""
         try:
             if self.archive:
-                file, member = self._file, self.archive.get().getinfo(self.inner_path(key))
-                size_bytes = member.file_size
-            else:
-                file = File(f"{self.path}/{key}")
-                size_bytes = file.size_bytes
+                member = self.archive.get().getinfo(self.inner_path(key))
+                return self.archive.get().open(member), member.file_size, self._blob
+            blob = self.store.open(f"{self.path}/{key}")
         except (KeyError, FileNotFoundError):
+            if not self.archive:
+                refuse_broken_link(self.store, self.path, key)
             return None
-        if size_bytes > most_bytes:
-            raise ValueError(f"has a corrupt {key}: it is larger than the limit of {most_bytes:,} bytes")
-        if self.archive:
-            with self.archive.get().open(member) as stream:  # it tests the checksum
-                return stream.read(size_bytes + 1), file
-        data = (file.value or file.handle()).read(0, size_bytes)
-        file.value = None
-        return data, file
+        return blob.file(), blob.size_bytes, blob
+
+    def read(self, key: str, most_bytes: int) -> tuple[bytes, Blob] | None:
+        if (found := self.open(key)) is None:
+            return None
+        stream, size_bytes, blob = found
+        with stream:
+            if size_bytes > most_bytes:
+                raise ValueError(f"has a corrupt {key}: it is larger than the limit of {most_bytes:,} bytes")
+            return stream.read(size_bytes + 1), blob.release()  # a zip tests its checksum at the end

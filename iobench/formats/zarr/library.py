@@ -6,24 +6,27 @@ import json
 import math
 import posixpath
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import zarr
+from zarr.abc.store import Store as ZarrStore
 from zarr.core.buffer.cpu import Buffer
 
+from iobench.core.grid import grid_shape
+from iobench.core.items import Array, Box, array_info
 from iobench.formats import codecs
 from iobench.formats.archives import drain
 from iobench.formats.base import StoredArray
 from iobench.formats.chunked import check_chunks
-from iobench.formats.zarr.completeness import MAYBE_LOST, expects_every_file, public_attrs, refuse_broken_link
+from iobench.formats.zarr.completeness import MAYBE_LOST, expects_every_file, public_attrs
 from iobench.formats.zarr.entries import Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import MAX_INDEX_BYTES
-from iobench.items import Array, Box, array_info
-from iobench.ranges.files import File
-from iobench.ranges.grid import grid_shape
-from iobench.ranges.pools import LIBRARY_HANDLES, Held
+from iobench.storage.base import Blob
+from iobench.storage.pools import LIBRARY_HANDLES, Held
 
+_AnyStore: Any = ZarrStore
 _WIDEST_ELEMENT_BYTES = 16  # a filter may store values in another type
 
 
@@ -53,53 +56,68 @@ def _without_compressors(metadata: dict[str, Any]) -> tuple[dict[str, Any], list
     return metadata | ({"filters": kept or None, "compressor": None} if is_v2 else {"codecs": kept}), names
 
 
-class _Expanded(dict[str, Any]):
-    """An array's metadata without its compressors, and its chunks as they then would be.
+class _Chunks(_AnyStore):  # type: ignore[misc]
+    """Serves zarr-python one array: its metadata from memory, and each chunk through a function."""
 
-    zarr-python would expand a chunk whole before it looks at the size.
-    """
+    def __init__(
+        self, metadata: dict[str, Any], read: Callable[[str, Any], bytes | None] | None = None
+    ) -> None:
+        super().__init__(read_only=True)
+        self._metadata, self._read = metadata, read
 
-    def __init__(self, entries: Entries, name: str, metadata: dict[str, Any], array: Any) -> None:
-        metadata, self._codecs = _without_compressors(metadata)
-        self._entries, self._name = entries, name
-        element_bytes = _WIDEST_ELEMENT_BYTES if array.filters else array.dtype.itemsize
-        self._most_bytes = codecs.most_stored_bytes(math.prod(array.chunks) * element_bytes)
-        document = ".zarray" if metadata["zarr_format"] == 2 else "zarr.json"
-        super().__init__({document: Buffer.from_bytes(json.dumps(metadata).encode())})
-
-    def __missing__(self, key: str) -> Any:
-        entries, key = self._entries, posixpath.join(self._name, key)
-        found = None if key.endswith(".zattrs") else entries.read(key, self._most_bytes)
-        if found is None:
-            if not entries.archive:
-                refuse_broken_link(entries.path, key)
-            raise KeyError(key)
-        data = found[0]
-        for name in self._codecs:
-            data = codecs.expand(name, data, self._most_bytes)
-        return Buffer.from_bytes(data)
-
-
-class _ThreadedStore(zarr.storage.MemoryStore):
-    """Fetches the chunks of a read side by side, as zarr-python's own stores do."""
+    def array(self) -> Any:
+        return _open(self, zarr_format=self._metadata["zarr_format"])
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
-        try:
-            return await asyncio.to_thread(self._store_dict.__getitem__, key)
-        except KeyError:
+        if key in (".zarray", "zarr.json"):
+            return Buffer.from_bytes(json.dumps(self._metadata).encode())
+        if key == ".zattrs" or self._read is None:
             return None
+        data = await asyncio.to_thread(self._read, key, byte_range)  # side by side, as in zarr's own stores
+        return None if data is None else Buffer.from_bytes(data)
+
+
+_Chunks.__abstractmethods__ = frozenset()  # reading an array needs only `get`
+
+
+def _expanded(entries: Entries, name: str, metadata: dict[str, Any], array: Any) -> _Chunks:
+    """Undo the compressors here, as zarr-python would expand a chunk whole before it looks at the size."""
+    metadata, compressors = _without_compressors(metadata)
+    element_bytes = _WIDEST_ELEMENT_BYTES if array.filters else array.dtype.itemsize
+    most_bytes = codecs.most_stored_bytes(math.prod(array.chunks) * element_bytes)
+
+    def read(key: str, byte_range: None) -> bytes | None:
+        if (found := entries.read(posixpath.join(name, key), most_bytes)) is None:
+            return None
+        data = found[0]
+        for compressor in compressors:
+            data = codecs.expand(compressor, data, most_bytes)
+        return data
+
+    return _Chunks(metadata, read)
+
+
+def _in_ranges(entries: Entries, name: str, metadata: dict[str, Any]) -> _Chunks:
+    def read(key: str, wanted: Any) -> bytes | None:
+        if (found := entries.open(posixpath.join(name, key))) is None:
+            return None
+        with found[0] as stream:
+            size_bytes = found[1]
+            start = getattr(wanted, "start", size_bytes - getattr(wanted, "suffix", size_bytes))
+            stream.seek(start := min(max(0, start), size_bytes))
+            return stream.read(min(getattr(wanted, "end", size_bytes), size_bytes) - start)
+
+    return _Chunks(metadata, read)
 
 
 class LibraryArray(StoredArray):
     def __init__(
-        self, entries: Entries, name: str, metadata: dict[str, Any], document: File, attrs: dict[str, Any]
+        self, entries: Entries, name: str, metadata: dict[str, Any], document: Blob, attrs: dict[str, Any]
     ) -> None:
         if "pickle" in json.dumps([metadata.get(key) for key in ("codecs", "compressor", "filters")]):
             raise ValueError("is stored as a pickle, and pickled data is never loaded")
         self._entries, self._name, self._document, self._attrs = entries, name, document, attrs
-        version = metadata["zarr_format"]
-        key = ".zarray" if version == 2 else "zarr.json"
-        array = _open({key: Buffer.from_bytes(json.dumps(metadata).encode())}, zarr_format=version)
+        array = _Chunks(metadata).array()
         self.info = array_info(array.shape, array.dtype)
         check_chunks(array.chunks, array.dtype)
         self.chunks = tuple(array.chunks)
@@ -107,11 +125,10 @@ class LibraryArray(StoredArray):
         if "sharding_indexed" in json.dumps(metadata.get("codecs")):
             if 16 * math.prod(grid_shape(array.shards or self.chunks, self.chunks)) > MAX_INDEX_BYTES:
                 raise ValueError("claims more chunks in a shard than the limit of 16 million")
-            self._array = Held(LIBRARY_HANDLES, lambda: open_plainly(entries, name))
+            chunks = _in_ranges(entries, name, metadata)
         else:
-            chunks = _Expanded(entries, name, metadata, array)
-            store = _ThreadedStore(chunks, read_only=True)
-            self._array = Held(LIBRARY_HANDLES, lambda: _open(store, zarr_format=version))
+            chunks = _expanded(entries, name, metadata, array)
+        self._array = Held(LIBRARY_HANDLES, chunks.array)
         layout = recognise(metadata)
         if (layout or not array.shape) and expects_every_file(layout, attrs) and self._has_gap(array):
             self.caveats = (MAYBE_LOST,)

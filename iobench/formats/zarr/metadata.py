@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.items import DType, Shape
 from iobench.formats.codecs import DECODABLE
-from iobench.items import DType, Shape
 
 _V3_FIELDS = {
     "attributes",

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from iobench.errors import warn
-from iobench.formats.base import Finish
+from iobench.core.errors import warn
+from iobench.core.items import Box, Shape
 from iobench.formats.chunked import ChunkedArray, Shard
 from iobench.formats.codecs import check_crc32c
 from iobench.formats.zarr.completeness import MAYBE_LOST, expects_every_file, public_attrs, refuse_broken_link
 from iobench.formats.zarr.metadata import PlainLayout, Sharding
-from iobench.items import Box, Shape
-from iobench.ranges.files import File
-from iobench.ranges.pools import CHUNK_INDEX_BYTES, Held
+from iobench.storage.base import Blob
+from iobench.storage.plans import ReadPlan
+from iobench.storage.pools import CHUNK_INDEX_BYTES, Held
 
 MAX_INDEX_BYTES = 2**28
 _MAX_KNOWN_SHARDS = 16384
@@ -25,25 +25,23 @@ def _index_bytes(sharding: Sharding) -> int:
     return 16 * math.prod(sharding.chunks_per_shard) + 4 * sharding.index_has_checksum
 
 
-def _load_shard(path: str, sharding: Sharding, metadata: File) -> Shard:
+def _load_shard(path: str, sharding: Sharding, metadata: Blob) -> Shard:
     try:
-        file = File(path)
+        blob = metadata.store.open(path)
     finally:
         metadata.check()  # new chunks must never be read by an old layout
     size = _index_bytes(sharding)
-    if file.size_bytes < size:
+    if blob.size_bytes < size:
         raise EOFError(f"is truncated: {path} is too short for its index")
-    offset = file.size_bytes - size if sharding.index_at_end else 0
-    handle = file.handle()
-    handle.announce(offset, size)  # keeps the kernel from reading ahead into chunks
-    index = handle.read(offset, size)
+    offset = blob.size_bytes - size if sharding.index_at_end else 0
+    index = blob.fetch([offset], [size]).read(offset, size)  # the hint keeps the kernel from reading ahead
     if sharding.index_has_checksum:
         index = check_crc32c(index)
-    return Shard(file, np.frombuffer(index, "<i8").reshape(*sharding.chunks_per_shard, 2))
+    return Shard(blob, np.frombuffer(index, "<i8").reshape(*sharding.chunks_per_shard, 2))
 
 
 class PlannedZarrArray(ChunkedArray):
-    def __init__(self, folder: str, layout: PlainLayout, metadata: File, attrs: dict[str, Any]) -> None:
+    def __init__(self, folder: str, layout: PlainLayout, metadata: Blob, attrs: dict[str, Any]) -> None:
         sharding = layout.sharding
         if sharding and _index_bytes(sharding) > MAX_INDEX_BYTES:
             raise ValueError("claims more chunks in a shard than the limit of 16 million")
@@ -56,9 +54,9 @@ class PlannedZarrArray(ChunkedArray):
     def _path(self, coordinates: Shape) -> str:
         return f"{self._folder}/{self._layout.key(coordinates)}"
 
-    def announce(self, box: Box) -> Finish:
+    def plan(self, box: Box) -> ReadPlan:
         try:
-            return super().announce(box)
+            return super().plan(box)
         finally:
             if self._layout.sharding is None:  # shards stay open, and so notice a change themselves
                 self._metadata.check()
@@ -67,8 +65,8 @@ class PlannedZarrArray(ChunkedArray):
         sharding = self._layout.sharding
         try:
             if sharding is None:
-                file = File(self._path(coordinates))
-                return Shard(file, np.array([0, file.size_bytes]).reshape(*self.chunks_per_shard, 2))
+                blob = self._metadata.store.open(self._path(coordinates))
+                return Shard(blob, np.array([0, blob.size_bytes]).reshape(*self.chunks_per_shard, 2))
             held = self._shards.get(coordinates)
             if held is None:
                 if len(self._shards) >= _MAX_KNOWN_SHARDS:
@@ -78,7 +76,7 @@ class PlannedZarrArray(ChunkedArray):
                 held = self._shards[coordinates] = Held(CHUNK_INDEX_BYTES, load, weight)
             return held.get()
         except FileNotFoundError:
-            refuse_broken_link(self._folder, self._layout.key(coordinates))
+            refuse_broken_link(self._metadata.store, self._folder, self._layout.key(coordinates))
         if self._warns_of_gaps:
             warn(f"{self._folder}: {MAYBE_LOST}")
             self._warns_of_gaps = False

@@ -1,0 +1,1 @@
+"""Items, regions, crops, units and errors: the words that every layer shares."""

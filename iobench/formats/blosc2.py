@@ -1,0 +1,91 @@
+"""Blosc2 arrays, read and written by their own library (the `medical` extra)."""
+
+from typing import Any
+
+from iobench.core.errors import require
+from iobench.core.items import Array, Box, array_info
+from iobench.formats.base import Library, StoredArray, StoreFormat
+from iobench.formats.chunked import check_chunks
+from iobench.formats.codecs import BLOSC_LEVELS
+from iobench.formats.writing import ArrayPlan, Site, Slabs, Target
+from iobench.storage.base import Blob, Store
+from iobench.storage.pools import LIBRARY_HANDLES, Held
+
+
+def _open_path(path: str, name: str = "") -> Any:
+    # One thread: Blosc2's pool does not survive a fork.
+    return require("blosc2", "medical").open(path, mode="r", mmap_mode="r", dparams={"nthreads": 1})
+
+
+def _open_array(blob: Blob) -> Any:
+    blosc2, path = require("blosc2", "medical"), blob.local_path
+    array = _open_path(path) if path else blosc2.from_cframe(blob.read(0, blob.size_bytes), copy=True)
+    if not isinstance(array, blosc2.NDArray):
+        raise ValueError(f"holds a Blosc2 {type(array).__name__}, not an array")
+    return array
+
+
+class _Blosc2Array(StoredArray):
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._array = blob, Held(LIBRARY_HANDLES, lambda: _open_array(blob))
+        array = self._array.get()
+        self.info = array_info(array.shape, array.dtype)
+        self.codec = array.cparams.codec.name.lower()
+        if array.schunk.typesize != array.dtype.itemsize:
+            raise ValueError(f"says dtype {array.dtype}, but its elements have {array.schunk.typesize} bytes")
+        if self.info.size_bytes:
+            check_chunks(array.chunks, array.dtype)
+            self.chunks = tuple(array.blocks)
+
+    def read(self, box: Box, out: Array) -> None:
+        self._blob.check()  # a mapping of a truncated file would crash the process
+        out[...] = self._array.get()[box]
+
+    def attrs(self) -> dict[str, Any]:
+        return dict(self._array.get().schunk.vlmeta.items())
+
+
+class Blosc2Format(StoreFormat):
+    name = "blosc2"
+    suffixes = (".b2nd",)
+
+    def open_in(self, store: Store, path: str) -> StoredArray:
+        return _Blosc2Array(store.open(path))
+
+    def libraries(self) -> tuple[Library, ...]:
+        return (Library("blosc2", _open_path),)
+
+
+class Blosc2Target(Target):
+    """In the shape that nnU-Net uses: chunks of a few MiB, made of small blocks."""
+
+    name = format_name = "blosc2"
+    suffix = ".b2nd"
+    is_chunked = holds_attrs = True
+    splits_arrays = False
+    packs_from = 10_000
+    slab_bytes = 4 * 2**20
+
+    def check_installed(self) -> None:
+        require("blosc2", "medical")
+
+    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+        blosc2 = require("blosc2", "medical")
+        compression = {
+            "codec": blosc2.Codec.ZSTD if array.codec == "zstd" else blosc2.Codec.LZ4,
+            "clevel": BLOSC_LEVELS.get(array.codec, 0),
+            "nthreads": 1,
+        }
+        grid = {"chunks": array.slab, "blocks": array.chunks} if array.shape and all(array.shape) else {}
+        path = site.path(array.name)
+        with site.creating_by_library(path) as temporary:
+            stored = blosc2.empty(
+                array.shape, array.dtype, urlpath=temporary, mode="w", cparams=compression, **grid
+            )
+            for slab, values in slabs:
+                stored[slab] = values
+            for name, value in array.attrs.items():
+                if len(name.encode()) < 32:  # Blosc2's limit; the manifest holds every attribute
+                    stored.schunk.vlmeta[name] = value
+            del stored
+        return {path: True}

@@ -1,0 +1,121 @@
+"""What a conversion target provides."""
+
+import contextlib
+import os
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from iobench.core.items import Array, Box, DType, Shape
+
+Slabs = Iterable[tuple[Box, Array]]
+"""The contents of a block, piece by piece: each a box of the stored array, with its values."""
+
+
+@dataclass(frozen=True)
+class ArrayPlan:
+    """One stored array. Blocks are written independently, and are held in memory one slab at a time."""
+
+    name: str
+    """Its path inside the result; empty where the array is the whole result."""
+    shape: Shape
+    dtype: DType
+    chunks: Shape
+    slab: Shape
+    block: Shape
+    codec: str = "none"
+    sample_rate: int = 0
+    pcm_bits: int = 0
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a result is built."""
+
+    result: str
+    workshop: str
+    """A folder on the same file system for files that are not part of the result."""
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.result, name) if name else self.result
+
+    @contextlib.contextmanager
+    def creating(self, path: str) -> Iterator[str]:
+        """Yield a temporary path that becomes `path`, so that a task which runs twice does no harm."""
+        temporary = os.path.join(self.workshop, f"{uuid.uuid4().hex}.tmp")
+        try:
+            yield temporary
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.replace(temporary, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(temporary)
+
+    @contextlib.contextmanager
+    def creating_by_library(self, path: str) -> Iterator[str]:
+        """C libraries hide why a write failed, or that it did. Writing one more block tells."""
+        with self.creating(path) as temporary:
+            try:
+                yield temporary
+            finally:
+                with open(temporary, "ab") as stream:
+                    size_bytes = stream.tell()
+                    stream.write(bytes(4096))
+                    stream.truncate(size_bytes)
+
+
+class Target(ABC):
+    name: str
+    format_name: str
+    """The registered format that reads the result."""
+    suffix: str
+    is_container = False
+    """Whether the result is one store. Otherwise it is a file for each array."""
+    is_single_file = False
+    is_chunked = False
+    has_shards = False
+    is_audio = False
+    holds_attrs = False
+    can_be_bare_array = True
+    splits_arrays = True
+    """Whether several tasks can write one array."""
+    packs_from: int | None = None
+    """The number of small items from which they are packed by default; `None` if they cannot be."""
+    slab_bytes = 32 * 2**20
+    chunk_overhead_bytes = 24 * 1024
+    """What visiting one more chunk costs a reader, in bytes that it could have decoded instead."""
+    expected_size_ratio = 1.0
+    space_factor = 1
+    """The disk that writing needs, as a multiple of the result."""
+
+    def check_installed(self) -> None:  # noqa: B027
+        """Raise `ImportError` with the install command if a library is missing."""
+
+    def refusal(self, shape: Shape, dtype: DType, sample_rate: int, pcm_bits: int) -> str | None:
+        """Say why an item cannot be held."""
+        return None
+
+    def file_count(self, array: ArrayPlan) -> int:
+        return 1
+
+    @abstractmethod
+    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+        """Write a block. Return the files touched, each with whether it is a finished part of the result."""
+
+    def discard(self, site: Site, array: ArrayPlan) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(site.path(array.name))
+
+    def describe(self, site: Site, arrays: Iterable[ArrayPlan]) -> list[str]:
+        """Write what makes the arrays readable once all their blocks exist, and return those files."""
+        return []
+
+    def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
+        """Store the manifest inside a container, and return the files written."""
+        raise NotImplementedError
+
+    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:  # noqa: B027
+        """Raise if a container is damaged where the checksums in its manifest cannot reach."""

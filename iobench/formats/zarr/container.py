@@ -1,0 +1,169 @@
+"""Finding the arrays of a zarr store. Each is described on its own, so that an odd one hides no other."""
+
+import dataclasses
+import json
+import os
+import posixpath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from iobench.formats.base import Container, Listing, StoredArray
+from iobench.formats.listings import Revisits, despite_damage
+from iobench.formats.packing import packing_in
+from iobench.formats.zarr.entries import Entries
+from iobench.formats.zarr.metadata import recognise
+from iobench.formats.zarr.planned import PlannedZarrArray
+from iobench.storage.base import Blob, Kind
+from iobench.storage.local import LOCAL
+
+_UNSET: tuple[Any, ...] = (None, 0, [0, 0], [])
+_MAX_DOCUMENT_BYTES = 2**30
+
+
+class _Document(NamedTuple):
+    content: dict[str, Any]
+    blob: Blob
+    """As it was when this content was read from it."""
+
+
+def open_with_library(path: str, name: str) -> Any:
+    from iobench.formats.zarr.library import open_plainly
+
+    return open_plainly(Entries(LOCAL, path), name)
+
+
+def _why_not_numeric(metadata: dict[str, Any]) -> str | None:
+    data_type = metadata.get("data_type") or metadata.get("dtype")
+    try:
+        if data_type is None or (isinstance(data_type, str) and np.dtype(data_type).kind in "biufc"):
+            return None
+    except (SyntaxError, TypeError, ValueError):
+        pass
+    return f"holds strings, objects or another type that is not a plain number ({data_type})"
+
+
+class ZarrContainer(Container):
+    def __init__(self, entries: Entries) -> None:
+        self._entries, self._store = entries, entries.store
+
+    def _json(self, name: str, file_name: str) -> _Document | None:
+        found = self._entries.read(posixpath.join(name, file_name), _MAX_DOCUMENT_BYTES)
+        if found is None:
+            return None
+        try:
+            content = json.loads(found[0])
+            if not isinstance(content, dict):
+                raise ValueError("it is not a JSON object")
+        except (RecursionError, ValueError) as error:
+            found[1].check()
+            raise ValueError(f"has a corrupt or truncated {file_name}: {error}") from error
+        return _Document(content, found[1])
+
+    def _array_metadata(self, name: str) -> _Document | None:
+        document = self._json(name, "zarr.json")
+        if document is None:
+            return self._json(name, ".zarray")
+        return (
+            document if document.content.get("node_type") == "array" or "shape" in document.content else None
+        )
+
+    def root_array(self) -> StoredArray | None:
+        document = self._array_metadata("")
+        return self._open("", document) if document else None
+
+    def _attrs_of(self, name: str, metadata: dict[str, Any] | None) -> dict[str, Any]:
+        if metadata and metadata.get("zarr_format") != 2:
+            return dict(metadata.get("attributes") or {})
+        document = self._json(name, ".zattrs")
+        return document.content if document else {}
+
+    def attrs(self) -> dict[str, Any]:
+        document = self._json("", "zarr.json")
+        return self._attrs_of("", document.content if document else None)
+
+    def listing(self) -> Listing:
+        listing = Listing()
+        if self._entries.archive:
+            for name in self._entries.zipped_nodes():
+                self._list_array(name, listing)
+        else:
+            self._list_folder("", (self._store.real_path(self._entries.path),), listing, Revisits())
+        return listing
+
+    def _list_array(self, name: str, listing: Listing) -> bool:
+        """Return false for a group. A damaged array stays an item, so that reading it fails aloud."""
+        with despite_damage():
+            document = self._array_metadata(name)
+            if document is None:
+                return False
+            if reason := _why_not_numeric(document.content):
+                listing.skipped[name] = reason
+                return True
+        listing.names.append(name)
+        return True
+
+    def _list_folder(self, name: str, lineage: tuple[str, ...], listing: Listing, revisits: Revisits) -> None:
+        *ancestors, folder = lineage
+        if folder in ancestors:
+            return
+        entries = list(self._store.entries(folder))
+        revisits.enter(folder, len(entries))
+        for inner, listed in entries:
+            child, path = posixpath.join(name, inner), f"{folder}/{inner}"
+            if (kind := self._store.kind(path) if listed is Kind.LINK else listed) is None:
+                listing.skipped[child] = "is a broken link: its target is missing"
+            elif kind is Kind.FOLDER and not self._list_array(child, listing):
+                real = self._store.real_path(path) if listed is Kind.LINK else path
+                self._list_folder(child, (*lineage, real), listing, revisits)
+
+    def _has_nested_chunks(self, name: str) -> bool:
+        """Early v2 writers nested chunk files without saying so, which reads as all fill value."""
+        if self._entries.archive:
+            return any(key[:1].isdigit() and "/" in key for key in self._entries.zipped_keys(name))
+        folder = os.path.join(self._entries.path, name)
+        chunks = (f"{folder}/{inner}" for inner, _ in self._store.entries(folder) if inner[0].isdigit())
+        return next(map(self._store.is_folder, chunks), False)
+
+    def _xarray_fill_value(self, name: str, metadata: dict[str, Any], attrs: dict[str, Any]) -> Any:
+        """In v2, xarray keeps `_FillValue` as the array's own. OME-Zarr borrows only its names for axes."""
+        if metadata.get("zarr_format") != 2 or "_ARRAY_DIMENSIONS" not in attrs:
+            return None
+        value = metadata.get("fill_value")
+        is_image = value == 0 and "multiscales" in self._attrs_of(
+            posixpath.dirname(name) if name else "..", None
+        )
+        return None if is_image else value
+
+    def open(self, name: str) -> StoredArray:
+        document = self._array_metadata(name)
+        if document is None:
+            raise FileNotFoundError("is damaged: the array's metadata is missing")
+        return self._open(name, document)
+
+    def _open(self, name: str, document: _Document) -> StoredArray:
+        metadata = document.content
+        if reason := _why_not_numeric(metadata):
+            raise ValueError(reason)
+        layout = None if self._entries.archive else recognise(metadata)
+        is_v2 = metadata.get("zarr_format") == 2
+        if is_v2 and not metadata.get("dimension_separator") and self._has_nested_chunks(name):
+            if layout is None:
+                raise ValueError('has nested chunks; add "dimension_separator": "/" to its .zarray')
+            layout = dataclasses.replace(layout, separator="/")
+        attrs = self._attrs_of(name, metadata)
+        packing = packing_in({"_FillValue": self._xarray_fill_value(name, metadata, attrs), **attrs})
+        if (fill_value := packing.get("_FillValue")) is not None and fill_value == fill_value:
+            attrs["_FillValue"] = fill_value  # so that a conversion keeps it; NaN stands for itself
+        if layout:
+            folder = os.path.join(self._entries.path, name).rstrip("/")
+            array: StoredArray = PlannedZarrArray(folder, layout, document.blob, attrs)
+        else:
+            from iobench.formats.zarr.library import LibraryArray
+
+            array = LibraryArray(self._entries, name, metadata, document.blob, attrs)
+        array.packing = packing
+        array.other_metadata = tuple(
+            key for key in ("dimension_names", "fill_value") if metadata.get(key) not in _UNSET
+        )
+        return array

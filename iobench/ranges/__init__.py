@@ -1,1 +1,0 @@
-"""Byte ranges, the chunk grid and the per-process caches of handles. Knows no format."""

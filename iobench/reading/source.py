@@ -1,0 +1,312 @@
+"""The engine behind readers, datasets and conversions: a catalog, its described items, and batched reads."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from iobench.core.errors import (
+    DamagedError,
+    Error,
+    IndexingError,
+    MissingKeyError,
+    TransientError,
+    UnavailableError,
+    UsageError,
+    blame,
+    kind_of,
+    warn,
+)
+from iobench.core.items import Array, Box, allocate, box_shape, whole
+from iobench.core.retries import retried
+from iobench.formats.audio.adapted import adapt
+from iobench.formats.base import StoredArray
+from iobench.formats.unpacking import Unpacked, in_effect, packing_caveat, without_packing
+from iobench.reading import executor
+from iobench.sources.catalog import Catalog, RowCatalog, Skipped
+from iobench.sources.conventions import item_id
+from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.file_catalog import FileCatalog
+from iobench.sources.ids import file_stem
+from iobench.sources.keys import HashIndex
+from iobench.sources.opening import open_catalog
+from iobench.sources.options import PathLike, SourceOptions
+from iobench.storage.base import Store
+from iobench.storage.local import LOCAL
+from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.system.forks import READING
+
+MAX_DESCRIBED = 32768
+"""Sources up to this size keep every header. Larger ones revisit too rarely for that to pay."""
+_RECENTLY_DESCRIBED = 2048
+
+
+def _list_version(store: Store, path: str) -> tuple[int, int, int]:
+    status = store.status(path)
+    return store.status(os.path.dirname(path)).inode, status.size_bytes, status.modified_ns
+
+
+def caveats_of(array: StoredArray) -> tuple[str, ...]:
+    return (*array.caveats, *packing_caveat(array.packing))
+
+
+@dataclass
+class Source:
+    path: str
+    options: SourceOptions
+    catalog: Catalog
+    skipped: Skipped = field(default_factory=Skipped)
+    sample_rate: int | None = None
+    mono: bool = False
+    caveats_given: set[str] = field(default_factory=set)
+    """Shared with the sources that are made from this one."""
+    list_version: tuple[int, int, int] | None = None
+
+    def __post_init__(self) -> None:
+        self.count, self.store = len(self.catalog.keys), self.catalog.store
+        self._described: dict[int, StoredArray] = {}
+        self._ids: HashIndex | None = None
+        self._listed_ids: HashIndex | None = None
+
+    @classmethod
+    def open(cls, path: PathLike, options: SourceOptions, store: Store = LOCAL) -> "Source":
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"a source is a path or a reader, not {path!r}")
+        absolute, skipped = os.path.abspath(os.path.expanduser(path)), Skipped()
+        with READING:
+            source = cls(absolute, options, retried(open_catalog, store, absolute, options, skipped), skipped)
+        if isinstance(source.catalog, FileCatalog) and source.catalog.labels:
+            source.list_version = _list_version(store, absolute)
+        source._check_description()
+        return source.as_rows() if options.rows else source
+
+    def _check_description(self) -> None:
+        """Options describe: a header that says otherwise is an error, never a cast."""
+        options = self.options
+        if options.dtype is None or isinstance(self.catalog, ConvertedCatalog):
+            return
+        info = self.array(0).info
+        fits = options.shape is None or (
+            len(options.shape) == len(info.shape)
+            and all(a in (-1, b) for a, b in zip(options.shape, info.shape))
+        )
+        if np.dtype(options.dtype).name != info.dtype.name or not fits:
+            raise Error(
+                f"{self.catalog.where(0)}: its header says {info.dtype} {info.shape}; "
+                "dtype and shape only describe headerless memmaps"
+            )
+
+    def as_rows(self) -> "Source":
+        options = dataclasses.replace(self.options, rows=True)
+        return dataclasses.replace(self, options=options, catalog=RowCatalog.of(self.catalog, self.array))
+
+    def whole_arrays(self) -> "Source":
+        if not isinstance(self.catalog, RowCatalog):
+            return self
+        options = dataclasses.replace(self.options, rows=False)
+        return dataclasses.replace(self, options=options, catalog=self.catalog.arrays)
+
+    def take(self, positions: Sequence[int] | Array) -> "Source":
+        return dataclasses.replace(self, catalog=self.catalog.take(np.asarray(positions, np.int64)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Source, tuple(getattr(self, spec.name) for spec in dataclasses.fields(self))
+
+    def close(self) -> None:
+        self._described.clear()
+        self.catalog.close()
+
+    def position(self, item: Any) -> int:
+        if isinstance(item, str | os.PathLike):
+            return self._find(os.fspath(item))
+        try:
+            position = operator.index(item)
+        except TypeError:
+            raise UsageError(f"{self.path}: an item is a position or a key, not {item!r}") from None
+        if not -self.count <= position < self.count:
+            raise IndexingError(f"{self.path}: has no item {position}; it has {self.count:,}")
+        return position % self.count
+
+    def _find(self, key: str) -> int:
+        """Find a key, an id, a list's id, or a key from before a conversion changed the suffix."""
+        catalog = self.catalog
+        if found := list(itertools.islice(catalog.keys.find_all(key), 2)):
+            if len(found) > 1 and isinstance(catalog, ConvertedCatalog):  # 0.1 kept no repeats apart
+                warn(f"{self.path}: {key!r} names several items and gives the first; ask by position")
+            return found[0]
+        if key in self.skipped.arrays:
+            raise MissingKeyError(f"{self.path}: {key} {self.skipped.arrays[key]}")
+        if self._ids is None:
+            self._ids = HashIndex(map(item_id, catalog.keys), self.count)
+        wanted = file_stem(key) if catalog.renamed else key
+        found = [place for place in self._ids.candidates(wanted) if item_id(catalog.keys.at(place)) == wanted]
+        if (ids := catalog.labels.get("id")) is not None:
+            self._listed_ids = self._listed_ids or HashIndex(map(str, ids), self.count)
+            listed = [place for place in self._listed_ids.candidates(key) if str(ids[place]) == key]
+            if len(found) == 1 and listed and found[0] not in listed:
+                warn(f"{self.path}: {key!r} gives {catalog.keys[found[0]]}, not the row with that id")
+            found = found or listed
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise MissingKeyError(
+                f"{self.path}: {key!r} could be {' or '.join(catalog.keys[p] for p in found[:3])}"
+            )
+        raise MissingKeyError(f"{self.path}: has no item {key!r}; its keys look like {catalog.keys[0]!r}")
+
+    def array(self, position: int) -> StoredArray:
+        return self._described.get(position) or self.describe([position])[0]
+
+    def describe(self, positions: Sequence[int]) -> list[StoredArray]:
+        """Open items, fetching the headers of those not seen before together."""
+        described = self._described
+        arrays: list[Any] = list(map(described.get, positions))
+        if all(arrays):
+            return arrays
+        if self.list_version:
+            self._check_same_list(self.list_version)
+        missing = list(dict.fromkeys([position for position, array in zip(positions, arrays) if not array]))
+        opened: dict[int, StoredArray] = {}
+        start_opening, window = self.catalog.start_opening, DESCRIPTORS.capacity // 2
+        position = 0
+        try:
+            with READING:
+                for first in range(0, len(missing), window):
+                    started = []
+                    for position in missing[first : first + window]:
+                        started.append((position, start_opening(position, len(missing) > 1)))
+                    for position, finish_opening in started:
+                        array = opened[position] = finish_opening()
+                        if array.packing or array.caveats:
+                            opened[position] = self._as_meant(position, array)
+        except Exception as error:
+            raise self.failure(position, error) from error
+        if self.sample_rate or self.mono:
+            opened = {
+                position: adapt(array, self.sample_rate, self.mono) for position, array in opened.items()
+            }
+        if self.count > MAX_DESCRIBED and len(described) > _RECENTLY_DESCRIBED:
+            described.clear()
+        described.update(opened)
+        return [array or opened[position] for position, array in zip(positions, arrays)]
+
+    def _check_same_list(self, before: tuple[int, int, int]) -> None:
+        """A list may be edited under its reader. In another folder its old labels would meet new files."""
+        with contextlib.suppress(OSError):
+            now = _list_version(self.store, self.path)
+            if now[0] != before[0] and now[1:] != before[1:]:
+                raise UnavailableError(f"{self.path}: has been replaced with its folder; open it again")
+
+    def _as_meant(self, position: int, array: StoredArray) -> StoredArray:
+        """Apply what a file says of its values if that was asked for, and warn of the rest."""
+        if self.options.unpack and in_effect(array.packing):
+            array = Unpacked(array)
+        for caveat in caveats_of(array):
+            if caveat not in self.caveats_given:
+                warn(f"{self.catalog.where(position)}: {caveat}")
+                self.caveats_given.add(caveat)
+        return array
+
+    def attrs(self, position: int) -> dict[str, Any]:
+        with self._reading(position):
+            attrs = self.catalog.attrs(position)
+        return without_packing(attrs) if self.options.unpack else attrs
+
+    def check(self, position: int) -> None:
+        """Test the checksums that a read of a part of an item cannot."""
+        array = self.array(position)
+        with self._reading(position):
+            array.check()
+
+    def files(self, positions: Iterable[int] | None = None) -> Iterator[str]:
+        """Yield all the files behind the items. One that a list names in several places may come again."""
+        previous, containers = None, set()
+        for position in range(self.count) if positions is None else positions:
+            format, path, name = self.catalog.origin(position)
+            if path == previous or path in containers:
+                continue
+            previous = path
+            if name or format.holds_many:
+                containers.add(path)
+            try:
+                yield from self.store.walk(path)
+                with READING:
+                    linked = format.linked_files(self.store, path)
+            except Exception as error:
+                if kind_of(error) is not DamagedError:
+                    raise self.failure(position, error) from error
+            else:
+                yield from sorted(linked)
+
+    @contextlib.contextmanager
+    def _reading(self, position: int) -> Iterator[None]:
+        try:
+            with READING:
+                yield
+        except Exception as error:
+            raise self.failure(position, error) from error
+
+    def failure(self, position: int, cause: Exception) -> Error:
+        if issubclass(kind_of(cause), TransientError):
+            self.close()
+            LIBRARY_HANDLES.empty()  # HDF5 would share an old handle's metadata with the new one
+        return blame(self.catalog.where(position), cause)
+
+    def fill(
+        self,
+        positions: Sequence[int],
+        arrays: Sequence[StoredArray],
+        boxes: Sequence[Box],
+        outs: Sequence[Array],
+    ) -> None:
+        with READING:
+            executor.fill(zip(positions, arrays, boxes, outs), self.failure)
+
+    def read(
+        self, positions: Sequence[int], arrays: Sequence[StoredArray], boxes: Sequence[Box]
+    ) -> list[Array]:
+        kinds = [(box_shape(box), array.info.dtype) for array, box in zip(arrays, boxes)]
+        if len(kinds) > 1 and kinds[0][0] and kinds.count(kinds[0]) == len(kinds):
+            # One block is recycled by the allocator, where many would be given back and faulted in again.
+            shape, dtype = kinds[0]
+            outs = list(allocate((len(kinds), *shape), dtype, self.path))
+        else:
+            outs = [allocate(shape, dtype, self.path) for shape, dtype in kinds]
+        self.fill(positions, arrays, boxes, outs)
+        return outs
+
+    def read_exact(self, position: int, box: Box | None = None) -> Array:
+        """Read stored values: audio keeps its PCM integers."""
+        array = self.array(position)
+        box = whole(array.info.shape) if box is None else box
+        out = allocate(box_shape(box), array.exact_dtype, self.catalog.where(position))
+        self.fill([position], [array], [box], [out])
+        return out
+
+    def gather_rows(self, positions: Array) -> Array | None:
+        """Return whole small rows of one array in a single copy, or `None` where that does not apply."""
+        rows = self.catalog
+        if not isinstance(rows, RowCatalog) or len(rows.ends) > 1 or self.options.unpack:
+            return None
+        starts = positions if rows.chosen is None else rows.chosen[positions]
+        with self._reading(int(positions[0])):
+            plan = rows.base(0).plan_runs(starts, 1)
+            return executor.run(plan)[:, 0] if plan else None
+
+    def gather_windows(self, position: int, starts: Array, length: int) -> Array | None:
+        """Return equal runs along axis 0 of one item in one copy, or `None` where that does not apply."""
+        array = self.array(position)
+        if not math.prod(array.info.shape[1:]) or not array.info.shape or length < 1:
+            return None
+        if starts.min() < 0 or starts.max() > array.info.shape[0] - length:
+            return None
+        with self._reading(position):
+            plan = array.plan_runs(starts, length)
+            return executor.run(plan) if plan else None

@@ -1,0 +1,233 @@
+"""The catalog of items that are files, or arrays inside files."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from iobench.core.errors import DamagedError, blame, kind_of
+from iobench.core.items import Array
+from iobench.formats.base import Container, Format, HeaderFormat, StoredArray, StoreFormat
+from iobench.sources.catalog import Catalog, Labels, Origin, Skipped
+from iobench.sources.converted import ConvertedCatalog, open_with_manifest
+from iobench.sources.keys import Strings, distinct
+from iobench.sources.segments import cut
+from iobench.storage.base import Store
+
+_MAX_OPEN_CONTAINERS = 1024
+
+
+class SidecarFormat(StoreFormat):
+    """A file or folder with a conversion's index in or beside it, which names its real format."""
+
+    name = "converted"
+    holds_many = True
+
+    def open_in(self, store: Store, path: str) -> StoredArray:
+        raise FileNotFoundError("its iobench index is missing")
+
+
+@dataclass
+class FileCatalog(Catalog):
+    store: Store
+    root: str
+    keys: Strings
+    files: Strings
+    """Absolute, or relative to the root."""
+    formats: list[Format]
+    format_numbers: Array
+    names: Strings | None = None
+    hints: Strings | None = None
+    segments: Array | None = None
+    """Where items are stretches of their files, a row of numbers for each: the arguments of `cut`."""
+    labels: Labels = field(default_factory=Labels)
+    rows: Array | None = None
+    """Where only some items were taken, their positions in the whole list."""
+
+    def __post_init__(self) -> None:
+        self._prefix = os.path.join(self.root, "")
+        self._containers: dict[str, Container | ConvertedCatalog] = {}
+        self._has_header = [isinstance(format, HeaderFormat) for format in self.formats]
+
+    def _path(self, position: int) -> str:
+        file = self.files.at(position)
+        return file if file[0] == "/" or file[1:3] == ":/" else self._prefix + file
+
+    def _name(self, position: int) -> str:
+        return self.names.at(position) if self.names is not None else ""
+
+    def _opened(self, position: int) -> StoredArray | Container | ConvertedCatalog:
+        format, path = self.formats[self.format_numbers.item(position)], self._path(position)
+        if (container := self._containers.get(path)) is not None:
+            return container
+        opened = (
+            open_with_manifest(self.store, format, path)
+            if format.holds_many
+            else format.open_in(self.store, path)
+        )
+        if not isinstance(opened, StoredArray):
+            if len(self._containers) >= _MAX_OPEN_CONTAINERS:
+                self._containers.clear()
+            self._containers[path] = opened
+        return opened
+
+    def _inside(self, converted: ConvertedCatalog, position: int) -> int:
+        name = self._name(position)
+        hint = "" if self.hints is None else self.hints.at(position)
+        if hint.isdecimal() and int(hint) in converted.keys.find_all(name):
+            return int(hint)
+        inner = converted.keys.find(name) if name else 0 if len(converted.keys) == 1 else None
+        if inner is None:
+            raise ValueError("does not hold the one item that it is listed for")
+        return inner
+
+    def open(self, position: int) -> StoredArray:
+        opened = self._opened(position)
+        if isinstance(opened, ConvertedCatalog):
+            opened = opened.open(self._inside(opened, position))
+        elif isinstance(opened, Container):
+            name, hint = (
+                self._name(position) or _only_name(opened),
+                "" if self.hints is None else self.hints.at(position),
+            )
+            opened = opened.open_hinted(name, hint) if hint else opened.open(name)
+        return self._cut(position, opened)
+
+    def _cut(self, position: int, array: StoredArray) -> StoredArray:
+        return array if self.segments is None else cut(array, *self.segments[position].tolist())
+
+    def start_opening(self, position: int, fetch_header: bool) -> Callable[[], StoredArray]:
+        number = self.format_numbers.item(position)
+        if not self._has_header[number]:
+            return super().start_opening(position, fetch_header)
+        blob = self.store.open(self._path(position), fetch_header=fetch_header)
+        describe = functools.partial(self.formats[number].describe, blob)
+        return describe if self.segments is None else lambda: self._cut(position, describe())
+
+    def _listed_origin(self, position: int) -> Origin:
+        return Origin(self.formats[self.format_numbers[position]], self._path(position), self._name(position))
+
+    def origin(self, position: int) -> Origin:
+        origin = self._listed_origin(position)
+        try:
+            opened = self._opened(position) if origin.format.holds_many else None
+            if isinstance(opened, ConvertedCatalog):
+                return opened.origin(self._inside(opened, position))
+            if isinstance(opened, Container) and not origin.name:
+                return origin._replace(name=_only_name(opened))
+        except Exception as error:
+            _raise_if_unavailable(origin.path, error)
+        return origin
+
+    def where(self, position: int) -> str:
+        return str(self._listed_origin(position))
+
+    def attrs(self, position: int) -> dict[str, Any]:
+        opened = self._opened(position)
+        if isinstance(opened, ConvertedCatalog):
+            return opened.attrs(self._inside(opened, position))
+        return (opened if isinstance(opened, StoredArray) else self.open(position)).attrs()
+
+    def take(self, positions: Array) -> "FileCatalog":
+        keys = self.keys.take(positions)
+        return dataclasses.replace(
+            self,
+            keys=keys,
+            files=keys if self.files is self.keys else self.files.take(positions),
+            format_numbers=self.format_numbers[positions],
+            names=None if self.names is None else self.names.take(positions),
+            hints=None if self.hints is None else self.hints.take(positions),
+            segments=None if self.segments is None else self.segments[positions],
+            labels=self.labels.take(positions),
+            rows=positions if self.rows is None else self.rows[positions],
+        )
+
+    def close(self) -> None:
+        self._containers.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_containers": {}}
+
+
+def _only_name(container: Container) -> str:
+    names = container.listing().names
+    if len(names) != 1:
+        raise ValueError(f"holds {len(names)} arrays, and a list's line must name exactly one")
+    return names[0]
+
+
+def _raise_if_unavailable(path: str, error: Exception) -> None:
+    """Damage and a missing library last, so reading the item reports them. A storage failure may pass."""
+    if kind_of(error) is not DamagedError and not isinstance(error, ImportError):
+        raise blame(path, error) from error
+
+
+class FileCollector:
+    """Gathers files into a `FileCatalog`."""
+
+    def __init__(self, store: Store, root: str, skipped: Skipped) -> None:
+        self.store, self.root, self.skipped = store, root, skipped
+        self.keys: list[str] = []
+        self.unlisted: dict[str, str] = {}
+        """The containers whose arrays are not known, each with the cause."""
+        self._formats: list[Format] = []
+        self._inner: dict[int, tuple[str, str, str]] = {}
+
+    def add(self, file: str, format: Format) -> None:
+        self.keys.append(file)
+        self._formats.append(format)
+
+    def add_members(self, file: str, format: Format, *, bare_keys: bool = False) -> None:
+        """Add the arrays of a container. One that is damaged stays an item, and fails when read."""
+        prefix = "" if bare_keys else f"{file}/"
+        hints: dict[str, str] = {}
+        repeated = None
+        try:
+            opened = open_with_manifest(self.store, format, os.path.join(self.root, file))
+            if isinstance(opened, ConvertedCatalog):
+                names = [] if list(opened.array_names) == [""] else list(opened.keys)
+                if len(set(names)) < len(names):
+                    repeated = distinct(opened.keys, [np.arange(len(names))])
+            elif isinstance(opened, Container):
+                listing = opened.listing()
+                names, hints = listing.names, listing.hints
+                for name, reason in listing.skipped.items():
+                    self.skipped.add(prefix + name, reason, is_array=True)
+                if not names:
+                    return
+            else:
+                names = []
+        except Exception as error:
+            if bare_keys:
+                raise
+            _raise_if_unavailable(os.path.join(self.root, file), error)
+            names, self.unlisted[file] = [], str(error)
+        if not names:
+            self.add(file, format)
+        for place, name in enumerate(names):
+            # A name that a conversion holds twice is told apart by its place.
+            self._inner[len(self.keys)] = (file, name, str(place) if repeated else hints.get(name, ""))
+            self.add(prefix + (repeated.at(place) if repeated else name), format)
+
+    def catalog(self, *, sort: bool) -> FileCatalog:
+        count = len(self.keys)
+        formats = {id(format): format for format in self._formats}
+        order: Sequence[int] = range(count)
+        if sort and len(formats) == 1 and not self._inner:
+            self.keys.sort()  # spares a million index objects
+        elif sort:
+            order = sorted(order, key=self.keys.__getitem__)
+        numbers = {identity: number for number, identity in enumerate(formats)}
+        files = keys = Strings.of(map(self.keys.__getitem__, order))
+        names = hints = None
+        if self._inner:
+            places = [self._inner.get(position) or (self.keys[position], "", "") for position in order]
+            files, names, hints = map(Strings.of, zip(*places))
+        format_numbers = np.fromiter((numbers[id(self._formats[p])] for p in order), np.uint8, count)
+        return FileCatalog(
+            self.store, self.root, keys, files, list(formats.values()), format_numbers, names, hints
+        )

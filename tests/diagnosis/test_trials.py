@@ -1,0 +1,72 @@
+"""The safeguards of trials, on batch sources that misbehave."""
+
+import contextlib
+import time
+
+import numpy as np
+import pytest
+import soundfile
+
+from iobench.core.crops import Crop
+from iobench.diagnosis.contenders.preparation import prepare
+from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.trials.interface import Failure, TrialSettings
+from iobench.diagnosis.trials.process import TrialProcess
+from iobench.diagnosis.trials.schedule import Schedule
+from iobench.reading.reader import source_of
+
+SOURCES = """
+import os, time
+from iobench.diagnosis.trials.interface import BatchSource
+
+class Numbers(BatchSource):
+    batch_size, sample_bytes = 4, 8
+    def __init__(self, fault=None): self.fault = fault
+    def __len__(self): return 100
+    def draw(self, count, generator, share=1): return list(range(min(count, 100)))
+    def collate(self, samples): return samples
+    def load(self, requests):
+        if self.fault == "hangs": time.sleep(600)
+        if self.fault == "crashes": os._exit(3)
+        return requests
+"""
+
+
+@pytest.fixture(scope="module")
+def numbers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    (folder / "odd_sources.py").write_text(SOURCES)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield __import__("odd_sources").Numbers
+
+
+@pytest.fixture(scope="module")
+def process(numbers):
+    with contextlib.closing(TrialProcess()) as process:
+        yield process
+
+
+def test_a_trial_that_hangs_or_crashes_is_a_failure_and_the_next_one_runs(process, numbers):
+    def measure(fault, timeout_s=60):
+        return process.measure(numbers(fault), TrialSettings(str(fault), 0, 0, 0.02), timeout_s)
+
+    assert measure("crashes") == Failure("crashed with exit code 3")
+    assert measure("hangs", 1) == Failure("did not finish a trial in 1 s")
+    assert measure(None)["warm"].samples > 0
+
+
+def test_a_contender_with_wrong_samples_is_dropped(process, clips, tmp_path):
+    contenders = prepare(source_of(clips, {}), Flags(crop=Crop.parse("0.25s")), 60)
+    contenders.add_readers(steady=False)
+    for path in clips.rglob("*.wav"):
+        (other := tmp_path / "other" / path.relative_to(clips)).parent.mkdir(exist_ok=True, parents=True)
+        soundfile.write(other, np.roll(soundfile.read(path)[0], 1), 8000)
+    contenders.replays["iobench"].original = source_of(tmp_path / "other", {})
+    deadline_s = time.perf_counter() + 60
+    schedule = Schedule(
+        contenders.records, contenders.replays, contenders.workload, process, 5, deadline_s, str
+    )
+    schedule.run_round([("iobench", 0), ("soundfile", 0)], "", cold=False)
+    assert "other values than the source holds" in contenders.records["iobench"].dropped
+    assert {trial.contender for trial in schedule.trials()} == {"soundfile"}
