@@ -11,7 +11,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# `watch` inside the real Lightning, Accelerate and Hugging Face Trainer, on two CPU ranks.
+# The slower suite: iobench inside the real Lightning, Accelerate, Hugging Face Trainer and librosa.
 test-trainers: $(VENV)/.installed
 	$(BIN)/pip install -q $(CONSTRAINTS) --group trainers
 	$(BIN)/pytest -q tests/trainers

@@ -12,9 +12,9 @@ from unittest import mock
 
 import numpy as np
 import psutil
-from iobench.ranges import files
 
 from benchmarks import device
+from iobench.storage import local
 from iobench.storage.eviction import evict, resident_share
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
@@ -28,12 +28,15 @@ class Contender:
     name: str
     data: Path
     start: Callable
-    """Returns the function that reads one batch of requests. Runs outside the timer."""
+    """Returns the function that reads one batch of requests. Runs outside the timer.
+
+    iobench's takes the package as an optional argument, for a duel with another commit."""
     restarts: str = "never"
     """`always` for first visits; `cold` where mappings have to be closed before an eviction."""
     tolerance: float = 0
     whole_round: bool = False
     """Whether the function takes all batches and yields them, as a DataLoader does."""
+    close_files: Callable = lambda: (DESCRIPTORS.empty(), LIBRARY_HANDLES.empty())
 
 
 @dataclass
@@ -78,7 +81,8 @@ class Duel:
             for other in self.contenders:
                 if other.restarts == "cold":
                     self._running.pop(other.name, None)
-            DESCRIPTORS.empty(), LIBRARY_HANDLES.empty(), gc.collect(0)
+                other.close_files()
+            gc.collect(0)
         if contender.name not in self._running:
             self._running[contender.name] = contender.start()
         if self.cache == "cold":
@@ -90,8 +94,8 @@ class Duel:
     def _time(self, contender, batches):
         read = self._ready(contender)
         cpu_before_s, started_s = _cpu_s(contender.whole_round), time.perf_counter()
-        for _ in read(batches) if contender.whole_round else map(read, batches):
-            pass
+        for batch in read(batches) if contender.whole_round else map(read, batches):
+            self._held = batch  # as a trainer does; with none, malloc gives its memory back between rounds
         self.seconds[contender.name].append(time.perf_counter() - started_s)
         self.cpu_s[contender.name].append(_cpu_s(contender.whole_round) - cpu_before_s)
 
@@ -99,7 +103,8 @@ class Duel:
         batches = self.draw(self._rng)
         self.samples = sum(map(len, batches))
         number = len(self.seconds[self.contenders[0].name])
-        for contender in random.Random(number).sample(self.contenders, len(self.contenders)):
+        order = random.Random(number // 2).sample(self.contenders, len(self.contenders))
+        for contender in order[:: -1 if number % 2 else 1]:
             self._time(contender, batches)
         if self.with_limit and self.cache == "cold" and device.has_fio() and number % _LIMIT_EVERY == 1:
             self.limit_shares.append(
@@ -109,13 +114,13 @@ class Duel:
     def _ranges(self, batches):
         """The byte ranges that iobench asks the kernel for in a cold round."""
         ranges, read = [], self._ready(self.contenders[0])
-        announce = files.will_need
+        announce = local.will_need
 
         def record(descriptor, offset, size):
             ranges.append((str(Path(f"/proc/self/fd/{descriptor}").readlink()), offset, size))
             announce(descriptor, offset, size)
 
-        with mock.patch.object(files, "will_need", record):
+        with mock.patch.object(local, "will_need", record):
             for batch in batches:
                 read(batch)
         return ranges
@@ -128,6 +133,11 @@ class Duel:
         times = getattr(self, clock)
         ours = times[self.contenders[0].name]
         return min((statistics.median(np.divide(times[peer], ours)), peer) for peer in peers)
+
+    def quartiles(self, peer):
+        """Each ratio covers two rounds in opposite orders, as going first can cost fresh memory."""
+        theirs, ours = (np.reshape(self.seconds[name], (-1, 2)) for name in (peer, self.contenders[0].name))
+        return np.percentile(theirs.sum(axis=1) / ours.sum(axis=1), [25, 50, 75])
 
     def close(self):
         self._running.clear()

@@ -13,7 +13,6 @@ import iobench
 from benchmarks import common
 from benchmarks.duel import Contender
 from iobench.formats.audio.sndfile import mp3_preroll
-from iobench.system.descriptors import muted_stderr
 
 FRAMES, BATCH = 32000, 64
 SCALE = np.float32(2**-15)
@@ -41,7 +40,7 @@ class Clips:
 
 
 def ours(path, restarts):
-    return Contender("iobench", path, lambda: iobench.open(path).read_batch, restarts)
+    return Contender("iobench", path, lambda package=iobench: package.open(path).read_batch, restarts)
 
 
 def seek_floats(path, start):
@@ -60,8 +59,8 @@ def wavs(folder):
 def test_wav(compete, wavs):
     peers = [wavs.peer("float32", seek_floats), wavs.peer("int16", seek_integers)]
     rows = [
-        ("`soundfile.read(start=, frames=)` as float32", ["float32"], 3, 4),
-        ("the same as int16, scaled by numpy", ["int16"], 3, 4),
+        ("`soundfile.read(start=, frames=)` as float32", ["float32"]),
+        ("the same as int16, scaled by numpy", ["int16"]),
     ]
     compete("wav crops, first visit", [ours(wavs.path, "always"), *peers], wavs.draw, rows, with_limit=True)
 
@@ -76,8 +75,8 @@ class DecodeThenCrop(torch.utils.data.Dataset):
         return torch.from_numpy(samples[None, start : start + FRAMES])
 
 
-@pytest.mark.parametrize(("workers", "goals"), [(0, (5, 8)), (2, (3, 3.5))])
-def test_wav_through_a_dataloader(compete, wavs, workers, goals):
+@pytest.mark.parametrize("workers", [0, 2])
+def test_wav_through_a_dataloader(compete, wavs, workers):
     def start(dataset, collate):
         indices = []
         loader = torch.utils.data.DataLoader(
@@ -99,13 +98,13 @@ def test_wav_through_a_dataloader(compete, wavs, workers, goals):
     crop = iobench.Dataset(wavs.path, "2s")[0].numpy().tobytes()
     assert crop in soundfile.read(wavs.paths[0], dtype="float32")[0].tobytes()
     sides = {
-        "iobench": lambda: start(iobench.Dataset(wavs.path, "2s"), iobench.collate),
+        "iobench": lambda package=iobench: start(package.Dataset(wavs.path, "2s"), package.collate),
         "whole": lambda: start(DecodeThenCrop(wavs.paths), None),
     }
     contenders = [
         Contender(name, wavs.path, side, "always", whole_round=True) for name, side in sides.items()
     ]
-    rows = [("decode the whole file, then crop", ["whole"], *goals)]
+    rows = [("decode the whole file, then crop", ["whole"])]
     compete(
         f"the same through a DataLoader, {workers} workers", contenders, wavs.draw, rows, checks_output=False
     )
@@ -113,8 +112,7 @@ def test_wav_through_a_dataloader(compete, wavs, workers, goals):
 
 def seek_mp3(path, start):
     first = max(0, start - mp3_preroll(1, 16000))
-    with muted_stderr():
-        return soundfile.read(path, start + FRAMES - first, first, dtype="float32")[0][start - first :]
+    return soundfile.read(path, start + FRAMES - first, first, dtype="float32")[0][start - first :]
 
 
 def decode_up_to_crop(path, start):
@@ -143,7 +141,7 @@ def test_compressed(compete, folder, suffix, visit):
     else:
         peers, against = [clips.peer("pyav", decode_up_to_crop, tolerance=1e-4)], "PyAV, up to the crop's end"
     contenders = [ours(clips.path, "always" if visit == "first" else "never"), *peers]
-    rows = [(against, [peer.name for peer in peers], 1.15, 0.95)]
+    rows = [(against, [peer.name for peer in peers])]
     compete(f"{suffix} crops, {visit} visit", contenders, clips.draw, rows)
 
 
@@ -168,12 +166,12 @@ def test_packed_zarr(compete, folder, wavs):
         return read
 
     contenders = [ours(path, "never"), Contender("tensorstore", path, start)]
-    rows = [("tensorstore", ["tensorstore"], 1.3, 1.5)]
+    rows = [("tensorstore", ["tensorstore"])]
     compete("crops of packed, uncompressed zarr audio", contenders, wavs.draw, rows, with_limit=True)
 
 
-@pytest.mark.parametrize(("visit", "goals"), [("first", (2, 2)), ("later", (4, 6))])
-def test_hdf5_with_a_dataset_for_each_clip(compete, folder, wavs, visit, goals):
+@pytest.mark.parametrize("visit", ["first", "later"])
+def test_hdf5_with_a_dataset_for_each_clip(compete, folder, wavs, visit):
     def write(path):
         with h5py.File(path, "w") as file:
             for item, clip in enumerate(wavs.paths):
@@ -181,8 +179,8 @@ def test_hdf5_with_a_dataset_for_each_clip(compete, folder, wavs, visit, goals):
 
     path = common.made(folder / "speech.h5", write)
 
-    def start_ours():
-        reader = iobench.open(path)
+    def start_ours(package=iobench):
+        reader = package.open(path)
         for item in range(len(reader) if visit == "later" else 0):
             reader.info(item)
         return reader.read_batch
@@ -200,10 +198,10 @@ def test_hdf5_with_a_dataset_for_each_clip(compete, folder, wavs, visit, goals):
         Contender("iobench", path, start_ours, restarts),
         Contender("file", path, lambda: start(False), restarts),
     ]
-    rows = [("h5py, file kept open", ["file"], *goals)]
+    rows = [("h5py, file kept open", ["file"])]
     if visit == "later":
         contenders.append(Contender("datasets", path, lambda: start(True)))
-        rows.append(("h5py, every dataset kept open", ["datasets"], *goals))
+        rows.append(("h5py, every dataset kept open", ["datasets"]))
     compete(
         f"crops of HDF5 with a dataset for each clip, {visit} visit",
         contenders,

@@ -45,9 +45,11 @@ def test_one_large_memmap(compete, folder, kind):
         return lambda batch: rows[batch.indices]
 
     contenders = [
-        Contender("iobench", path, lambda: iobench.open(path, dtype="uint16", **options).read_batch),
+        Contender(
+            "iobench", path, lambda package=iobench: package.open(path, dtype="uint16", **options).read_batch
+        ),
         Contender("plain", path, lambda: start(mmap.MADV_NORMAL), "cold"),
         Contender("random", path, lambda: start(mmap.MADV_RANDOM), "cold"),
     ]
-    rows = [("`memmap[indices]`", ["plain"], 15, 0.7), ("the same with `MADV_RANDOM`", ["random"], 3, None)]
+    rows = [("`memmap[indices]`", ["plain"]), ("the same with `MADV_RANDOM`", ["random"])]
     compete(f"4 KiB {kind} of one memmap", contenders, draw, rows, with_limit=True)

@@ -26,7 +26,7 @@ def draw(rng):
 
 
 def ours(path):
-    return Contender("iobench", path, lambda: iobench.open(path).read_batch)
+    return Contender("iobench", path, lambda package=iobench: package.open(path).read_batch)
 
 
 def slicing(name, path, open_all, restarts="never"):
@@ -61,8 +61,8 @@ def converted(folder, npy, name, **options):
 
 
 MEMMAP_ROWS = [
-    ('`np.load(mmap_mode="r")` for each patch', ["reopened"], 2.5, 0.95),
-    ("the same, mappings kept", ["kept"], 2.5, 0.95),
+    ('`np.load(mmap_mode="r")` for each patch', ["reopened"]),
+    ("the same, mappings kept", ["kept"]),
 ]
 
 
@@ -73,7 +73,9 @@ def test_npy(compete, npy, memmaps):
 def test_npy_one_at_a_time(compete, npy, memmaps):
     paths = sorted(map(str, npy.glob("*.npy")))
     lazily = Contender(
-        "iobench", npy, lambda: lambda batch: [iobench.array(paths[i])[region] for i, region in batch]
+        "iobench",
+        npy,
+        lambda package=iobench: lambda batch: [package.array(paths[i])[region] for i, region in batch],
     )
     compete(
         "the same through `iobench.array(path)[...]`", [lazily, *memmaps], draw, MEMMAP_ROWS, with_limit=True
@@ -104,8 +106,8 @@ def test_sharded_zarr(compete, folder, npy):
         Contender("tensorstore", path, start_tensorstore),
     ]
     rows = [
-        ("zarr-python", ["zarr"], 5, 7),
-        ("the better of tensorstore and zarrs, per CPU second", ["tensorstore", "zarrs"], 1.2, 1.2, "cpu_s"),
+        ("zarr-python", ["zarr"]),
+        ("the better of tensorstore and zarrs, per CPU second", ["tensorstore", "zarrs"], "cpu_s"),
     ]
     compete("patches of sharded zarr, 32^3, blosc-lz4", contenders, draw, rows, with_limit=True)
 
@@ -118,9 +120,7 @@ def test_chunked_hdf5(compete, folder, npy):
         return [file[case.stem] for case in sorted(npy.glob("*.npy"))]
 
     contenders = [ours(path), slicing("h5py", path, datasets)]
-    compete(
-        "patches of HDF5, 32^3, blosc-lz4", contenders, draw, [("h5py", ["h5py"], 1.5, 0.95)], with_limit=True
-    )
+    compete("patches of HDF5, 32^3, blosc-lz4", contenders, draw, [("h5py", ["h5py"])], with_limit=True)
 
 
 def test_the_advised_conversion(compete, folder, npy, memmaps):
@@ -146,8 +146,8 @@ def test_the_advised_conversion(compete, folder, npy, memmaps):
         ]
 
     rows = [
-        ('`np.load(mmap_mode="r")` on the original', ["reopened", "kept"], 5, None),
-        ("blosc2 with nnU-Net's layout", ["blosc2"], 1.8, 1),
+        ('`np.load(mmap_mode="r")` on the original', ["reopened", "kept"]),
+        ("blosc2 with nnU-Net's layout", ["blosc2"]),
     ]
     contenders = [ours(path), *memmaps, slicing("blosc2", b2nd, mapped, "cold")]
     compete("patches of the advised conversion (uncompressed zarr)", contenders, draw, rows, with_limit=True)

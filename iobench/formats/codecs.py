@@ -92,7 +92,8 @@ _STATED_SIZES: dict[str, Callable[[bytes], int]] = {
 def _library_decode(name: str) -> Any:
     import numcodecs
 
-    return numcodecs.get_codec({"id": name}).decode
+    # The codec's method checks its buffers twice over, which costs a tenth of a small chunk's time.
+    return numcodecs.blosc.decompress if name == "blosc" else numcodecs.get_codec({"id": name}).decode
 
 
 def expand(name: str, data: bytes, most_bytes: int) -> bytes:

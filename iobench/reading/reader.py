@@ -18,6 +18,7 @@ from iobench.sources.options import PathLike, SourceArguments, SourceOptions
 from iobench.storage.base import Kind, Status
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import LISTED_ITEMS, Slot
+from iobench.system.forks import READING
 
 Item: TypeAlias = SupportsIndex | str
 _GATHER_FROM = 4
@@ -61,7 +62,8 @@ class Reader:
             raise UsageError(
                 "read_batch takes (item, region) pairs; a region of None is the whole item"
             ) from None
-        return retried(self._read, items, regions)
+        with READING:
+            return retried(self._read, items, regions)
 
     def _read(self, items: Sequence[Any], regions: Sequence[Any]) -> Sequence[Array]:
         source = self._source

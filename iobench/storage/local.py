@@ -4,6 +4,7 @@ import mmap
 import os
 import stat
 from collections.abc import Iterator
+from threading import get_ident
 
 from iobench.core.errors import FileChangedError
 from iobench.core.items import Array
@@ -17,6 +18,7 @@ from iobench.system.descriptors import (
     pread_into,
     will_need,
 )
+from iobench.system.forks import READING
 
 _HEADER_BYTES = 4096
 # A file this small is fetched whole with its header, which saves a second trip to the disk.
@@ -90,7 +92,7 @@ def _seems_cached(descriptor: int, starts: Starts, size: int) -> bool:
 
 
 class LocalBlob(Slot[_Handle], Blob):
-    __slots__ = ("path", "size_bytes", "version")
+    __slots__ = ("_checked_in", "path", "size_bytes", "version")
     store = LOCAL
 
     def __init__(self, path: str) -> None:
@@ -100,7 +102,7 @@ class LocalBlob(Slot[_Handle], Blob):
         if not stat.S_ISREG(status.st_mode):
             raise ValueError("is not a regular file")
         self.size_bytes, self.version = status.st_size, (status.st_size, status.st_mtime_ns, status.st_ino)
-        self.value = handle
+        self.value, self._checked_in = handle, READING.calls.get(get_ident())
 
     def _open(self) -> _Handle:
         DESCRIPTORS.admit(self)
@@ -130,10 +132,12 @@ class LocalBlob(Slot[_Handle], Blob):
         return FileChangedError(f"{self.path}: was changed or truncated while it was being read")
 
     def fetch(self, starts: Starts, sizes: Sizes) -> Blob:
-        if handle := self.value:
-            self.check()
-        else:
+        handle, call = self.value, READING.calls.get(get_ident())
+        if handle is None:
             handle = self._reopen()
+        elif call is None or call is not self._checked_in:  # once is enough for a batch
+            self.check()
+        self._checked_in = call
         if not isinstance(sizes, int):
             for start, size in zip(starts, sizes):
                 will_need(handle.descriptor, start, size)

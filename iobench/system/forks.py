@@ -16,6 +16,8 @@ class _Reading:
     def __init__(self) -> None:
         self._door = threading.RLock()
         self._depths: dict[int, int] = {}
+        self.calls: dict[int, object] = {}
+        """For each thread that is inside, a token of its outermost entry."""
         self._module_count = self._closings = 0
 
     def __enter__(self) -> None:
@@ -24,7 +26,7 @@ class _Reading:
             self._depths[thread] = depth + 1
         else:
             with self._door:
-                self._depths[thread] = 1
+                self._depths[thread], self.calls[thread] = 1, object()
             self._stay_first()
 
     def __exit__(self, *exception: object) -> None:
@@ -32,7 +34,7 @@ class _Reading:
         if self._depths[thread] > 1:
             self._depths[thread] -= 1
         else:
-            del self._depths[thread]
+            del self._depths[thread], self.calls[thread]
 
     def _stay_first(self) -> None:
         """The latest hook runs first. A library's own takes its lock, which the awaited read may need."""
@@ -55,6 +57,7 @@ class _Reading:
     def _restart(self) -> None:
         self._door, self._closings = threading.RLock(), 0
         self._depths = {thread: depth for thread, depth in self._depths.items() if thread == get_ident()}
+        self.calls = {thread: object() for thread in self._depths}
 
 
 READING = _Reading()

@@ -20,6 +20,7 @@ from iobench.formats.base import StoredArray
 from iobench.reading.reader import Reader, source_of
 from iobench.reading.source import Source
 from iobench.sources.options import PathLike, SourceArguments
+from iobench.system.forks import READING
 from iobench.training.affines import AffineCheck
 from iobench.training.collation import as_batch, collate, new_batch
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field
@@ -199,13 +200,14 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if table.is_plain and (gathered := self._gather(positions[SINGLE_FIELD], draws)) is not None:
             fields: dict[str, Sequence[Any]] = {SINGLE_FIELD: as_batch(torch.from_numpy(gathered)).unbind()}
         else:
-            arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
-            self._affines.look(draws.rows, arrays)
-            boxes = self._place(draws, positions, arrays)
-            fields = {
-                name: self._read(name, positions[name], arrays[name], boxes[name], leaves_as_is)
-                for name in arrays
-            }
+            with READING:
+                arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
+                self._affines.look(draws.rows, arrays)
+                boxes = self._place(draws, positions, arrays)
+                fields = {
+                    name: self._read(name, positions[name], arrays[name], boxes[name], leaves_as_is)
+                    for name in arrays
+                }
         if callable(self._label):
             fields["label"] = [self._label(table.keys.at(row)) for row in draws.rows]
         elif self._label is not None:
