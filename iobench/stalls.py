@@ -14,9 +14,10 @@ import pickle
 import sys
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter, OrderedDict, deque
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from glob import glob
 from logging import Logger
 from math import inf
@@ -36,6 +37,7 @@ _RESTARTS_SEEN = 5
 _FIRST_CHORES_S, _CHORES_S = 0.1, 5.0
 _STORE_TIMEOUT_S, _STRAGGLER_S = 2.0, 1.0
 _HOST_CLOCK = "CUDA cannot be timed, so queued work on the device may count as waiting"
+_NEXT_STEP = "To find the slow lines of the loader: iobench profile train.py ARGS."
 # Whoever reads both is building a loader of its own.
 _REBUILDERS_READ = frozenset({"collate_fn", "timeout"})
 _REBUILT = (
@@ -99,7 +101,8 @@ class Result:
         return times[-1][1] if times and times[-1][0] >= _SLOW_FORWARD_RATIO * times[0][0] else None
 
     def __str__(self) -> str:
-        return " ".join([self._conclusion(), *self._notes])
+        advice = [_NEXT_STEP] if self.wait_share >= _STARVED_SHARE else []
+        return " ".join([self._conclusion(), *advice, *self._notes])
 
     def _conclusion(self) -> str:
         timed = [row for row in self.ranks if row.step_s]
@@ -233,6 +236,22 @@ def _poses_as(loader: object) -> bool:
     return any("Loader" in kind.__name__ for kind in type(loader).__mro__)
 
 
+def _restarts(iterator: object) -> bool:
+    """A plain iterator goes on where it stopped. A prefetcher's `__iter__` does more than `return self`."""
+    code = getattr(getattr(type(iterator), "__iter__", None), "__code__", None)
+    return code is not None and bool(code.co_names)
+
+
+def _is_group_to(module: str, loader: object) -> bool:
+    """Lightning unpacks these by their exact type, which a wrapper cannot have. Others just iterate."""
+    if module.partition(".")[0] not in ("lightning", "pytorch_lightning"):
+        return False
+    if not isinstance(loader, (dict, list, tuple)):
+        return False
+    members = loader.values() if isinstance(loader, dict) else loader
+    return not all(isinstance(member, (int, float, str)) for member in members)
+
+
 def _wrap(loader: Iterable[Batch], loop: _Loop) -> Watched[Batch]:
     """Make a class for this loader, since Python and the trainers ask the class what an object can do."""
     kind: Any = type(loader)
@@ -290,6 +309,9 @@ class Watched(Generic[Batch]):
         tensorflow = sys.modules.get("tensorflow")
         if tensorflow is not None and getattr(tensorflow, "inside_function", bool)():  # tracing would not end
             raise TypeError("watch cannot time a loop inside tf.function; compile only the step")
+        if _is_group_to(sys._getframe(1).f_globals.get("__name__", ""), self._watch_loader):
+            # Not a TypeError, which Lightning would replace with its own.
+            raise ValueError("Lightning takes a dict, list or tuple for several loaders: watch each of them")
         loop, meter = self._watch_loop, self._watch_loop.meter
         loop.begin()
         if meter.epochs == 1 and meter.closing is None and self._watch_pass is None:
@@ -298,8 +320,7 @@ class Watched(Generic[Batch]):
         iterator = iter(self._watch_loader)
         if self._watch_pass is not None:
             self._watch_pass._handed = None  # the time since its last batch was not a step
-        # A plain iterator goes on where it stopped. A loader that is its own iterator starts an epoch.
-        if iterator is self._watch_loader and not self._watch_poses:
+        if iterator is self._watch_loader and not self._watch_poses and not _restarts(iterator):
             return self._watch_resume()
         return _Pass(iterator, loop, (start, loop.mark()))
 
@@ -557,7 +578,7 @@ def _conclude_unfinished() -> None:
 class _ForwardTimer:
     """A module's pre-hook and hook in one: only the latter is given an output."""
 
-    def __init__(self, loop: _Loop | None = None) -> None:
+    def __init__(self, loop: _Loop | None = None) -> None:  # None in a model that an older version pickled
         self.loop = loop
         self.spans: list[tuple[_Mark, _Mark]] = []
         self.start: _Mark | None = None
@@ -566,12 +587,19 @@ class _ForwardTimer:
     def attach(self, model: Any) -> None:
         if model is not None and self.loop is not None:
             with self.loop.trying("The forward pass cannot be timed"):  # TorchScript takes no hooks
-                self.handles.append(model.register_forward_pre_hook(self))
-                self.handles.append(model.register_forward_hook(self))
+                for register in (model.register_forward_pre_hook, model.register_forward_hook):
+                    handle = register(self)
+                    hooks = handle.hooks_dict_ref()
+                    self.handles.append((handle, hooks))
+                    # deepcopy and pickle look this up on the instance.
+                    hooks.__reduce_ex__ = partial(_reduce_without_timers, hooks)
 
     def detach(self) -> None:
         while self.handles:
-            self.handles.pop().remove()
+            handle, hooks = self.handles.pop()
+            handle.remove()
+            if not any(isinstance(hook, _ForwardTimer) for hook in hooks.values()):
+                vars(hooks).pop("__reduce_ex__", None)
 
     def __call__(self, module: object, inputs: object, *output: object) -> None:
         if _is_compiling() or self.loop is None or self.loop.meter.is_capturing():
@@ -582,8 +610,11 @@ class _ForwardTimer:
             self.spans.append((self.start, self.loop.mark()))
             self.start = None
 
-    def __reduce__(self) -> tuple[type[_ForwardTimer], tuple[()]]:
-        return _ForwardTimer, ()  # a copy of the model, such as a moving average, gets a hook that is idle
+
+def _reduce_without_timers(hooks: dict[int, Any], protocol: int) -> tuple[Any, ...]:
+    """A copy of the model, such as a moving average or a checkpoint, gets only the user's own hooks."""
+    kept = [(number, hook) for number, hook in hooks.items() if not isinstance(hook, _ForwardTimer)]
+    return OrderedDict, (), None, None, iter(kept)
 
 
 def _is_compiling() -> bool:

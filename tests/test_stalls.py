@@ -73,13 +73,14 @@ def test_waiting_is_split_from_work_and_bounds_the_gain(clock):
         "Data holds up the loop: 75% of a step is waiting (30 ms against 10 ms of work); "
         "no loader could gain more than 4.00x"
     )
+    assert "iobench profile train.py" in str(result)
 
 
 def test_a_slow_start_of_the_run_is_not_blamed_on_the_loader(clock):
     result = train(watch(Loader(clock, wait_s=0.001, start_s=30)), clock.spend, 1)
     assert result.ranks[0].first_batch_s == pytest.approx(30.001)
     assert result.max_speedup == pytest.approx(1.001)
-    assert str(result).startswith("The loader keeps up")
+    assert str(result).startswith("The loader keeps up") and "profile" not in str(result)
 
 
 def test_restarting_short_epochs_is_told_apart_from_waiting(clock):
@@ -556,3 +557,39 @@ def test_a_scripted_model_leaves_only_the_forward_pass_untimed(clock):
     result = train(watch(Loader(clock), model=torch.jit.script(torch.nn.Linear(1, 1))), clock.spend, 1, 2)
     assert (result.ranks[0].step_s, result.ranks[0].forward_s) == (1, None)
     assert str(result).count("The forward pass cannot be timed") == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_copy_of_the_model_made_in_mid_epoch_has_only_the_users_hooks():
+    model = torch.nn.Linear(1, 1)
+    for _ in watch(range(2), model=model):
+        list(watch(range(2), model=model))  # validation, whose end must not undo this
+        torch.jit.script(copy.deepcopy(model))
+        with model.register_forward_hook(fail):
+            assert list(copy.deepcopy(model)._forward_hooks.values()) == [fail]
+        assert b"iobench" not in pickle.dumps(model)
+    assert not vars(model._forward_hooks) and not vars(model._forward_pre_hooks)
+
+
+@pytest.mark.parametrize("group", [{"a": range(2)}, [range(2)], ([DataLoader(range(2))],)])
+def test_a_group_of_loaders_is_refused_only_to_lightning(group):
+    assert list(watch(group)) == list(group)
+    with pytest.raises(ValueError, match="watch each"):
+        eval("iter(loader)", {"__name__": "lightning.pytorch.trainer", "loader": watch(group)})
+
+
+def test_a_prefetcher_that_is_its_own_iterator_has_epochs_and_a_conclusion(clock):
+    class Prefetcher:
+        def __iter__(self):
+            self.batches = iter(Loader(clock, wait_s=0.03))
+            return self
+
+        def __next__(self):
+            return next(self.batches)
+
+    lines = []
+    watched = watch(Prefetcher(), log=lines.append)
+    for _ in range(3):
+        assert [clock.spend(0.01) or batch for batch in itertools.islice(watched, 5)] == [0, 1, 2, 3, 4]
+        assert [line[:28] for line in lines] == ["Data holds up the loop: 75% "]
+    assert (watched.result.ranks[0].epochs, watched.result.ranks[0].batches) == (3, 15)

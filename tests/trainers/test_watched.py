@@ -91,6 +91,14 @@ def test_the_manuals_recipe_reports_on_both_ranks(trainer, runs, tmp_path):
     assert all(re.search("computes slowest|equally fast", line) for line in lines), lines
 
 
+@pytest.mark.parametrize("group", ["{'a': loader, 'b': loader}", "[loader, loader]"])
+def test_a_watched_group_of_loaders_is_refused_under_lightning(group, tmp_path):
+    script = RECIPES["train_lightning.py"].replace(', devices=2, strategy="ddp"', "")
+    (tmp_path / "group.py").write_text(script.replace("watch(loader", f"watch({group}"))
+    with pytest.raises(AssertionError, match=r"ValueError: .*watch each of them"):
+        python(tmp_path, "group.py")
+
+
 def test_every_recipe_is_run():
     assert set(RECIPES) == {f"train_{name}.py" for name in ("lightning", "accelerate", "transformers")}
 
