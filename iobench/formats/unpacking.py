@@ -10,6 +10,7 @@ from iobench.formats.base import PACKING_ATTRIBUTES, StoredArray
 from iobench.formats.views import View
 
 _FILLS = ("_FillValue", "missing_value")
+_NEUTRAL = {"scale_factor": 1, "add_offset": 0}
 
 
 def in_effect(packing: Mapping[str, Any]) -> dict[str, Any]:
@@ -22,7 +23,7 @@ def in_effect(packing: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def packing_caveat(packing: Mapping[str, Any]) -> tuple[str, ...]:
-    if not in_effect(packing):
+    if all(_NEUTRAL.get(name, ()) == value for name, value in in_effect(packing).items()):
         return ()
     return (
         "is packed (it has scale_factor, add_offset, a fill value or _Unsigned), and reads as its stored "

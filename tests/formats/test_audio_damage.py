@@ -303,3 +303,16 @@ def test_a_child_reads_though_another_thread_was_inside_soundfile_at_the_fork(op
     reader = opened(written("FLAC"))
     with getattr(soundfile.SoundFile, "_sf_error_lock", threading.Lock()):
         capped(lambda: np.testing.assert_array_equal(reader.read(0), RIGHT), seconds=20)
+
+
+@pytest.mark.parametrize("frames", [500, 510, 20000])
+def test_a_flac_whose_md5_ffmpeg_finished_twice_is_intact(opened, frames):
+    data = encoded("ogg", "flac", RIGHT[:, :frames])
+    np.testing.assert_array_equal(opened(data, "ogg").read(0), RIGHT[:, :frames])
+
+
+@pytest.mark.parametrize("frames", range(19996, 20001))
+def test_alac_in_a_caf_is_whole_and_silent_whatever_its_padding(opened, frames):
+    for data in (written("CAF", "ALAC_16", PCM[:frames]), encoded("caf", "alac", RIGHT[:, :frames])):
+        for tail in (ID3V1, ID3V2, b"free" + struct.pack(">Q", 4) + b"abcd"):
+            np.testing.assert_array_equal(opened(data + tail, "caf").read(0), RIGHT[:, :frames])

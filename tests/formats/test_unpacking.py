@@ -51,8 +51,9 @@ def test_any_packing_warns_once_and_unpacks(name, suffix, tmp_path):
         assert reader.attrs(0) == {"units": "K"}
 
 
-def test_nan_as_a_fill_value_is_no_packing(tmp_path):
-    write(tmp_path / "a.nc", np.float32([1, NAN]), dict(_FillValue=np.float32([NAN])))
+@pytest.mark.parametrize("attrs", [dict(_FillValue=np.float32([NAN])), dict(scale_factor=1.0, add_offset=0)])
+def test_a_packing_that_changes_nothing_is_silent(attrs, tmp_path):
+    write(tmp_path / "a.nc", np.float32([1, NAN]), attrs)
     with warnings.catch_warnings(action="error"):
         np.testing.assert_array_equal(iobench.open(tmp_path / "a.nc").read(0), [1, NAN])
 

@@ -156,6 +156,8 @@ def _only_metadata_follows(blob: Blob, position: int, layout: _Layout | None) ->
         if left <= padding:
             return True
         rest = blob.head(_MAX_PADDING_BYTES, position)
+        if alignment == 1 and rest.startswith(b"\0"):
+            padding = 1  # libsndfile pads audio of an odd size even where the format does not
         if layout and (
             size := _chunk_bytes(rest, padding, layout, left) or _chunk_bytes(rest, 0, layout, left)
         ):

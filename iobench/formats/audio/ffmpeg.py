@@ -80,6 +80,9 @@ def open_stream(source: Any, format_name: str | None = None) -> Iterator[Any]:
             stream.codec_context.thread_count = 1
             if stream.codec_context.name == "flac":
                 stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            elif stream.codec_context.name == "alac" and container.format.name == "caf":
+                # The last packet is already short, and FFmpeg 8.1 would cut its padding off once more.
+                stream.codec_context.options = {"flags2": "+skip_manual"}
             yield stream
     except av.FFmpegError as error:
         raise ValueError(f"is corrupt, truncated or in an unsupported encoding: {error.strerror}") from None
