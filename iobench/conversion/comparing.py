@@ -1,5 +1,6 @@
 """Comparing a result with its source, value by value."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -144,6 +145,16 @@ def _partners(source: Source, result: Source, left_out: dict[str, str], problems
     if (np.diff(partners[partners >= 0]) < 0).any():
         problems["the order of the items"] = "differs"
     return partners
+
+
+def compare_names(source: Source, result: ConvertedCatalog) -> dict[str, str]:
+    """Return what `compare` lets pass, although a new conversion would not write it."""
+    labels, left_out = source.catalog.labels, result.manifest.header.skipped
+    problems = {f"the label {name}": "is not in the source" for name in result.labels if name not in labels}
+    keys = [key for key in source.catalog.keys if key not in left_out]
+    if keys != [os.path.basename(source.path)]:  # a lone file is named by its path, which may move
+        problems |= {new: f"was {old}" for new, old in zip(keys, result.former_keys()) if new != old}
+    return problems
 
 
 def compare(

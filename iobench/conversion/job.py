@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iobench.conversion.codec_trial import try_codecs
-from iobench.conversion.comparing import compare
+from iobench.conversion.comparing import compare, compare_names
 from iobench.conversion.destination import check_place, check_room, is_free
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import losses_foreseen
@@ -148,7 +148,8 @@ class Job:
             raise refusal(f"a conversion that left out {next(iter(left_out))} with --skip-bad")
         problems = compare(self.source, stored, self.settings.changes, left_out, self.workers, self.progress)
         stored.close()
-        for name, reason in (problems | compare_sidecars(self._arrays, result)).items():
+        problems |= compare_sidecars(self._arrays, result)
+        for name, reason in (problems or compare_names(self._arrays, result)).items():
             raise refusal(f"a conversion of another source, or of this one as it was ({name} {reason})")
         self._note("It was converted already, and still matches its checksums and the source.")
         return header

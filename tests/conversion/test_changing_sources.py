@@ -193,3 +193,25 @@ def test_a_name_that_grows_too_long_is_named(tmp_path, result):
     np.save(folder_of(tmp_path / "source", 1) / f"{'x' * 251}.npy", [1])
     with pytest.raises(iobench.Error, match=r"xxx\.npy: its name is too long"):
         iobench.convert(tmp_path / "source", result, "blosc2")
+
+
+def test_a_result_with_a_label_that_the_list_has_lost_is_not_done(tmp_path, result):
+    folder_of(tmp_path / "source", 1)
+    (listed := tmp_path / "list.csv").write_text("path,age\nsource/a.npy,1\nsource/b.npy,2\n")
+    iobench.convert(listed, result)
+    listed.write_text("path\nsource/a.npy\nsource/b.npy\n")
+    with pytest.raises(iobench.Error, match="the label age is not in the source"):
+        iobench.convert(listed, result)
+
+
+@pytest.mark.parametrize("target", ["zarr", "hdf5", "npy"])
+def test_an_only_array_may_move_with_its_file_but_not_be_renamed(target, tmp_path, result):
+    np.savez(source := tmp_path / "a.npz", image=[1])
+    for _ in range(2):
+        iobench.convert(source, result, target)
+    np.savez(source, mask=[1])
+    with pytest.raises(iobench.Error, match="mask was image"):
+        iobench.convert(source, result, target)
+    for name in ("b.npy", "c.npy"):
+        np.save(tmp_path / name, [1])
+        iobench.convert(tmp_path / name, tmp_path / "lone", target)
