@@ -102,7 +102,7 @@ def finish(
         "file_names": manifest.text_column(name for _, name, _ in files),
         "file_hash": np.array([digest for _, _, digest in files], np.uint64),
     }
-    columns = manifest.seal(header, columns, survey.arrays.catalog.labels.take(survey.positions[kept]))
+    columns = manifest.seal(header, columns, survey.arrays.catalog, survey.positions[kept])
 
     sidecar = None
     if target.is_container and not plan.is_bare:

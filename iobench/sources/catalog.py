@@ -74,10 +74,26 @@ class Origin(NamedTuple):
         return f"{self.path}/{self.name}" if self.name else self.path
 
 
+class Listing(NamedTuple):
+    """Where in a file list the items stand. A conversion keeps it, so that they pair as before."""
+
+    digest: str
+    """Of the list's text, which is the same wherever the list is moved."""
+    column: str
+    is_kaldi: bool
+    rows: Array
+
+    def take(self, positions: Array) -> "Listing":
+        return self._replace(rows=self.rows[positions])
+
+
 class Catalog(ABC):
     store: Store
     keys: Keys
     labels: Labels
+    listing: Listing | None = None
+    segments: Array | None = None
+    """Where items are or were stretches of their files, a row of numbers for each: the arguments of `cut`."""
     renamed = False
     """Whether a conversion changed the keys' suffixes, so that the old keys must still be found."""
 

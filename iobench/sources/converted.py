@@ -87,6 +87,7 @@ class ConvertedCatalog(Catalog):
         self.array_dtypes = self.manifest.strings("array_dtypes")
         self.columns = {name: self.manifest.column(name) for name in _ITEM_COLUMNS}
         self._attrs = self.manifest.strings("attrs")
+        self.listing, self.segments = self.manifest.listing()
         self._load_checksums()
         self.close()
 
@@ -166,6 +167,8 @@ class ConvertedCatalog(Catalog):
         part = copy.copy(self)
         part.keys, part._attrs = self.keys.take(positions), self._attrs.take(positions)
         part.labels = self.labels.take(positions)
+        part.listing = self.listing and self.listing.take(positions)
+        part.segments = None if self.segments is None else self.segments[positions]
         part.columns = {name: column[positions] for name, column in self.columns.items()}
         arrays, part.columns["array"] = np.unique(part.columns["array"], return_inverse=True)
         part.array_names, part.array_dtypes = self.array_names.take(arrays), self.array_dtypes.take(arrays)

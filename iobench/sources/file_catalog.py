@@ -12,7 +12,7 @@ import numpy as np
 from iobench.core.errors import DamagedError, blame, kind_of
 from iobench.core.items import Array
 from iobench.formats.base import Container, Format, HeaderFormat, StoredArray, StoreFormat
-from iobench.sources.catalog import Catalog, Labels, Origin, Skipped
+from iobench.sources.catalog import Catalog, Labels, Listing, Origin, Skipped
 from iobench.sources.converted import ConvertedCatalog, open_with_manifest
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.segments import cut
@@ -43,10 +43,8 @@ class FileCatalog(Catalog):
     names: Strings | None = None
     hints: Strings | None = None
     segments: Array | None = None
-    """Where items are stretches of their files, a row of numbers for each: the arguments of `cut`."""
     labels: Labels = field(default_factory=Labels)
-    rows: Array | None = None
-    """Where only some items were taken, their positions in the whole list."""
+    listing: Listing | None = None
 
     def __post_init__(self) -> None:
         self._prefix = os.path.join(self.root, "")
@@ -143,7 +141,7 @@ class FileCatalog(Catalog):
             hints=None if self.hints is None else self.hints.take(positions),
             segments=None if self.segments is None else self.segments[positions],
             labels=self.labels.take(positions),
-            rows=positions if self.rows is None else self.rows[positions],
+            listing=self.listing and self.listing.take(positions),
         )
 
     def close(self) -> None:

@@ -20,10 +20,7 @@ _SEGMENT = re.compile(rf"\s*(\S+)\s+(\S+)\s+{_TIME}\s+{_TIME}(?:\s+(\d+))?\s*")
 
 def join(path: str, table: Table, lines_beside: Callable[[str], list[str] | None]) -> None:
     """Give the table of an scp file the utterances and the labels that lie beside it."""
-    name = os.path.basename(path).lower().removesuffix(".gz")
-    if not name.endswith(".scp"):
-        return
-    is_main = name == RECORDINGS
+    is_main = os.path.basename(path).lower().removesuffix(".gz") == RECORDINGS
     try:
         if (lines := lines_beside(SEGMENTS)) is not None:
             _cut(path, table, *_segments(lines), is_main=is_main)

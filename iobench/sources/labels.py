@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
+from iobench.sources.dialects import SPAN, is_data_path
 
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
 _DECIMAL = re.compile(r"-?(?:0|[1-9]\d{0,14})(?:\.\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)?|", re.ASCII)
@@ -42,6 +43,16 @@ def label_column(cells: list[Any]) -> Array:
     if any("\0" in text for text in texts):
         raise ValueError("has a label with a zero byte in it")
     return np.array(texts, np.dtypes.StringDType())
+
+
+def _path_in(cell: str) -> str:
+    parts = cell.split('"') if cell.startswith(("{", '["')) else (cell, *cell.split())
+    return SPAN.sub("", next(filter(is_data_path, parts), ""))
+
+
+def paths_in(column: Array) -> Iterator[str] | None:
+    """Yield the file that each cell names, alone or among more, if this is a column of paths."""
+    return map(_path_in, column) if column.dtype.kind == "T" and any(map(_path_in, column[:64])) else None
 
 
 def numbers(column: Array) -> Array | None:

@@ -5,12 +5,13 @@ import posixpath
 import re
 
 import numpy as np
+import xxhash
 
 from iobench.core.errors import warn
 from iobench.formats import registry
 from iobench.formats.base import Format
 from iobench.sources import kaldi
-from iobench.sources.catalog import Labels
+from iobench.sources.catalog import Labels, Listing
 from iobench.sources.dialects import SPAN, is_data_path
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.folders import format_of
@@ -118,8 +119,13 @@ def _take_spans(table: Table) -> None:
 
 
 def _lines_beside(store: Store, path: str, name: str) -> list[str] | None:
-    file = os.path.join(os.path.dirname(path), name)
-    return read_lines(store.open(file)) if store.is_file(file) else None
+    for suffix in ("", ".gz"):
+        kind = store.kind(file := os.path.join(os.path.dirname(path), name + suffix))
+        if kind is Kind.FILE:
+            return read_lines(store.open(file))
+        if kind is Kind.SPECIAL or (kind is None and store.is_link(file)):
+            raise ValueError("is not a regular file" if kind else "is a link that leads nowhere")
+    return None
 
 
 def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
@@ -134,15 +140,18 @@ def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
     places = [(root, ""), *((root, folder) for folder in _AUDIO_FOLDERS)]
     places += [] if options.root else [(os.getcwd(), "")]  # where Kaldi's paths start
 
-    table = read_table(
-        store.open(path), options.column, lambda cell: _locate(store, cell, places) is not None
-    )
+    lines, is_scp = read_lines(store.open(path)), path.lower().endswith((".scp", ".scp.gz"))
+    digest = xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
+    table = read_table(lines, options.column, lambda cell: bool(_locate(store, cell, places)), is_scp=is_scp)
+    del lines
     _take_spans(table)
-    kaldi.join(path, table, lambda name: _lines_beside(store, path, name))
+    if is_scp:
+        kaldi.join(path, table, lambda name: _lines_beside(store, path, name))
     root, folder = _place(store, path, table, places, has_root=bool(options.root))
     catalog = _catalog(store, root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels({name: label_column(cells) for name, cells in table.columns.items()})
-    stretches = Stretches(path, table.path_name, catalog)
+    catalog.listing = Listing(digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths)))
+    stretches = Stretches(path, table.path_name, table.titles, catalog)
     catalog.segments = segments = stretches.segments(table.segments)
     keys, facts = catalog.files, list(catalog.labels.values())
     if segments is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from iobench.core.items import Array
 from iobench.formats.checksums import checksum
-from iobench.sources.catalog import Labels
+from iobench.sources.catalog import Catalog, Labels, Listing
 from iobench.sources.keys import Strings
 
 VERSION = 1
@@ -52,9 +52,14 @@ class Header:
     version: int = 0
 
 
-def seal(header: Header, columns: dict[str, Array], labels: Labels) -> dict[str, Array]:
-    """Return every column to store, with the labels, and a header that holds the others' checksums."""
-    columns = dict(columns)
+def seal(header: Header, columns: dict[str, Array], source: Catalog, kept: Array) -> dict[str, Array]:
+    """Return every column to store, with what a list said of the kept items, and a header of checksums."""
+    columns, labels = dict(columns), source.labels.take(kept)
+    if source.listing:
+        columns["list"] = text_column([json.dumps(source.listing[:-1])])
+        columns["list_rows"] = source.listing.rows[kept]
+    if source.segments is not None:
+        columns["list_stretches"] = source.segments[kept]
     for place, values in enumerate(labels.values()):
         columns[f"label_{place}"] = text_column(values.tolist()) if values.dtype.kind == "T" else values
     header = dataclasses.replace(
@@ -93,6 +98,14 @@ class Manifest:
 
     def strings(self, name: str) -> Strings:
         return Strings(self.column(name).tobytes())
+
+    def listing(self) -> tuple[Listing | None, Array | None]:
+        """Return the items' rows in their list and their stretches, where those were stored."""
+        if "list" not in self.header.checksums:
+            return None, None
+        digest, column, is_kaldi = json.loads(self.strings("list").at(0))
+        segments = self.column("list_stretches") if "list_stretches" in self.header.checksums else None
+        return Listing(digest, column, is_kaldi, self.column("list_rows")), segments
 
     def labels(self) -> Labels:
         labels = Labels()

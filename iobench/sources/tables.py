@@ -7,7 +7,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from iobench.core.items import Array
@@ -48,16 +48,18 @@ class Table:
     """The titles and comments above a table that has no header."""
     segments: Array | None = None
     """The stretches that the list's format defines, whatever its columns are called."""
+    place: int = 0
+    """Which column holds the paths, where they have no header of their own."""
+    titles: dict[str, str] = field(default_factory=dict)
+    """The headers of the columns that are numbered because they share one."""
 
 
-def read_table(blob: Blob, column: str | None, exists: Exists) -> Table:
-    lines = read_lines(blob)
+def read_table(lines: list[str], column: str | None, exists: Exists, *, is_scp: bool) -> Table:
     sample = list(itertools.islice(filter(is_content, lines), 64))
     if not sample:
         raise ValueError("is an empty list")
     if _JSON_START.match(sample[0]) or any(line.startswith('{"') or line == "{" for line in sample):
         return _read_json(lines, column, sample)
-    is_scp = blob.path.lower().removesuffix(".gz").endswith(".scp")
     if is_scp or not all("|" in line.rstrip("| ") for line in sample[-3:]):
         _refuse_commands(lines)
     root_line = _take_root_line(lines, sample)
@@ -65,10 +67,13 @@ def read_table(blob: Blob, column: str | None, exists: Exists) -> Table:
     columns = _read_columns(lines, layout)
     paths = columns[layout.column]
     labels = _labels(columns, layout, is_scp=is_scp)
-    suffix = ID_SUFFIX * layout.holds_ids
-    if layout.header:
-        return Table(paths, labels, layout.header[layout.column], suffix)
-    return Table(paths, labels, "", suffix, root_line, " ".join(lines[: layout.first_line - 1]))
+    table = Table(paths, labels, path_suffix=ID_SUFFIX * layout.holds_ids, place=layout.column)
+    if header := layout.header:
+        table.path_name = header[layout.column]
+        table.titles = {f"column{n}": name for n, name in enumerate(header, 1) if header.count(name) > 1}
+    else:
+        table.root_line, table.above = root_line, " ".join(lines[: layout.first_line - 1])
+    return table
 
 
 def read_lines(blob: Blob) -> list[str]:

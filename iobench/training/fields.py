@@ -121,7 +121,7 @@ class SampleTable:
             old_keys = {file_stem(key): key for key in label}
             keys = [key if key in label else old_keys.get(file_stem(key), key) for key in keys]
         name, first = next(iter(self.sources.items()))
-        if getattr(first.catalog, "segments", None) is None:
+        if first.catalog.segments is None:
             # A file that is listed again is the same data, which another stretch of it is not.
             items = map(first.catalog.keys.at, self.items(name, list(range(len(keys)))))
             keys = [

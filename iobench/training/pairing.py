@@ -1,21 +1,26 @@
 """Which items of several sources belong together: as their lists say, or else by id."""
 
+import contextlib
+import dataclasses
+import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from iobench.core.errors import Error, warn
+from iobench.core.errors import DamagedError, Error, warn
 from iobench.core.items import Array
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
-from iobench.sources.dialects import SPAN, is_data_path
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.ids import file_stem, pair, shared_id
 from iobench.sources.keys import Strings, distinct
+from iobench.sources.labels import paths_in
+from iobench.sources.segments import SLACK_S, Extent
 
 _START = re.compile(r"@\d[\d.e+-]*$")
+_PROBED_PAIRS = 256
 
 
 def pair_sources(sources: Mapping[str, Source]) -> tuple[Strings, dict[str, Array]]:
@@ -31,6 +36,7 @@ def pair_sources(sources: Mapping[str, Source]) -> tuple[Strings, dict[str, Arra
                 links[name] = earlier, partners
                 break
     ids, positions = pair({name: catalog.keys for name, catalog in catalogs.items()}, links)
+    _check(sources, positions, links.keys())
     first_keys = np.fromiter(map(hash, catalogs[names[0]].keys), np.int64)
     return distinct(Strings.of(ids), [first_keys]), positions
 
@@ -56,14 +62,17 @@ def _stated_partners(first: Source, second: Source) -> Array | None:
     a, b = first.catalog, second.catalog
     if not a.labels or not b.labels or isinstance(a, RowCatalog) or isinstance(b, RowCatalog):
         return None
-    # Each column of a list has the others as its labels.
-    is_one_list = first.path == second.path and a.labels.keys() != b.labels.keys()
-    if is_one_list and isinstance(a, FileCatalog) and isinstance(b, FileCatalog):
-        wanted, held = (np.arange(len(c.keys)) if c.rows is None else c.rows for c in (a, b))
-        return _look_up(wanted.tolist(), held.tolist())
+    if a.listing and b.listing and _is_one_list(a, b):
+        return _look_up(a.listing.rows.tolist(), b.listing.rows.tolist())
     if (partners := _by_crossed_paths(first, second)) is not None:
         return partners
     return _by_id_label(first, second)
+
+
+def _is_one_list(a: Catalog, b: Catalog) -> bool:
+    if a.listing is None or b.listing is None:
+        return False
+    return a.listing.digest == b.listing.digest and a.listing.column != b.listing.column
 
 
 def _look_up(wanted: Iterable[Any], held: Iterable[Any]) -> Array:
@@ -74,8 +83,8 @@ def _look_up(wanted: Iterable[Any], held: Iterable[Any]) -> Array:
 def _other_paths(catalog: Catalog, other: Catalog) -> Sequence[str] | None:
     """Return the label that holds the paths which are `other`'s items."""
     for name, cells in catalog.labels.items():
-        if name not in other.labels and cells.dtype.kind == "T" and is_data_path(cells[0]):
-            return [SPAN.sub("", cell) for cell in cells]
+        if name not in other.labels and (paths := paths_in(cells)):
+            return list(paths)
     return None
 
 
@@ -88,7 +97,7 @@ def _tails(cells: Sequence[str], keys: Sequence[str]) -> list[list[tuple[str, ..
 
 
 def _by_crossed_paths(first: Source, second: Source) -> Array | None:
-    """A converted column keeps the list's other columns, so a row is known by all of its cells."""
+    """Where a list was edited, or a conversion kept no rows, a row is still known by all of its cells."""
     a, b = first.catalog, second.catalog
     b_in_a, a_in_b = _other_paths(a, b), _other_paths(b, a)
     if b_in_a is None or a_in_b is None:
@@ -116,7 +125,9 @@ def _by_id_label(first: Source, second: Source) -> Array | None:
     wanted, held = (source.catalog.labels.get("id") for source in (first, second))
     if wanted is None or held is None or len(set(held.tolist())) < len(held):
         return None
-    is_kaldi = all(source.path.endswith(".scp") for source in (first, second))
+    catalogs = first.catalog, second.catalog
+    # A conversion that kept no listing shows a Kaldi list by its having ids alone.
+    is_kaldi = all(c.listing.is_kaldi if c.listing else list(c.labels) == ["id"] for c in catalogs)
     if not is_kaldi and (wanted.dtype.kind != "T" or held.dtype.kind != "T"):
         return None
     partners = _look_up(map(str, wanted.tolist()), map(str, held.tolist()))
@@ -132,3 +143,109 @@ def _by_id_label(first: Source, second: Source) -> Array | None:
         return None
     warn(f"{first.path} and {second.path} are paired by their column 'id', though their file names disagree")
     return partners
+
+
+def _check(sources: Mapping[str, Source], positions: dict[str, Array], linked: Collection[str]) -> None:
+    """However the pairs were found, warn where a list says otherwise."""
+    is_whole = np.all([places >= 0 for places in positions.values()], axis=0)
+    fields = {n: (s, positions[n][is_whole]) for n, s in sources.items() if not s.options.rows}
+    for (one, (a, in_a)), (other, (b, in_b)) in itertools.combinations(fields.items(), 2):
+        if len(in_a) and not _is_one_list(a.catalog, b.catalog):
+            _check_stretches(a, in_a, b, in_b, by_name=other not in linked and one not in linked)
+            _check_labels(a, in_a, b, in_b)
+    for b, in_b in fields.values():
+        others = [(a, in_a) for a, in_a in fields.values() if a is not b]
+        if not any(_is_one_list(a.catalog, b.catalog) for a, _ in others):
+            _check_paths(others, b, in_b)
+
+
+def _disagree(a: Source, row: int, column: str, b: Source, partner: int) -> None:
+    warn(
+        f"{a.path}: {a.catalog.keys[row]!r} is paired with {b.catalog.keys[partner]!r} of {b.path}, though "
+        f"its {column!r} is {str(a.catalog.labels[column][row])!r}; to pair as a list says, open each of its "
+        "columns of paths with column=, or call the ids of both lists 'id'"
+    )
+
+
+def _check_labels(a: Source, in_a: Array, b: Source, in_b: Array) -> None:
+    """A column that both lists have, and that tells the rows apart, is an id whatever it is called."""
+    for name, wanted in a.catalog.labels.items():
+        held = b.catalog.labels.get(name)
+        if held is None or held.dtype != wanted.dtype or not (held.dtype.kind == "T" or name.endswith("_id")):
+            continue
+        if len(wrong := np.flatnonzero(wanted[in_a] != held[in_b])) and len(set(held.tolist())) == len(held):
+            for sample in wrong[_look_up(wanted[in_a[wrong]].tolist(), held.tolist()) >= 0][:1]:
+                return _disagree(a, in_a[sample], name, b, in_b[sample])
+    return None
+
+
+def _check_paths(others: list[tuple[Source, Array]], b: Source, in_b: Array) -> None:
+    """Of the columns that name `b`'s files most fully, one has to name those that were paired."""
+    columns = [
+        (a, in_a, name, [path and file_stem(path) for path in paths])
+        for a, in_a in others
+        for name, cells in a.catalog.labels.items()
+        if (paths := paths_in(cells[in_a]))
+    ]
+    root = b.catalog.root if isinstance(b.catalog, FileCatalog) else ""
+    files = [file_stem(f"{root}/{_START.sub('', shared_id(key))}") for key in b.catalog.keys if columns]
+    for depth in (3, 2, 1):
+        held, faults = [tuple(file.split("/")[-depth:]) for file in files], []
+        known = set(held)
+        for a, in_a, name, stems in columns:
+            wanted = [tuple(stem.split("/")[-depth:]) for stem in stems]
+            if not known.isdisjoint(wanted):
+                wrong = (n for n, place in enumerate(in_b.tolist()) if stems[n] and wanted[n] != held[place])
+                if (sample := next(wrong, None)) is None:
+                    return None
+                faults.append((a, in_a[sample], name, b, in_b[sample]))
+        if faults:
+            return _disagree(*faults[0])
+    return None
+
+
+def _stated_lengths(catalog: Catalog, positions: Array) -> Array:
+    if catalog.segments is None:
+        return np.full(len(positions), np.inf)
+    starts, extents, kinds = catalog.segments[positions, :3].T
+    return np.where(np.isnan(extents), np.inf, extents - np.nan_to_num(starts) * (kinds >= Extent.END))
+
+
+def _seconds(source: Source, position: int) -> float:
+    with contextlib.suppress(DamagedError):  # reading the item reports it
+        if (info := source.array(position).info).sample_rate:
+            return info.shape[1] / info.sample_rate
+    return np.nan
+
+
+def _check_stretches(a: Source, in_a: Array, b: Source, in_b: Array, *, by_name: bool) -> None:
+    """An id may join a stretch with a file that was cut from it, but a file's name means the same time."""
+    if a.catalog.segments is None:
+        a, in_a, b, in_b = b, in_b, a, in_a
+    if a.catalog.segments is None:
+        return
+    wrong: Iterable[int] = ()
+    if by_name:
+        starts = [
+            [_START.findall(shared_id(source.catalog.keys.at(place))) for place in places.tolist()]
+            for source, places in ((a, in_a), (b, in_b))
+        ]
+        wrong = (sample for sample, (ours, theirs) in enumerate(zip(*starts)) if ours != theirs)
+    uncut = a
+    if by_name and b.catalog.segments is None and isinstance(a.catalog, FileCatalog):
+        uncut = dataclasses.replace(a, catalog=dataclasses.replace(a.catalog, segments=None))
+
+    def differs(sample: int) -> bool:
+        theirs = _seconds(b, int(in_b[sample]))
+        if np.isnan(theirs):  # features, which are of the whole file that they are named after
+            theirs = _seconds(uncut, int(in_a[sample]))
+        return abs(_seconds(a, int(in_a[sample])) - theirs) > SLACK_S
+
+    lengths = _stated_lengths(a.catalog, in_a), _stated_lengths(b.catalog, in_b)
+    doubtful = np.flatnonzero(~np.isclose(*lengths, 0, SLACK_S))
+    probed = doubtful[:: len(doubtful) // _PROBED_PAIRS + 1].tolist()
+    for sample in itertools.islice(itertools.chain(wrong, filter(differs, probed)), 1):
+        warn(
+            f"{a.path}: {a.catalog.keys[in_a[sample]]!r} is a stretch of its file, and its partner "
+            f"{b.catalog.keys[in_b[sample]]!r} of {b.path} is not the same stretch; give both the same times"
+        )

@@ -56,6 +56,7 @@ def table(names, first, second):
             for names in ("start,end", "Begin,END", "start_time,end_time", "onset,offset", "tStart,tEnd")
         ],
         ("starttime,stoptime", "0.5,2", "3,5"),
+        ("starts,ends", "0.5,2", "3,5"),
         ("Start (s),End (s)", ".5,2", "3,5"),
         ("start_sec,end_sec", "0.5,2", "3,5"),
         ("offset,end", "0.5,2", "3,5"),
@@ -105,6 +106,7 @@ def test_a_unit_that_the_files_suggest_is_told(first, second, unit, right):
         ("offset", "0.5", "3", "'offset'"),
         ("noise_start,noise_end", "0.5,2", "3,5", "'noise_start' and 'noise_end'"),
         ("segment", "0.5-2", "3-5", "'segment'"),
+        ("word_start,word_end", "0.5,2", "3,5", "'word_start' and 'word_end'"),
         ("von,bis", "0.5,2", "3,5", "'von' and 'bis'"),
     ],
 )
@@ -115,7 +117,12 @@ def test_columns_that_are_not_applied_are_named(names, first, second, cause):
 
 @pytest.mark.parametrize(
     "text",
-    ["a.wav 0.5 2.0\nb.wav 3 5", "a.wav,0,8000\na.wav,8000,9000", "# path start end\na.wav 1 2\nb.wav 3 5"],
+    [
+        "a.wav 0 2\na.wav 2 2",
+        "a.wav 0.5 2.0\nb.wav 3 5",
+        "a.wav,0,8000\na.wav,8000,9000",
+        "# path start end\na.wav 1 2\nb.wav 3 5",
+    ],
 )
 def test_times_without_a_header_are_named(text):
     with pytest.warns(DataWarning, match="as labels only"):
@@ -280,3 +287,69 @@ def test_a_storage_failure_does_not_pass_for_a_missing_file(monkeypatch, name):
     monkeypatch.setattr(os, "stat", failing)
     with pytest.raises(UnavailableError, match=name):
         listed("r a.wav", "wav.scp")
+
+
+@pytest.mark.parametrize(
+    "names", ["t_min,t_max", "t0,t1", "stime,etime", "start1,end1", "startpos,endpos", "start,start"]
+)
+def test_terse_and_repeated_names_are_named(names):
+    with pytest.warns(DataWarning, match="'{}' and '{}'".format(*names.split(","))):
+        assert stretches(listed(f"path,{names}\na.wav,0.5,2\nb.wav,3,5")) == [WHOLE] * 2
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        [{"path": "a.wav", "segment": {"start": 0.5, "end": 2}}],
+        [{"path": "a.wav", "segments": [{"sid": "s1", "begin_time": 0.5, "end_time": 2}]}],
+        "a.wav 8000 16000",
+        "a.wav 1 2.5",
+    ],
+)
+def test_nested_and_bare_times_are_named(text):
+    with pytest.warns(DataWarning, match="as labels only"):
+        assert stretches(listed(text)) == [WHOLE]
+
+
+@pytest.mark.parametrize("column", ["channel\nstereo.wav,B", "channel_id\nstereo.wav,1", "ch\nstereo.wav,L"])
+def test_a_channel_is_named_however_it_is_written(column):
+    with pytest.warns(DataWarning, match="all of its file's channels"):
+        listed(f"path,{column}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,start_year,end_year\na.wav,1990,1995\na.wav,1991,1999",
+        "path,channels,num_channels,t60,ts\nstereo.wav,2,2,0.3,17\nb.wav,1,1,0.5,18",
+        "a.wav,1,4\na.wav,7,3.5",
+        "a.wav,1,4\na.wav,2,1",
+        "a.wav,1,70\na.wav,2,85",
+    ],
+)
+def test_numbers_that_are_plainly_no_stretch_pass_in_silence(text):
+    assert stretches(listed(text)) == [WHOLE] * 2
+
+
+def test_each_column_of_paths_takes_its_own_times():
+    text = "src_wav,tgt_wav,src_start,src_end,tgt_start,tgt_end\na.wav,b.wav,0.5,2,3.0,5"
+    assert [stretches(listed(text, column=f"{side}_wav"))[0] for side in ("src", "tgt")] == BOTH
+    with pytest.warns(DataWarning, match="'src_start' and 'src_end'"):
+        listed("src_wav,tgt_wav,src_start,src_end\na.wav,b.wav,0.5,2", column="tgt_wav")
+
+
+def test_nemos_times_are_not_those_of_its_context():
+    row = {"audio_filepath": "a.wav", "offset": 0.5, "duration": 1.5, "context_audio_filepath": "b.wav"}
+    with pytest.warns(DataWarning, match="'offset'"):
+        assert stretches(listed([row], column="context_audio_filepath")) == [WHOLE]
+    row |= {"context_audio_offset": 3.0, "context_audio_duration": 2.0, "clean_filepath": "b.wav"}
+    assert stretches(listed([row], column="context_audio_filepath")) == BOTH[1:]
+    assert stretches(listed([row])) == stretches(listed([row], column="clean_filepath")) == BOTH[:1]
+    with pytest.warns(DataWarning, match="'duration'"):
+        listed([{"noisy_filepath": "a.wav", "duration": 2}])
+
+
+def test_a_link_to_lost_segments_is_named():
+    Path("segments").symlink_to("gone")
+    with pytest.warns(DataWarning, match="'segments' beside it is a link that leads nowhere"):
+        assert stretches(listed("r a.wav", "wav.scp")) == [WHOLE]

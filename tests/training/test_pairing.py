@@ -1,5 +1,8 @@
 """A list says which items belong together, and each of its rows stays a sample of its own."""
 
+import contextlib
+import gzip
+import json
 from pathlib import Path
 
 import h5py
@@ -57,7 +60,7 @@ def test_converted_columns_pair_by_row(first, second, pattern):
 
 
 def test_a_folder_meets_every_repeat_of_a_file_and_a_repeat_is_no_partner():
-    assert lengths({**columns(), "folder": "s1"}) == [(mix, s1, mix) for mix, s1 in ROWS]
+    assert lengths({**columns(), "folder": "mix"}) == [(mix, s1, mix) for mix, s1 in ROWS]
     with pytest.raises(iobench.Error, match="two items with the id"):
         lengths({"folder": "s1", "mix": columns()["mix"]})
 
@@ -105,3 +108,79 @@ def test_rows_pair_within_each_shard(label_rows):
     else:
         with pytest.raises(iobench.Error, match="train0"):
             iobench.Dataset(fields)
+
+
+@pytest.mark.parametrize(
+    ("row", "names"),
+    [
+        (lambda mix, s1: f"{mix} {s1} 1", (1, 2)),
+        (lambda mix, s1: json.dumps({"noisy": {"path": mix}, "clean": {"path": s1}}), ("noisy", "clean")),
+    ],
+)
+def test_a_conversion_keeps_the_rows_of_any_list(row, names):
+    Path("rows.txt").write_text("\n".join(row(f"mix/{mix}.wav", f"s1/{s1}.wav") for mix, s1 in ROWS))
+    for field, name in zip("ab", names):
+        iobench.convert("rows.txt", field, to="zarr", column=name)
+    assert lengths({"a": "a", "b": "b"}) == ROWS
+    assert lengths({"a": iobench.open("a", pattern="1.wav"), "b": "b"}) == [(1, 2), (1, 3)]
+    assert lengths({"a": "a", "b": iobench.open("rows.txt", column=names[1])}) == ROWS
+
+
+def test_a_converted_column_meets_its_list_after_an_edit():
+    iobench.convert("list.csv", "out", to="npy", column="mix")
+    header, *rows = Path("list.csv").read_text().splitlines()
+    Path("list.csv").write_text("\n".join([header, *rows[::-1]]))
+    assert lengths({**columns(), "mix": "out"}) == ROWS
+
+
+def test_kaldis_numbers_are_ids_gzipped_and_converted_too():
+    Path("wav.scp").write_text("7 mix/1.wav\n8 mix/2.wav")
+    Path("spk1.scp.gz").write_bytes(gzip.compress(b"8 s1/1.wav\n7 s1/2.wav"))
+    iobench.convert("wav.scp", "out", to="zarr")
+    for mix in ("wav.scp", "out"):
+        with pytest.warns(DataWarning, match="file names disagree"):
+            assert lengths({"mix": mix, "s1": "spk1.scp.gz"}) == [(1, 2), (2, 1)]
+
+
+def test_a_partner_that_a_list_states_is_not_passed_over_in_silence():
+    with pytest.warns(DataWarning, match="'mix/1.wav' is paired with '1.wav' .* its 's1' is 's1/2.wav'"):
+        lengths({"mix": columns()["mix"], "s1": "s1"})
+    Path("a.csv").write_text("utt_id,path\nu,mix/1.wav\nv,mix/2.wav")
+    Path("b.csv").write_text("utt_id,path\nv,s1/1.wav\nu,s1/2.wav")
+    with pytest.warns(DataWarning, match="its 'utt_id' is 'u'"):
+        lengths({"mix": "a.csv", "s1": "b.csv"})
+    Path("a.csv").write_text("path,other,clean\nmix/1.wav,mix/2.wav,s1/1.wav\nmix/2.wav,mix/1.wav,s1/2.wav")
+    assert lengths({"mix": "a.csv", "s1": "s1"}) == [(1, 1), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "agree"),
+    [
+        ("0.5,1", "0.5,1", True),
+        ("0,2", "clean", True),
+        ("0,2", "features", True),
+        ("0.5,1", "0.5,1.5", False),
+        ("0.5,1", "1.5,2", False),
+        ("0,1", "clean", False),
+        ("0.5,1", "clean", False),
+        ("0,1", "features", False),
+    ],
+)
+def test_a_stretch_meets_the_same_stretch_or_a_warning(ours, theirs, agree):
+    for folder in ("noisy", "clean", "features"):
+        Path(folder).mkdir()
+    for name in "ab":
+        np.save(f"features/{name}.npy", np.zeros(5))
+        for folder in ("noisy", "clean"):
+            soundfile.write(f"{folder}/{name}.wav", np.zeros(2000), 1000)
+    for folder, times in (("noisy", ours), ("clean", theirs)):
+        Path(f"{folder}.csv").write_text(
+            f"path,start_s,end_s\n{folder}/a.wav,{times}\n{folder}/b.wav,{times}"
+        )
+    partner, sources = "clean.csv" if "," in theirs else theirs, ["noisy.csv"]
+    if theirs in ("clean", "0.5,1.5"):
+        iobench.convert("noisy.csv", "out", to="npy")
+        sources.append("out")
+    for source in sources:
+        with contextlib.nullcontext() if agree else pytest.warns(DataWarning, match="not the same stretch"):
+            iobench.Dataset({"noisy": source, "clean": partner})
