@@ -210,6 +210,8 @@ class Job:
         for caveat in () if self._is_trial else survey.caveats:
             self._notes.append(caveat)
             warn(caveat)
+        if isinstance(source.catalog, ConvertedCatalog) and not self._is_trial:
+            source.catalog.warn_of_additions()
         if journal.get("codec") is None:
             journal.put("codec", try_codecs(source, plan))
         plan.codec, size_ratio = journal.get("codec")

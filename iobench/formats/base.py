@@ -106,6 +106,10 @@ class Container(ABC):
     def attrs(self) -> dict[str, Any]:
         return {}
 
+    def group(self, name: str) -> tuple[Collection[str], Collection[str]]:
+        """Return the names of a group's members and of its attributes, if a conversion can write one."""
+        return (), ()
+
 
 @dataclass(frozen=True)
 class Library:

@@ -1,18 +1,21 @@
 """The result of a conversion, read through its manifest."""
 
+import contextlib
 import copy
 import functools
 import json
 import math
 import os
+import posixpath
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import PurePath, PurePosixPath
 from typing import Any
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from iobench.core.errors import UnavailableError
+from iobench.core.errors import UnavailableError, warn
 from iobench.core.items import Array, Box, whole
 from iobench.formats import registry
 from iobench.formats.base import PACKING_ATTRIBUTES, Container, Format, StoredArray
@@ -24,6 +27,8 @@ from iobench.sources.manifest import GROUP, OWN_ARRAY, PACKING, SIDECAR, Manifes
 from iobench.storage.base import Store
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
+_ARRAYS_SEEN = 32
+"""Opening a result must not open all of its arrays. A conversion of it looks at the rest."""
 
 
 @dataclass
@@ -71,6 +76,15 @@ class ResultArrays:
 def _sidecar_column(store: Store, sidecar: str, name: str) -> Array:
     with NpzFile(store.open(sidecar).file()) as columns:
         return np.asarray(columns[name])
+
+
+def _is_new(name: str, value: Any, known: dict[str, Any]) -> bool:
+    if name not in known:  # beside xarray's names for the axes, zarr's own fill value reads as an attribute
+        return not (name == "_FillValue" and "_ARRAY_DIMENSIONS" in known and value == 0)
+    before = known[name]
+    if not isinstance(before, int | float | str) or before != before:  # HDF5 respells lists and nested values
+        return False
+    return not np.array_equal(value, before) and str(value) != json.dumps(before)
 
 
 class ConvertedCatalog(Catalog):
@@ -158,6 +172,38 @@ class ConvertedCatalog(Catalog):
         attrs = json.loads(self._attrs.at(position) or "{}")
         return {name: value for name, value in attrs.items() if name != PACKING}
 
+    def warn_of_additions(self, container: Container | None = None, most_arrays: int | None = None) -> None:
+        """The index would hide what another program has since written into a zarr or HDF5 result."""
+        added = [*(self._added_to_groups(container) if container else ()), *self._added_attrs(most_arrays)]
+        self.close()
+        if added:
+            warn(
+                f"{self.stored.path}: what was added or edited after its conversion is neither read nor "
+                f"converted: {', '.join(added[:4])}{f' and {len(added) - 4:,} more' * (len(added) > 4)}; "
+                "change the source and convert that again"
+            )
+
+    def _added_to_groups(self, container: Container) -> Iterator[str]:
+        folders = {name.rpartition("/")[0] for name in self.array_names} - {""}
+        groups = {"", *folders, *(str(up) for name in folders for up in PurePosixPath(name).parents[:-1])}
+        known = {GROUP, *groups, *self.array_names}
+        for group in sorted(groups):
+            with contextlib.suppress(Exception):  # reading reports it
+                members, attrs = container.group(group)
+                yield from sorted({posixpath.join(group, member) for member in members} - known)
+                yield from (f"the attribute {name} of /{group}" for name in attrs if name != GROUP)
+
+    def _added_attrs(self, most_arrays: int | None) -> Iterator[str]:
+        if not TARGETS[self.manifest.header.request["to"]].is_container:
+            return
+        for item in np.unique(self.columns["array"], return_index=True)[1][:most_arrays].tolist():
+            array, indexed = self.array_names.at(self.columns["array"].item(item)), self._attrs.at(item)
+            known = json.loads(indexed) if indexed and self.columns["start"][item] == OWN_ARRAY else {}
+            with contextlib.suppress(Exception):
+                for name, value in self.stored.open(array).attrs().items():
+                    if _is_new(name, value, known):
+                        yield f"the attribute {name} of /{array}"
+
     def former_keys(self) -> Strings:
         """Return the keys that all of the result's items had in the source, where those were kept."""
         is_stored = "former_keys" in self.manifest.header.checksums
@@ -199,7 +245,9 @@ def find_sidecar(store: Store, path: str) -> str | None:
 
 def open_sidecar(store: Store, path: str, sidecar: str) -> ConvertedCatalog:
     header = Manifest(functools.partial(_sidecar_column, store, sidecar)).header
-    return ConvertedCatalog(ResultArrays(store, path, registry.by_name(header.format), sidecar))
+    converted = ConvertedCatalog(ResultArrays(store, path, registry.by_name(header.format), sidecar))
+    converted.warn_of_additions(None, _ARRAYS_SEEN)
+    return converted
 
 
 def open_with_manifest(store: Store, format: Format, path: str) -> StoredArray | Container | ConvertedCatalog:
@@ -209,7 +257,9 @@ def open_with_manifest(store: Store, format: Format, path: str) -> StoredArray |
     opened = format.open_in(store, path)
     if isinstance(opened, Container) and (version := opened.attrs().get(GROUP)) is not None:
         check_version(int(version))
-        return ConvertedCatalog(ResultArrays(store, path, format, None))
+        converted = ConvertedCatalog(ResultArrays(store, path, format, None))
+        converted.warn_of_additions(opened, _ARRAYS_SEEN)
+        return converted
     return opened
 
 

@@ -1,13 +1,16 @@
 """A result that is called done holds the source as it is, whatever its names and times say."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import stat
+import warnings
 
 import h5py
 import numpy as np
 import pytest
+import zarr
 
 import iobench
 
@@ -215,3 +218,36 @@ def test_an_only_array_may_move_with_its_file_but_not_be_renamed(target, tmp_pat
     for name in ("b.npy", "c.npy"):
         np.save(tmp_path / name, [1])
         iobench.convert(tmp_path / name, tmp_path / "lone", target)
+
+
+@pytest.mark.parametrize("target", ["zarr", "zarr2", "hdf5"])
+def test_what_was_added_to_a_result_is_named(target, tmp_path, result, monkeypatch):
+    attrs = {"unit": "K", "gap": np.nan, "none": None, "huge": 2**70, "_ARRAY_DIMENSIONS": ["x"]}
+    for name in ("a", "deep/er/b"):
+        zarr.create_array(tmp_path / "source.zarr", name=name, data=np.ones(2), attributes=attrs)
+    iobench.convert(tmp_path / "source.zarr", result, target)
+    with warnings.catch_warnings(action="error"):
+        iobench.open(result).close()
+
+    def editing():
+        return (
+            h5py.File(result, "r+") if target == "hdf5" else contextlib.nullcontext(zarr.open_group(result))
+        )
+
+    with editing() as root:
+        root["deep/er/b"].attrs.update(fold=1, unit="C")
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="attribute unit of /deep/er/b"):
+        patch.setattr("iobench.sources.converted._ARRAYS_SEEN", 1)
+        iobench.convert(result, tmp_path / "again")
+    with editing() as root:
+        root["deep/mine"] = np.ones(2)
+        root.attrs["note"] = "mine"
+    with pytest.warns(UserWarning, match="note of /, deep/mine, .*fold of /deep/er/b"):
+        assert list(iobench.open(result).keys) == ["a", "deep/er/b"]
+
+
+def test_an_attribute_that_was_added_to_a_lone_zarr_array_is_named(tmp_path, result):
+    iobench.convert(folder_of(tmp_path / "source", 1) / "a.npy", result)
+    zarr.open_array(result).attrs["fold"] = 1
+    with pytest.warns(UserWarning, match="attribute fold"):
+        iobench.open(result)

@@ -74,6 +74,10 @@ class Hdf5File(Container):
     def attrs(self) -> dict[str, Any]:
         return attrs_of(self.h5.get)
 
+    def group(self, name: str) -> tuple[list[str], list[str]]:
+        group = self.h5.get()[name or "/"]
+        return list(group), list(group.attrs)
+
     def listing(self) -> Listing:
         listing, root = Listing(), self.h5.get()["/"].id
         self._fileno = root.fileno  # it differs for what lies behind an external link

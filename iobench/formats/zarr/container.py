@@ -79,8 +79,20 @@ class ZarrContainer(Container):
         return document.content if document else {}
 
     def attrs(self) -> dict[str, Any]:
-        document = self._json("", "zarr.json")
-        return self._attrs_of("", document.content if document else None)
+        return self._group_attrs("")
+
+    def _group_attrs(self, name: str) -> dict[str, Any]:
+        document = self._json(name, "zarr.json")
+        return self._attrs_of(name, document.content if document else None)
+
+    def group(self, name: str) -> tuple[list[str], list[str]]:
+        if self._entries.archive:
+            nodes = map(posixpath.split, self._entries.zipped_nodes())
+            members = [inner for parent, inner in nodes if inner and parent == name]
+        else:
+            entries = self._store.entries(os.path.join(self._entries.path, name))
+            members = [inner for inner, kind in entries if kind is not Kind.FILE and inner[0] != "."]
+        return members, list(self._group_attrs(name))
 
     def listing(self) -> Listing:
         listing = Listing()
