@@ -116,6 +116,11 @@ def decode_blocks(stream: Any, stop: int | None = None) -> Generator[Array, None
 
 
 def _samples(frame: Any) -> Array:
+    if frame.format.is_planar and len(frame.layout.channels) >= 8:
+        import av
+
+        # Before 18.1, PyAV counts more planes than such a frame has, and crashes on reading them.
+        (frame,) = av.AudioResampler(frame.format.packed).resample(frame)
     samples: Array = frame.to_ndarray()
     if not frame.format.is_planar:
         samples = samples.reshape(frame.samples, -1).T
