@@ -19,7 +19,7 @@ def _open_path(path: str, name: str = "") -> Any:
 
 def _open_array(blob: Blob) -> Any:
     blosc2, path = require("blosc2", "medical"), blob.local_path
-    array = _open_path(path) if path else blosc2.from_cframe(blob.read(0, blob.size_bytes), copy=True)
+    array = _open_path(path) if path else blosc2.ndarray_from_cframe(blob.read(0, blob.size_bytes), copy=True)
     if not isinstance(array, blosc2.NDArray):
         raise ValueError(f"holds a Blosc2 {type(array).__name__}, not an array")
     return array
