@@ -162,7 +162,7 @@ def test_ctrl_c_is_one_message(cli, monkeypatch):
 
     monkeypatch.setattr(study, "run", interrupt)
     done = cli("run", "data")
-    assert (done.status, done.err) == (130, "iobench: interrupted\n")
+    assert (done.status, done.err.lstrip()) == (130, "iobench: interrupted\n")  # older typers end the line
 
 
 @pytest.mark.parametrize("flag", ["--markdown", "--csv=trials.csv"])
