@@ -106,3 +106,13 @@ def publish(name, text, *, write=None):
         before, _, rest = PERFORMANCE_PAGE.read_text().partition(f"<!-- {name} -->")
         after = rest.partition(f"<!-- /{name} -->")[2]
         PERFORMANCE_PAGE.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")
+
+
+@contextlib.contextmanager
+def slow_mount(profile, folder, mount):
+    """Serve a folder through FUSE with the delays of `share`, `busy` or `disk`. Needs libfuse3-dev."""
+    subprocess.run([Path(__file__).parent / "slow/mount", profile, folder, mount], check=True, timeout=60)
+    try:
+        yield mount
+    finally:
+        subprocess.run(["fusermount3", "-uz", mount], check=True, timeout=60)

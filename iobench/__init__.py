@@ -9,6 +9,7 @@ from iobench.core.version import __version__
 if TYPE_CHECKING:
     from iobench.conversion import convert, verify
     from iobench.core.items import Info
+    from iobench.diagnosis.profile import profile
     from iobench.diagnosis.run import run
     from iobench.reading.reader import Reader, array, open
     from iobench.stalls import watch
@@ -30,6 +31,7 @@ __all__ = [
     "convert",
     "open",
     "pad_collate",
+    "profile",
     "run",
     "verify",
     "watch",
@@ -45,6 +47,7 @@ _HOMES = {
     "convert": "conversion",
     "open": "reading.reader",
     "pad_collate": "training.collation",
+    "profile": "diagnosis.profile",
     "run": "diagnosis.run",
     "verify": "conversion",
     "watch": "stalls",

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from iobench.cli import compare, convert, demo, inspect, report, run, synth, verify
+from iobench.cli import compare, convert, demo, inspect, profile, report, run, synth, verify
 from iobench.cli.console import say
 from iobench.cli.outputs import OptionalFiles
 from iobench.core.errors import Error, UsageError
@@ -24,8 +24,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (run, inspect, convert, verify, report, compare, synth, demo):
-    parser = OptionalFiles if module in (run, report, demo) else None
+for module in (profile, run, inspect, convert, verify, report, compare, synth, demo):
+    parser = (
+        profile.ScriptCommand
+        if module is profile
+        else OptionalFiles
+        if module in (run, report, demo)
+        else None
+    )
     app.command(module.__name__.rpartition(".")[2], cls=parser)(module.command)
 
 

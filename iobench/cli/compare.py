@@ -19,9 +19,9 @@ def command(
     if fail_below is not None and not 0 < fail_below <= 1:
         raise UsageError(f"--fail-below is a ratio above 0 and up to 1, such as 0.8, not {fail_below:g}")
     from iobench.report.comparison import compare
-    from iobench.results import Result
+    from iobench.report.display import load
 
-    comparison = compare(Result.load(before), Result.load(after))
+    comparison = compare(load(before), load(after))
     for warning in comparison.warnings:
         say(f"warning: {warning}")
     print(comparison.text(verbose=verbose), flush=True)

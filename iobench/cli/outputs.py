@@ -11,20 +11,20 @@ from typer.core import TyperCommand
 from iobench.core.errors import UsageError, blame
 
 if TYPE_CHECKING:
-    from iobench.report.display import Report
+    from iobench.report.display import Displayed
 
 STDOUT = "-"
 _KINDS = ("json", "html", "markdown", "csv")
+OUTPUT_FLAGS = tuple(f"--{kind}" for kind in _KINDS)
 
 
 class OptionalFiles(TyperCommand):
     """Lets `--markdown` and its like stand without a file, which typer has no setting for."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        flags = [f"--{kind}" for kind in _KINDS]
         words = [
             f"{word}={STDOUT}"
-            if word in flags and following.startswith("-") and following != STDOUT
+            if word in OUTPUT_FLAGS and following.startswith("-") and following != STDOUT
             else word
             for word, following in zip(args, [*args[1:], "--"])
         ]
@@ -49,7 +49,7 @@ def _check_writable(path: str) -> None:
         raise blame(f"{path}: cannot be written", error) from error
 
 
-def _text(report: "Report", kind: str) -> str:
+def _text(report: "Displayed", kind: str) -> str:
     text: str = getattr(report, f"to_{kind}")()
     return text.removesuffix("\n") + "\n"
 
@@ -74,7 +74,7 @@ class Outputs:
                 _check_writable(path)
         return cls(paths, arguments.pop("verbose"))
 
-    def write(self, report: "Report") -> None:
+    def write(self, report: "Displayed") -> None:
         try:
             for kind, path in self.paths.items():
                 if path != STDOUT:
@@ -90,7 +90,7 @@ class Outputs:
         except OSError as error:
             raise blame(path, error) from error
 
-    def _print(self, report: "Report") -> None:
+    def _print(self, report: "Displayed") -> None:
         from rich.console import Console
 
         from iobench.report import terminal
@@ -99,7 +99,7 @@ class Outputs:
             if path == STDOUT:
                 sys.stdout.write(_text(report, kind))
                 return
-        text, console = terminal.render(report, verbose=self.verbose), Console(soft_wrap=True)
+        text, console = report.styled(verbose=self.verbose), Console(soft_wrap=True)
         if not console.encoding.startswith("utf"):
             text.plain = text.plain.translate(terminal.ASCII_BARS)
         console.print(text)

@@ -19,7 +19,7 @@ def _default_page(result: str) -> str | None:
 
 
 def command(
-    result: Annotated[str, typer.Argument(help="A file from iobench run --json.")],
+    result: Annotated[str, typer.Argument(help="A file from run --json or profile --json.")],
     verbose: flags.Verbose = False,
     html: flags.Html = None,
     markdown: flags.Markdown = None,
@@ -27,9 +27,9 @@ def command(
 ) -> None:
     """Show a stored result, and write its HTML page."""
     arguments = dict(locals())
-    from iobench.report.display import Report
+    from iobench.report.display import load
 
-    report = Report.load(result)
+    report = load(result)
     is_plain = html is None and markdown is None and csv is None
     page = _default_page(result) if is_plain else None
     Outputs.take({**arguments, "html": page or html}, result).write(report)

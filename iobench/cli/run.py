@@ -11,6 +11,8 @@ from iobench.cli.outputs import Outputs
 def command(
     path: flags.Source,
     crop: flags.Crop = None,
+    sample_rate: Annotated[int | None, text("The rate that you resample audio to.", "HZ")] = None,
+    mono: Annotated[bool, typer.Option("--mono", help="You mix audio down to one channel.")] = False,
     batch_size: Annotated[int | None, text("Samples in a batch, for each GPU.", "N")] = None,
     workers: Annotated[
         int | None, text("The DataLoader workers that you run today, over all GPUs.", "N")

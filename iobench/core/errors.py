@@ -33,6 +33,10 @@ class DamagedError(Error):
     """The bytes arrived and are wrong, or the file is gone. Only such an item may be skipped."""
 
 
+class NothingToReadError(Error):
+    """A source has no item that iobench can read."""
+
+
 class UnavailableError(Error):
     """The bytes did not arrive, which says nothing against the item."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import stats
 
 _CONFIDENCE = 0.9
-_TRIMMED = 0.2
+TRIMMED = 0.2
 
 
 class Estimate(NamedTuple):
@@ -19,7 +19,7 @@ class Estimate(NamedTuple):
 def typical(values: Sequence[float]) -> float:
     """A trimmed geometric mean: as robust as a median against a stalled round, and steadier."""
     logs = np.sort(np.log(values))
-    cut = int(_TRIMMED * len(logs))
+    cut = int(TRIMMED * len(logs))
     return float(np.exp(logs[cut : len(logs) - cut].mean()))
 
 
@@ -30,7 +30,7 @@ def estimate(values: Sequence[float]) -> Estimate:
         return Estimate(value, min(value, *values), max(value, *values))
     interval = stats.bootstrap(
         (np.log(values),),
-        lambda logs, axis: stats.trim_mean(logs, _TRIMMED, axis),
+        lambda logs, axis: stats.trim_mean(logs, TRIMMED, axis),
         n_resamples=999,
         confidence_level=_CONFIDENCE,
         method="percentile",

@@ -1,20 +1,30 @@
 """The stages of a run. Each spends its rounds on what the figures so far favour."""
 
-from iobench.core.errors import Error
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+
+from iobench.core.errors import Error, TruncatedWarning, blame
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.ranking import CONFIRMING_ROUNDS, Ranking
 from iobench.diagnosis.contenders.contenders import CEILING, READER, Contenders
+from iobench.diagnosis.contenders.conversions import add_conversions
 from iobench.diagnosis.contenders.facts import dataset_facts, machine_facts
+from iobench.diagnosis.contenders.preparation import prepare
+from iobench.diagnosis.contenders.scratch import choose_scratch
+from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
+from iobench.reading.source import Source
 from iobench.results import Caveat, CaveatKind, Measurements
 from iobench.storage.eviction import can_evict
+from iobench.system.signals import exiting_on_signals, scratch_folder
 
+_CONVERTING_SHARE = 0.3
 _EMULATED_STEPS = 8
 _MOST_FINAL_ROUNDS = 20
 _CAVEATS: dict[CaveatKind, str] = {
-    "reading-only": (
-        "This covers reading only. To time your augmentation too, give --baseline module:function."
-    ),
+    "reading-only": ("This covers reading only. iobench profile train.py times your whole loader."),
     "no-scratch": (
         "There was nowhere to write trial conversions, so only readers were compared; give --scratch."
     ),
@@ -28,7 +38,10 @@ _CAVEATS: dict[CaveatKind, str] = {
 
 
 class Stages:
-    def __init__(self, contenders: Contenders, schedule: Schedule, budget_s: float) -> None:
+    def __init__(
+        self, contenders: Contenders, schedule: Schedule, budget_s: float, had_scratch: bool
+    ) -> None:
+        self._had_scratch = had_scratch
         self._contenders, self._schedule, self._budget_s = contenders, schedule, budget_s
         self._machine, self._dataset = machine_facts(contenders.data_file), dataset_facts(contenders)
         self._start = Setup(contenders.workload.baseline, contenders.workload.workers)
@@ -93,6 +106,19 @@ class Stages:
         self._run_round(
             [*essential, *(Setup(name, 0) for name in self._leaders(3, 1.5))], "screening", keep=0.45
         )
+
+    def screen_readers(self) -> None:
+        """For a profile, which has the user's own loader in place of a baseline."""
+        for keep in (-1, 0.3, 0.2):
+            names = self._named("copy", "convert") if keep < 0 else self._leaders(2, 1.5)
+            setups = [Setup(name, 0) for name in names]
+            self._schedule.run_round(
+                [Setup(READER, 0)] * (keep < 0 or self._schedule.left_s > keep * self._budget_s),
+                "trying iobench's readers",
+                optional=setups,
+                cold=self._needs_cold(),
+                keep_s=max(0, keep) * self._budget_s,
+            )
 
     def _leaders(self, most: int, within: float) -> list[str]:
         """Return the best few of each kind of fix, of those that are not far behind iobench on the source."""
@@ -168,7 +194,7 @@ class Stages:
         if reader := self._ranking().best(("reader",), self._start):
             self._schedule.settle(reader, self._dataset.size_bytes)
 
-    def add_caveats(self, *, had_scratch: bool) -> None:
+    def add_caveats(self) -> None:
         checks = {trial.cache_check for trial in self._schedule.trials() if trial.cache == "cold"}
         if "failed" in checks:
             self._note(
@@ -179,7 +205,36 @@ class Stages:
             self._note("cold-unverified")
         if checks - {"failed"}:
             self._note("lower-caches")
-        if not had_scratch:
+        if not self._had_scratch:
             self._note("no-scratch")
         if self._rest_s is None:
             self._note("reading-only")
+
+
+@contextlib.contextmanager
+def staged(
+    open_source: Callable[[], Source],
+    flags: Flags,
+    started_s: float,
+    budget_s: float,
+    report: Callable[[str], None],
+    scratch: str | None = None,
+    steady: bool = False,
+) -> Iterator[Stages]:
+    """Make the contenders. Their scratch data and their trial process last as long as the context."""
+    with contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(exiting_on_signals())
+        cleanup.enter_context(warnings.catch_warnings(action="ignore", category=TruncatedWarning))
+        source = open_source()
+        process = cleanup.enter_context(contextlib.closing(TrialProcess()))
+        try:
+            contenders = prepare(source, flags, budget_s)
+            contenders.add_readers(steady=steady)
+            if place := choose_scratch(source.path, contenders.data_file, scratch):
+                folder = cleanup.enter_context(scratch_folder("iobench-scratch-", place))
+                add_conversions(contenders, place, folder, started_s + _CONVERTING_SHARE * budget_s, report)
+        except OSError as error:
+            raise blame(error.filename or source.path, error) from error
+        records, replays, workload = contenders.records, contenders.replays, contenders.workload
+        schedule = Schedule(records, replays, workload, process, budget_s, started_s + budget_s, report)
+        yield Stages(contenders, schedule, budget_s, place is not None)

@@ -6,8 +6,9 @@ import os
 import re
 import shlex
 import socket
+from collections.abc import Sequence
 
-from iobench.results import Result
+from iobench.results import Fix, Stored
 
 # A folder's name may hold spaces: further words belong to the path if a separator follows soon.
 _PATH = re.compile(
@@ -35,11 +36,11 @@ def _own_names() -> set[str]:
 
 
 class Anonymiser:
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Stored, dataset: str, steps: Sequence[Fix]) -> None:
         # Paths that are known are replaced whole, whatever characters they hold.
-        self._paths = {result.dataset.path: "DATASET"}
-        for step in result.verdict.steps:
-            words = _words(step.command) if step.action in ("convert", "copy") else []
+        self._paths = {dataset: "DATASET"} if dataset.strip("/") else {}
+        for step in steps:
+            words = _words(step.command) if step.is_shell else []
             for before, word in zip(["", *words], words):
                 if os.path.isabs(word):
                     suffix = re.search(r"\.(zarr|h5|npy)$", word)

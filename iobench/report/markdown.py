@@ -1,18 +1,19 @@
 """A short block for a bug report, with no user name, host name or absolute path."""
 
 import re
+from collections.abc import Callable, Iterator, Sequence
 
 from iobench.core.units import format_bytes
 from iobench.report import selection, wording
 from iobench.report.anonymity import Anonymiser
 from iobench.report.escaping import printable
-from iobench.results import Result, Step
+from iobench.results import Fix, Result
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|$&~#@]")
 
 
-def _fenced(step: Step, anonymiser: Anonymiser) -> list[str]:
-    clean = anonymiser.shell if step.action in ("convert", "copy") else anonymiser.python
+def _fenced(step: Fix, anonymiser: Anonymiser) -> list[str]:
+    clean = anonymiser.shell if step.is_shell else anonymiser.python
     shared = step.model_copy(update={"command": clean(step.command), "code": anonymiser.python(step.code)})
     blocks = []
     for language, code in wording.snippets(shared):
@@ -21,15 +22,20 @@ def _fenced(step: Step, anonymiser: Anonymiser) -> list[str]:
     return blocks
 
 
+def escaper(anonymiser: Anonymiser) -> Callable[[str], str]:
+    return lambda words: _MARKUP.sub(r"\\\g<0>", printable(anonymiser.prose(words)))
+
+
+def steps(fixes: Sequence[Fix], anonymiser: Anonymiser) -> Iterator[str]:
+    for number, step in enumerate(fixes, 1):
+        yield f"**Step {number}.** {escaper(anonymiser)(step.title)}: {wording.gain(step)}"
+        yield from _fenced(step, anonymiser)
+
+
 def render(result: Result) -> str:
-    anonymiser, verdict = Anonymiser(result), result.verdict
-
-    def text(words: str) -> str:
-        return _MARKUP.sub(r"\\\g<0>", printable(anonymiser.prose(words)))
-
-    blocks = [f"**{text(verdict.headline)}** {text(verdict.reason)}"]
-    for number, step in enumerate(verdict.steps, 1):
-        blocks += [f"**Step {number}.** {text(step.title)}: {wording.gain(step)}", *_fenced(step, anonymiser)]
+    verdict, anonymiser = result.verdict, Anonymiser(result, result.dataset.path, result.verdict.steps)
+    text = escaper(anonymiser)
+    blocks = [f"**{text(verdict.headline)}** {text(verdict.reason)}", *steps(verdict.steps, anonymiser)]
     if changes := wording.changes(result):
         figures = (
             f"{what.lower()} {before}{f' to {after}' if after else ''}" for what, before, after in changes

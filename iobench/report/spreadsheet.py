@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable
 
 from iobench.report import selection
 from iobench.report.escaping import printable
@@ -27,17 +28,25 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
+def table(rows: Iterable[Iterable[object]]) -> str:
+    text = io.StringIO()
+    # Quoted text stays one cell in the locales that split at semicolons too.
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
+        map(_cell, row) for row in rows
+    )
+    return text.getvalue()
+
+
 def render(result: Result) -> str:
     sizes = {contender.name: contender.size_bytes for contender in result.contenders}
-    table = io.StringIO()
-    # Quoted text stays one cell in the locales that split at semicolons too.
-    writer = csv.writer(table, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*_SETUP, "size_bytes", "rounds", *_FIGURES, *(f"batch_{p}_s" for p in _PERCENTILES)])
+    rows: list[list[object]] = [
+        [*_SETUP, "size_bytes", "rounds", *_FIGURES, *(f"batch_{p}_s" for p in _PERCENTILES)]
+    ]
     for trial in selection.trials_of(result):
         setup = [*(getattr(trial, name) for name in _SETUP), sizes[trial.contender], len(trial.repeats)]
         figures = [
             *(getattr(trial, name) for name in _FIGURES),
             *map(trial.batch_latency_s.get, _PERCENTILES),
         ]
-        writer.writerow([*map(_cell, setup), *(f if selection.has_figure(trial) else None for f in figures)])
-    return table.getvalue()
+        rows.append([*setup, *(f if selection.has_figure(trial) else None for f in figures)])
+    return table(rows)

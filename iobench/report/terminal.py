@@ -10,7 +10,7 @@ from iobench.core.units import format_bytes, format_count, format_number, format
 from iobench.report import selection, wording
 from iobench.report.escaping import printable
 from iobench.report.selection import Row, Series
-from iobench.results import Result
+from iobench.results import Fix, Result
 
 WIDTH = 80
 _BAR_WIDTH = 12
@@ -30,10 +30,14 @@ def render(result: Result, *, verbose: bool = False) -> Text:
         *(_detail(result, rows) if verbose else []),
         _notes(result, verbose),
     ]
+    return joined(sections)
+
+
+def joined(sections: list[list[Text]]) -> Text:
     return Text("\n\n").join(Text("\n").join(lines) for lines in sections if lines)
 
 
-def _prose(text: str, lead: str = "", *, indent: int = 0, style: str = "") -> list[Text]:
+def prose(text: str, lead: str = "", *, indent: int = 0, style: str = "") -> list[Text]:
     whole = printable(f"{lead} {text}".strip())
     wrapped = textwrap.wrap(whole, WIDTH, subsequent_indent=" " * indent, break_on_hyphens=False)
     lines = [Text(line, style) for line in wrapped]
@@ -42,19 +46,21 @@ def _prose(text: str, lead: str = "", *, indent: int = 0, style: str = "") -> li
     return lines
 
 
+def step_lines(number: int, step: Fix) -> list[Text]:
+    lines = prose(f"{step.title}: {wording.gain(step)}", f"{number}.", indent=3)
+    lines += [Text(snippet.text, "cyan") for snippet in wording.snippets(step)]
+    return lines + prose(" ".join(step.details), style="dim")
+
+
 def _answers(result: Result) -> list[list[Text]]:
     verdict, (problem, why, what_next) = result.verdict, wording.QUESTIONS
-    steps = []
-    for number, step in enumerate(verdict.steps, 1):
-        lines = _prose(f"{step.title}: {wording.gain(step)}", f"{number}.", indent=3)
-        lines += [Text(snippet.text, "cyan") for snippet in wording.snippets(step)]
-        steps.append(lines + _prose(" ".join(step.details), style="dim"))
+    steps = [step_lines(number, step) for number, step in enumerate(verdict.steps, 1)]
     if len(steps) > 1:
-        opening = _prose("Cheapest first; each gain is over the step before.", what_next)
+        opening = prose("Cheapest first; each gain is over the step before.", what_next)
     else:
-        opening = _prose("" if steps else wording.no_step(result), what_next)
+        opening = prose("" if steps else wording.no_step(result), what_next)
     return [
-        _prose(verdict.headline, problem) + _prose(verdict.reason, why),
+        prose(verdict.headline, problem) + prose(verdict.reason, why),
         opening + (steps[0] if steps else []),
         *steps[1:],
     ]
@@ -65,27 +71,27 @@ def _changes(result: Result) -> list[Text]:
         Text(f"  {what:<17}{before:>9}" + (f"  ->  {after}" if after else ""))
         for what, before, after in wording.changes(result)
     ]
-    return lines and _prose("", wording.changes_basis(result)) + lines
+    return lines and prose("", wording.changes_basis(result)) + lines
 
 
 def _workload(result: Result) -> list[Text]:
     lines = [Text.assemble(("Data     ", "bold"), printable(result.dataset.path))]
-    lines += _fact("", wording.dataset(result))
+    lines += fact("", wording.dataset(result))
     for title, text in wording.workload(result.workload):
-        lines += _fact(title, text)
+        lines += fact(title, text)
     return lines
 
 
-def _fact(title: str, text: str) -> list[Text]:
+def fact(title: str, text: str) -> list[Text]:
     lines = textwrap.wrap(printable(text), WIDTH - 9)
     return [Text.assemble((f"{'' if n else title:<9}", "bold"), line) for n, line in enumerate(lines)]
 
 
-def _bar(share: float, width: int = _BAR_WIDTH) -> str:
+def bar(share: float) -> str:
     if share > 1:
-        return "█" * (width - 1) + ">"
-    whole, rest = divmod(max(1, round(share * width * 8)), 8)
-    return ("█" * whole + _EIGHTHS[rest].strip()).ljust(width)
+        return "█" * (_BAR_WIDTH - 1) + ">"
+    whole, rest = divmod(max(1, round(share * _BAR_WIDTH * 8)), 8)
+    return ("█" * whole + _EIGHTHS[rest].strip()).ljust(_BAR_WIDTH)
 
 
 def _table(result: Result, rows: list[Row]) -> list[Text]:
@@ -107,16 +113,16 @@ def _table(result: Result, rows: list[Row]) -> list[Text]:
         for number, (part, trial) in enumerate(itertools.zip_longest(names, row.trials)):
             line = Text.assemble((f"{part or '':<{name_width}}", "bold" if row.mark else ""))
             if trial:
-                bar = _bar(trial.samples_per_s / most) if selection.has_figure(trial) else ""
+                blocks = bar(trial.samples_per_s / most) if selection.has_figure(trial) else ""
                 doubt = "?" if selection.is_unverified(trial) else ""
                 line.append(f"{'' if number else row.workers:>3} {trial.cache + doubt:<5}")
-                line.append(f"{bar:<{_BAR_WIDTH}}", _COLOURS[trial.cache])
+                line.append(f"{blocks:<{_BAR_WIDTH}}", _COLOURS[trial.cache])
                 line.append(f" {wording.rate(trial):<{rate_width}}{'' if number else size:>9}")
             line.rstrip()
             lines.append(line)
     legend = "wk: workers. " * bool(rows) + "cold?: unverified. " * any(map(selection.is_unverified, trials))
-    lines += _prose(legend + wording.cold_status(result))
-    return lines + [line for text in wording.dropped(result) for line in _prose(text, indent=2)]
+    lines += prose(legend + wording.cold_status(result))
+    return lines + [line for text in wording.dropped(result) for line in prose(text, indent=2)]
 
 
 def _forecast_at(series: Series, size_bytes: int) -> float | None:
@@ -142,7 +148,7 @@ def _curve(result: Result, verbose: bool) -> list[Text]:
         ]
         if points:
             name = wording.setup(series.contender, series.workers)
-            lines += _prose(f"Measured for {name}: {', '.join(points)}.", indent=2)
+            lines += prose(f"Measured for {name}: {', '.join(points)}.", indent=2)
     return lines
 
 
@@ -161,12 +167,12 @@ def _forecasts(result: Result, forecasts: list[Series]) -> list[Text]:
         return []
     most = max(rate or 0 for rates in table.values() for rate in rates)
     titles = (s.mark or f"{printable(s.contender)[:12]}, {s.workers} wk" for s in shown)
-    lines = _prose("", "Forecast samples/s as the dataset grows")
+    lines = prose("", "Forecast samples/s as the dataset grows")
     lines.append(Text((" " * 12 + "".join(f"{title:<24}" for title in titles)).rstrip()))
     for size_bytes, rates in table.items():
         line = Text(f"{format_bytes(size_bytes):>10}  ")
         for rate in rates:
-            line.append(_bar(rate / most) if rate else " " * _BAR_WIDTH, "dim")
+            line.append(bar(rate / most) if rate else " " * _BAR_WIDTH, "dim")
             line.append(f" ~{format_number(rate):<10}" if rate else " " * 12)
         line.append(notes.get(size_bytes, ""))
         line.rstrip()
@@ -180,24 +186,24 @@ def _detail(result: Result, rows: list[Row]) -> list[list[Text]]:
 
     costs = [Text(cells("Costs", wording.COST_TITLES), "bold")]
     for row in rows:
-        costs += _prose(wording.setup(row.contender.name, row.workers), indent=1)
+        costs += prose(wording.setup(row.contender.name, row.workers), indent=1)
         costs += [Text(cells(f"  {wording.cache(trial)}", wording.costs(trial))) for trial in row.trials]
     facts = result.dataset
     run = f"{format_seconds(result.duration_s)}, on {format_count(facts.sample_items, 'item')}"
     return [
-        costs + _prose(wording.COST_LEGEND) if rows else [],
-        [line for text in wording.emulations(result) for line in _prose(text, "Emulated:", indent=2)],
-        _fact("Machine", wording.machine(result))
-        + _fact("Versions", wording.versions(result))
-        + _fact("Run", f"{run} ({format_bytes(facts.sample_bytes)})"),
+        costs + prose(wording.COST_LEGEND) if rows else [],
+        [line for text in wording.emulations(result) for line in prose(text, "Emulated:", indent=2)],
+        fact("Machine", wording.machine(result))
+        + fact("Versions", wording.versions(result))
+        + fact("Run", f"{run} ({format_bytes(facts.sample_bytes)})"),
     ]
 
 
 def _notes(result: Result, verbose: bool) -> list[Text]:
     caveats = wording.caveats(result, in_full=verbose)
-    lines = [line for text in (*result.verdict.remarks, *caveats) for line in _prose(text, "-", indent=2)]
+    lines = [line for text in (*result.verdict.remarks, *caveats) for line in prose(text, "-", indent=2)]
     if not verbose:
         hidden = len(wording.caveats(result, in_full=True)) - len(caveats)
         more = f", the machine and {format_count(hidden, 'caveat')}" if hidden else " and the machine"
-        lines += _prose(f"--verbose adds latencies, bytes, CPU, all workers{more}.", style="dim")
+        lines += prose(f"--verbose adds latencies, bytes, CPU, all workers{more}.", style="dim")
     return lines

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from iobench.core.units import format_bytes, format_count, format_number, format_seconds
 from iobench.report import selection
 from iobench.report.escaping import printable_python, printable_shell
-from iobench.results import Outlook, Result, Step, Trial, Workload
+from iobench.results import Fix, Outlook, Result, Trial, Workload
+from iobench.results.profile import Profile
 
 QUESTIONS = ("Is loading my problem?", "Why?", "What do I run next?")
 # These change how the figures are to be read, so even a short report has them.
@@ -46,16 +47,14 @@ def cache(trial: Trial) -> str:
     return f"{trial.cache}, unverified" if selection.is_unverified(trial) else trial.cache
 
 
-def gain(step: Step) -> str:
-    interval = (
-        f"{format_number(step.low)}-{format_number(step.high)}{'' if step.after.measured else ', forecast'}"
-    )
+def gain(step: Fix) -> str:
+    interval = f"{format_number(step.low)}-{format_number(step.high)}{', ' * bool(step.basis)}{step.basis}"
     return f"{format_number(step.speedup)}x ({interval})"
 
 
-def snippets(step: Step) -> list[Snippet]:
-    if step.action not in ("convert", "copy"):
-        return [Snippet("python", printable_python(step.command))]
+def snippets(step: Fix) -> list[Snippet]:
+    if not step.is_shell:
+        return [Snippet("python", printable_python(step.command))] * bool(step.command)
     code = [Snippet("python", printable_python(step.code))] if step.code else []
     return [Snippet("sh", printable_shell(step.command)), *code]
 
@@ -114,6 +113,10 @@ def workload(load: Workload) -> list[tuple[str, str]]:
         "epoch_samples": f"{format_count(load.epoch_samples, 'sample')} an epoch",
         "memory_bytes": f"{format_bytes(load.memory_bytes)} of memory for caching",
     }
+    if load.sample_rate:
+        parts["sample_rate"] = f"resampled to {load.sample_rate:,} Hz"
+    if load.mono:
+        parts["mono"] = "mixed down to mono"
     if load.step_time_s:
         parts["step_time_s"] = (
             f"steps of {format_seconds(load.step_time_s)} on {format_count(load.gpus, 'GPU')}"
@@ -176,7 +179,7 @@ def costs(trial: Trial) -> list[str]:
     ]
 
 
-def machine(result: Result) -> str:
+def machine(result: Result | Profile) -> str:
     host = result.machine
     return (
         f"{host.system}, {host.processor}, {format_count(host.cpus, 'CPU')}, "
@@ -184,5 +187,5 @@ def machine(result: Result) -> str:
     )
 
 
-def versions(result: Result) -> str:
+def versions(result: Result | Profile) -> str:
     return ", ".join(f"{name} {version}" for name, version in result.machine.versions.items())

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from iobench.core.errors import Error, blame, warn
+from iobench.core.errors import Error, NothingToReadError, blame, warn
 from iobench.formats import registry
 from iobench.formats.base import Container
 from iobench.formats.npy.reader import RawFormat
@@ -47,7 +47,7 @@ def open_catalog(store: Store, path: str, options: SourceOptions, skipped: Skipp
         raise blame(getattr(error, "filename", None) or path, error) from error
     if not catalog.keys:
         details = "; ".join(skipped.lines()[:4])
-        raise Error(
+        raise NothingToReadError(
             f"{path}: holds no data that iobench reads ({details})" if details else f"{path}: is empty"
         )
     converted_with = catalog.manifest.header.pattern if isinstance(catalog, ConvertedCatalog) else None

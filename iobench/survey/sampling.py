@@ -30,6 +30,12 @@ def take_sample(survey: Survey, most_bytes: int, crop: Crop) -> tuple[Source, in
     order = np.argsort(survey.positions[items])
     catalog = arrays.catalog.take(survey.positions[items][order])
     if total_bytes < sizes[items].sum():
+        if survey.facts["sample_rate"].any():  # the survey may be of resampled audio
+            stored = arrays.describe(survey.positions[items].tolist())
+            lengths = [
+                length * array.info.shape[axis] // max(1, survey.shape(item)[axis]) if array.info.shape else 0
+                for item, axis, length, array in zip(items, axes, lengths, stored)
+            ]
         catalog = CutCatalog(catalog, np.array(axes)[order].tolist(), np.array(lengths)[order].tolist())
     return dataclasses.replace(arrays, catalog=catalog), total_bytes
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iobench.core.errors import Error
+from iobench.core.errors import Error, NothingToReadError
 from iobench.core.items import Array, DType, Info, Shape
 from iobench.formats.base import StoredArray
 from iobench.formats.checksums import checksum
@@ -63,7 +63,9 @@ class Survey:
         errors = dict(error for part in rest for error in part.errors)
         if not any(map(len, positions)):
             first = next(iter(errors.values()))
-            raise Error(f"{source.path}: none of the items tried can be read; the first: {first}")
+            raise NothingToReadError(
+                f"{source.path}: none of the items tried can be read; the first: {first}"
+            )
         caveats = {caveat: where for part in rest[::-1] for caveat, where in part.caveats.items()}
         return cls(
             source,

@@ -94,7 +94,16 @@ def is_in_memory(path: str) -> bool:
     return file_system(path) in _MEMORY_FILE_SYSTEMS
 
 
+def _io_counter(name: str) -> int | None:
+    words = _words(Path("/proc/self/io"))
+    return int(words[words.index(name) + 1]) if name in words else None
+
+
 def disk_bytes_read() -> int | None:
     """Return what this process has had read from storage, page faults included."""
-    words = _words(Path("/proc/self/io"))
-    return int(words[words.index("read_bytes:") + 1]) if "read_bytes:" in words else None
+    return _io_counter("read_bytes:")
+
+
+def bytes_read() -> int | None:
+    """Return what this process has read through system calls, from the cache too."""
+    return _io_counter("rchar:")

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from iobench.core.intervals import Estimate, estimate, typical
 from iobench.diagnosis.advice.forecast import Forecast, Setup
+from iobench.results import Action
 
-Action = Literal["workers", "reader", "convert", "copy"]
 ADVISE_FROM, CERTAIN_FROM = 1.3, 1.1
 FED_UTILISATION = 0.9
 MOST_PAYBACK_EPOCHS = 300

@@ -63,14 +63,14 @@ def _on_ceiling(forecast: Forecast, last: Setup) -> str | None:
 
 def _on_data(measured: Measurements) -> Iterator[str]:
     dataset, workload = measured.dataset, measured.workload
-    if len(dataset.sample_rates) > 1:
+    if len(dataset.sample_rates) > 1 and not workload.sample_rate:
         rates = ", ".join(f"{rate:,}" for rate in dataset.sample_rates[:4])
         yield (
             f"The clips have several rates ({rates} Hz). If you resample "
-            "on every read, do it once: --sample-rate."
+            "on every read, say so with --sample-rate, and a resampled copy competes."
         )
-    if workload.baseline == "librosa":
-        yield "librosa was timed at the files' own rate. Without sr=None it also resamples on every read."
+    if workload.baseline == "librosa" and not workload.sample_rate:
+        yield "librosa was timed at the files' own rate. Unless you give it sr=None, add --sample-rate."
     if dataset.unseekable_share:
         yield (
             f"{dataset.unseekable_share:.0%} of the items cannot seek, "

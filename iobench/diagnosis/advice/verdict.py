@@ -146,7 +146,7 @@ def _why_nothing(forecast: Forecast, now: Outlook) -> str:
     asked = format_number(workload.batch_size * workload.gpus / workload.step_time_s)
     return (
         f"The loader can deliver {rate} samples/s, and the model asks for {asked}. Any idle time is "
-        "in the step itself or in augmentation; iobench.watch tells which."
+        "in the step itself or in augmentation; iobench profile train.py tells which."
     )
 
 

@@ -10,6 +10,7 @@ from iobench.core.errors import UsageError
 from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.requests import Cells
 from iobench.diagnosis.contenders.workload import Batching
+from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import Library
 from iobench.reading.source import Source
 from iobench.results import Caveat, Contender, Role, Workload
@@ -19,6 +20,7 @@ from iobench.survey.summary import Survey
 
 SAMPLE_BYTES = 400 * 10**6
 _ENOUGH_CELLS = 64
+_RATES_SEEN = 256
 _WIDE_ITEMS, _WIDE_BYTES = 64, 8 * 10**9
 READER = "iobench"
 OWN_READ = "plain-read"
@@ -51,6 +53,12 @@ class Contenders:
         self.source, self.crop = self.survey.source, self.batching.crop
         self.format = "+".join(list(self.survey.formats)[:3])
         self.data_file = self.sample.catalog.origin(0).path
+        stored = self.survey.arrays.describe(self.survey.positions[:_RATES_SEEN].tolist())
+        self.stored_rates = sorted({array.info.sample_rate or 0 for array in stored} - {0})
+        changes = self.batching.changes
+        self.changes_audio = any(
+            adapt(array, changes.sample_rate, changes.mono) is not array for array in stored
+        )
 
     def as_read(self, arrays: Source) -> Source:
         return arrays.as_rows() if self.source.options.rows else arrays
@@ -84,7 +92,8 @@ class Contenders:
         arguments = {"crop": str(crop) if crop.seconds else crop.lengths} if crop != Crop() else {}
         if workload.sampler == "replacement":
             options = {**options, "length": workload.epoch_samples}
-        listed = "".join(f", {name}={value!r}" for name, value in {**arguments, **options}.items())
+        changes = {name: value for name, value in vars(self.batching.changes).items() if value}
+        listed = "".join(f", {name}={value!r}" for name, value in {**arguments, **changes, **options}.items())
         collate = {"stack": "iobench.collate", "pad": "iobench.pad_collate", "list": "list"}[
             self.batching.stacking
         ]
@@ -142,7 +151,7 @@ class Contenders:
 
     def tried_bytes(self, name: str) -> float:
         """Return the size of the data that a contender is tried on, as it would be in the source's format."""
-        arrays = self.replays[name].cells.source.whole_arrays()
+        arrays = self.batching.changes.applied_to(self.replays[name].cells.source.whole_arrays())
         described = arrays.describe(range(arrays.count))
         size_bytes = sum(math.prod(array.info.shape) * array.exact_dtype.itemsize for array in described)
         arrays.close()

@@ -32,13 +32,17 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
     """Yield the likeliest first, as the budget may end early. Each sees the trials before it."""
     crop = contenders.crop
     info, array = contenders.survey.typical()
+    plain = Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
+    if contenders.changes_audio:  # today's own code can read this one
+        yield plain
     yield Settings(DEFAULT_TARGET.name, crop, codec="none")
     yield Settings(DEFAULT_TARGET.name, crop, codec="lz4")
     sizes = [c.size_bytes for c in contenders.records.values() if c.role == "convert"]
-    compresses = len(sizes) == 2 and sizes[1] < _COMPRESSES_BELOW * sizes[0]
+    compresses = len(sizes) >= 2 and sizes[-1] < _COMPRESSES_BELOW * sizes[-2]
     codec = "lz4" if compresses else "none"
-    if not contenders.source.options.rows and (array.codec or not contenders.survey.facts["seekable"].all()):
-        yield Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
+    is_coded = array.codec or not contenders.survey.facts["seekable"].all()
+    if is_coded and not contenders.source.options.rows and not contenders.changes_audio:
+        yield plain
     yield Settings(target_that(is_single_file=True).name, crop, codec=codec)
     yield Settings(DEFAULT_TARGET.name, crop, codec="zstd")
     if not info.sample_rate and not contenders.source.options.rows and crop != Crop():
@@ -68,6 +72,8 @@ def add_conversions(
                 Caveat(kind="no-scratch", text="Scratch space ran out; give --scratch.")
             )
             return
+        if contenders.changes_audio:
+            settings = dataclasses.replace(settings, changes=contenders.batching.changes)
         target = settings.target
         suffix = (
             target.suffix
@@ -77,7 +83,7 @@ def add_conversions(
         destination = destination_for(contenders.source.path, place, suffix)
         report(f"converting a sample to {target.name}")
         # Slow decoding is paid once: later candidates are made from the first.
-        is_slow = first and not survey.facts["seekable"].all()
+        is_slow = first and (contenders.changes_audio or not survey.facts["seekable"].all())
         sample = first.source.whole_arrays() if first and is_slow else contenders.sample
         try:
             trial = convert_sample(
@@ -120,8 +126,12 @@ def _add_conversion(
     }
     if settings.target.is_chunked:
         words += [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    if rate := settings.changes.sample_rate:
+        words += ["--sample-rate", str(rate)]
+    words += ["--mono"] * settings.changes.mono
+    name = whole.layout + (f", {rate:,} Hz" if rate else ", mono" * settings.changes.mono)
     words += ["--skip-bad"] * bool(contenders.survey.errors)
-    if whole.layout not in contenders.records:
+    if name not in contenders.records:
         replay = Replay(
             contenders.batching,
             "iobench",
@@ -129,7 +139,7 @@ def _add_conversion(
             original=contenders.as_read(contenders.sample),
         )
         contenders.add(
-            whole.layout,
+            name,
             "convert",
             replay,
             format=settings.target.format_name,

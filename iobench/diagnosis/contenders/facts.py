@@ -33,7 +33,7 @@ def dataset_facts(contenders: Contenders) -> DatasetFacts:
         size_bytes=contenders.dataset_bytes,
         formats=survey.formats,
         dtypes=sorted({info.dtype.name for info in infos}),
-        sample_rates=sorted({info.sample_rate for info in infos if info.sample_rate}),
+        sample_rates=contenders.stored_rates,
         typical_shape=list(typical.shape),
         chunks=list(array.chunks) if array.chunks else None,
         chunk_amplification=_chunk_amplification(survey, contenders.crop),

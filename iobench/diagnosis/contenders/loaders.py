@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from iobench.conversion.settings import Changes
 from iobench.core.crops import clip, place
 from iobench.core.items import FLOAT32, Array, Box, Info, box_shape, whole
 from iobench.diagnosis.contenders.requests import Request
@@ -54,7 +55,8 @@ class IobenchLoader(Loader):
     stack = staticmethod(collate)
 
     def __init__(self, batching: Batching, source: Source, reader: str) -> None:
-        self._dataset = _Requested(Reader(source), batching.crop)
+        rate, mono = batching.changes.sample_rate, batching.changes.mono
+        self._dataset = _Requested(Reader(source), batching.crop, sample_rate=rate, mono=mono)
         super().__init__(batching, self._dataset._table.sources["data"], reader)
 
     def load(self, requests: Sequence[Request]) -> Sequence[Any]:
@@ -92,6 +94,16 @@ class _OwnRead:
         return out
 
 
+def _through(views: list[View], stored: Any, box: Box) -> Array:
+    boxes = [box]
+    for view in views:
+        boxes.append(view.base_box(boxes[-1]))
+    values = np.asarray(stored[boxes[-1]])
+    for view, box in zip(views[::-1], boxes[-2::-1]):
+        values = view.arrange(values, box)
+    return values
+
+
 class LibraryLoader(Loader):
     """A `__getitem__` as people write it: open, slice, copy."""
 
@@ -101,6 +113,7 @@ class LibraryLoader(Loader):
         self._libraries: dict[str, Library | None] = {}
         self._open: dict[tuple[str, str], Any] = {}
         self._lengths: dict[tuple[int, int | None], Any] = {}
+        self._adapts = batching.changes != Changes()
         arrays = source.whole_arrays()
         self._has_views = source.options.rows or any(
             isinstance(arrays.array(position), View)
@@ -131,6 +144,26 @@ class LibraryLoader(Loader):
             array = array.base
         return _Route(origin, library, views)
 
+    def _adapted(
+        self, stored: Any, views: list[View], info: Info, fractions: list[float]
+    ) -> tuple[Array, Info]:
+        """A library that seeks resamples its crop, and any other the whole clip, as `librosa.load` does."""
+        import soxr
+
+        changes, from_rate = self.batching.changes, info.sample_rate or 1
+        to_rate = changes.sample_rate or from_rate
+        length = self.batching.crop.lengths_in(info._replace(sample_rate=to_rate), "")[-1]
+        length = -(-length * from_rate // to_rate) if length and getattr(stored, "seeks", True) else None
+        read = _through(views, stored, clip(place((None, length), info.shape, fractions), info.shape))
+        copy_samples(samples := np.empty(read.shape, FLOAT32), read)
+        samples = samples.mean(axis=0, keepdims=True) if changes.mono else samples
+        if to_rate != from_rate:
+            frames = -(-len(samples.T) * to_rate // from_rate)
+            samples = soxr.resample(
+                np.pad(samples, ((0, 0), (0, from_rate // to_rate + 1))).T, from_rate, to_rate
+            ).T[:, :frames]
+        return samples, Info(samples.shape, FLOAT32, to_rate)
+
     def _sample(self, position: int, fractions: list[float]) -> torch.Tensor:
         route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
         origin, library, views = route
@@ -140,26 +173,19 @@ class LibraryLoader(Loader):
             if self._is_worth_keeping(library, stored):
                 self._open[origin[1:]] = stored
         info = views[0].info if views else Info(stored.shape, FLOAT32, getattr(stored, "sample_rate", None))
+        if info.sample_rate and self._adapts:
+            stored, info = self._adapted(stored, views, info, fractions)
+            views = []
         kind = len(info.shape), info.sample_rate
         lengths = self._lengths.get(kind) or self._lengths.setdefault(
             kind, self.batching.crop.lengths_in(info, str(origin))
         )
         wanted = place(lengths, info.shape, fractions)
-        boxes = [clip(wanted, info.shape)]
-        for view in views:
-            boxes.append(view.base_box(boxes[-1]))
-        values = np.asarray(stored[boxes[-1]])
-        for view, box in zip(views[::-1], boxes[-2::-1]):
-            values = view.arrange(values, box)
+        values = _through(views, stored, box := clip(wanted, info.shape))
         dtype = FLOAT32 if info.sample_rate else values.dtype.newbyteorder("=")
-        if (
-            boxes[0] == wanted
-            and values.dtype == dtype
-            and values.flags.writeable
-            and values.flags.c_contiguous
-        ):
+        if box == wanted and values.dtype == dtype and values.flags.writeable and values.flags.c_contiguous:
             return torch.from_numpy(values)  # already a copy
-        sample = (np.empty if boxes[0] == wanted else np.zeros)(box_shape(wanted), dtype)
+        sample = (np.empty if box == wanted else np.zeros)(box_shape(wanted), dtype)
         copy_samples(sample[whole(values.shape)] if values.ndim else sample, values)
         return torch.from_numpy(sample)
 

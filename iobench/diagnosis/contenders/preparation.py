@@ -1,11 +1,13 @@
 """From a source and flags to a sample that fits the budget."""
 
+import dataclasses
 import math
 import time
 
 import numpy as np
 
-from iobench.core.errors import Error
+from iobench.conversion.settings import Changes
+from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
 from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, libraries_of
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Flags, settle
@@ -27,7 +29,10 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
     cases = None if source.options.rows else case_fields(source.catalog.keys, source.path)
     if cases:
         source = source.take(cases[1]["data"])
-    survey = Survey.at_random(source, SURVEYED_ITEMS, budget_s / 40)
+    survey = Survey.at_random(flags.changes.applied_to(source), SURVEYED_ITEMS, budget_s / 40)
+    survey = dataclasses.replace(survey, source=source)
+    if flags.changes != Changes() and not survey.facts["sample_rate"].any():
+        raise UsageError(f"{source.path}: holds no audio, so --sample-rate and --mono do not apply")
     workload, batching = settle(
         flags, survey, next((library.name for library in libraries_of(survey)), OWN_READ)
     )

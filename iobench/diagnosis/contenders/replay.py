@@ -88,8 +88,11 @@ class Replay(BatchSource):
             array = source.array(request.position)
             if array.lossy and is_library:  # other decoders trim lossy audio differently
                 continue
+            resamples = self.batching.changes.sample_rate not in (None, array.info.sample_rate)
+            if resamples and not self.original and found.shape == expected.shape:
+                continue  # a library's crop starts on the other grid
             if found.shape != expected.shape or not np.allclose(
-                found.numpy(), expected.numpy(), 0, _TOLERANCE * array.lossy, True
+                found.numpy(), expected.numpy(), 0, _TOLERANCE * (array.lossy or resamples), True
             ):
                 raise WrongOutputError(
                     f"gave other values than the source holds for {source.catalog.where(request.position)}"

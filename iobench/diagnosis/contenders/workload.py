@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from iobench.conversion.settings import Changes
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.items import FLOAT32, DType, Info, Shape
@@ -33,6 +34,12 @@ class Flags:
     sampler: Sampler | None = None
     epoch_samples: int | None = None
     memory_bytes: int | None = None
+    sample_rate: int | None = None
+    mono: bool = False
+
+    @property
+    def changes(self) -> Changes:
+        return Changes(sample_rate=self.sample_rate, mono=self.mono)
 
     def __post_init__(self) -> None:
         for name, least in (("batch_size", 1), ("workers", 0), ("gpus", 1), ("epoch_samples", 1)):
@@ -54,6 +61,7 @@ class Batching:
     sample_bytes: int
     dataset_arrays: int
     """How many arrays the whole dataset has, which decides what a loader can keep open."""
+    changes: Changes = field(default_factory=Changes)
 
 
 def assumed_crop(infos: list[Info], typical: Info) -> Crop:
@@ -120,6 +128,7 @@ def settle(flags: Flags, survey: Survey, default_baseline: str) -> tuple[Workloa
         **{**assumptions, **given, "crop": str(crop)}, sample_bytes=sample_bytes, assumed=assumed
     )
     (shape,), dtype = sample_shapes([typical], crop, [""]), FLOAT32 if typical.sample_rate else typical.dtype
+    how, count = stacking(shapes, infos), survey.arrays.count
     return workload, Batching(
-        crop, stacking(shapes, infos), workload.batch_size, shape, dtype, sample_bytes, survey.arrays.count
+        crop, how, workload.batch_size, shape, dtype, sample_bytes, count, flags.changes
     )

@@ -108,3 +108,10 @@ class Failure:
     reason: str
     is_wrong: bool = False
     """Whether the contender gave wrong samples, where others gave none."""
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        last_line = ["no message", *filter(None, str(error).strip().splitlines())][-1]
+        if isinstance(error, WrongOutputError):
+            return cls(last_line, is_wrong=True)
+        return cls(f"{type(error).__name__}: {last_line}")

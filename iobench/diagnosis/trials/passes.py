@@ -32,6 +32,15 @@ class Counters(NamedTuple):
     disk_bytes: int | None
 
 
+def spend(cpu_s: float, idle_s: float) -> None:
+    """Stand in for work. On a busy machine the computing takes longer, as the real one would."""
+    until_s = time.thread_time() + cpu_s
+    while time.thread_time() < until_s:
+        pass
+    if idle_s > 0:
+        time.sleep(idle_s)
+
+
 class _Served(torch.utils.data.Dataset[Any]):
     def __init__(self, source: BatchSource, settings: TrialSettings) -> None:
         self._source, self._settings = source, settings
@@ -43,12 +52,7 @@ class _Served(torch.utils.data.Dataset[Any]):
             # A child's bytes reach its parent only once it has exited, so each worker reports its own.
             return Counters(time.process_time(), disk_bytes_read())
         samples = self._source.load(requests)
-        if self._settings.rest_cpu_s:
-            until_s = time.process_time() + self._settings.rest_cpu_s * len(requests)
-            while time.process_time() < until_s:
-                pass
-        if self._settings.rest_idle_s:
-            time.sleep(self._settings.rest_idle_s * len(requests))
+        spend(self._settings.rest_cpu_s * len(requests), self._settings.rest_idle_s * len(requests))
         return samples
 
     def collate(self, samples: Any) -> Any:
@@ -171,7 +175,7 @@ class Passes:
             )
             resident = self._evict(requests)
             timing = self._pass(requests, rate)
-            timing.check = _cold_check(resident, timing.disk_bytes)
+            timing.check = cold_check(resident, timing.disk_bytes)
             total.add(timing)
             if total.seconds > 0.6 * seconds or time.perf_counter() > deadline_s:
                 break
@@ -243,7 +247,7 @@ class Passes:
         return result
 
 
-def _cold_check(resident: float | None, disk_bytes: int | None) -> CacheCheck:
+def cold_check(resident: float | None, disk_bytes: int | None) -> CacheCheck:
     """Network and FUSE file systems count no disk bytes, so there only residency can speak."""
     if resident is not None and resident > _MOST_RESIDENT:
         return "failed"

@@ -13,22 +13,15 @@ from typing import IO, Any
 
 import torch
 
-from iobench.diagnosis.trials.interface import BatchSource, Failure, TrialSettings, WrongOutputError
+from iobench.diagnosis.trials.interface import BatchSource, Failure, TrialSettings
 from iobench.diagnosis.trials.passes import Passes
-
-
-def _describe(error: BaseException) -> Failure:
-    last_line = ["no message", *filter(None, str(error).strip().splitlines())][-1]
-    if isinstance(error, WrongOutputError):
-        return Failure(last_line, is_wrong=True)
-    return Failure(f"{type(error).__name__}: {last_line}")
 
 
 def _measure(source: BatchSource, settings: TrialSettings) -> Any:
     try:
         return Passes(source, settings).run()
     except Exception as error:
-        return _describe(error)
+        return Failure.of(error)
 
 
 def _in_child(source: BatchSource, settings: TrialSettings) -> Any:
@@ -71,7 +64,7 @@ def serve(inbox: IO[bytes], answers: IO[bytes]) -> None:
                 gc.freeze()  # a collection in a child would copy every page of torch's objects
             answer = _in_child(sources[settings.contender], settings)
         except Exception as error:
-            answer = _describe(error)
+            answer = Failure.of(error)
         pickle.dump(answer, answers)
         answers.flush()
 

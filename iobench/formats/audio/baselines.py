@@ -18,6 +18,7 @@ from iobench.storage.local import LOCAL
 class _Decoded:
     samples: Array
     sample_rate: int
+    seeks = False
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import json
 import os
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,6 +15,7 @@ Cache = Literal["cold", "warm"]
 CacheCheck = Literal["verified", "unverified", "failed"]
 Sampler = Literal["shuffle", "replacement"]
 Bottleneck = Literal["disk", "decode", "workers", "none", "unknown"]
+Action = Literal["workers", "reader", "convert", "copy"]
 Role = Literal["baseline", "library", "reader", "copy", "convert", "plain", "reading", "ceiling"]
 """`library`: another use of the format's library. `reader`: iobench on the files as they are. `plain`: a
 conversion read by its format's own library. `reading`: the reading part of a user's function. `ceiling`: a
@@ -80,6 +81,8 @@ class Workload(Record):
     sample_bytes: int
     step_time_s: float | None = None
     gpus: int = 1
+    sample_rate: int | None = None
+    mono: bool = False
     assumed: list[str] = []
     """The fields above that no flag gave."""
 
@@ -177,8 +180,10 @@ class Outlook(Record):
     """For each step. Like `utilisation`, known only with a step time."""
 
 
-class Step(Record):
-    action: Literal["workers", "reader", "convert", "copy"]
+class Fix(Record):
+    """What a step of `run` and one of `profile` have in common."""
+
+    action: str
     title: str
     speedup: float
     """Over the state after the step before: of training if the step time is known, or else of loading."""
@@ -190,7 +195,24 @@ class Step(Record):
     code: str = ""
     """After a shell line, the Python that loads its result."""
     details: list[str] = []
+
+    @property
+    def is_shell(self) -> bool:
+        return self.action in ("convert", "copy")
+
+    @property
+    def basis(self) -> str:
+        """What the gain is, unless it was measured."""
+        return ""
+
+
+class Step(Fix):
+    action: Action
     after: Outlook
+
+    @property
+    def basis(self) -> str:
+        return "" if self.after.measured else "forecast"
 
 
 class Verdict(Record):
@@ -208,10 +230,54 @@ class Caveat(Record):
     text: str
 
 
-class Measurements(Record):
+class Stored(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    kind: str
+
+    def to_json(self) -> str:
+        return json.dumps(self.model_dump(by_alias=True), indent=1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        try:
+            Path(path).write_text(self.to_json() + "\n")
+        except OSError as error:
+            raise blame(str(path), error) from error
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        return cls.of_stored(read_stored(path), str(path))
+
+    @classmethod
+    def of_stored(cls, stored: dict[str, Any], path: str) -> Self:
+        if stored["kind"] != (kind := cls.model_fields["kind"].default):
+            raise Error(f"{path}: is a result of iobench {stored['kind']}, not of iobench {kind}")
+        try:
+            return cls.model_validate(stored)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise Error(
+                f"{path}: is not a whole result: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+            ) from None
+
+
+def read_stored(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        stored = json.loads(Path(path).read_bytes())
+        if stored["schema"] > SCHEMA:
+            raise Error(
+                f"{path}: has schema {stored['schema']}, and this iobench reads up to {SCHEMA}; upgrade it"
+            )
+        return {"kind": "run", **stored}
+    except OSError as error:
+        raise blame(str(path), error) from error
+    except (KeyError, TypeError, ValueError):
+        raise Error(f"{path}: is not a result file of iobench run --json") from None
+
+
+class Measurements(Stored):
     """All that a verdict is drawn from."""
 
-    schema_version: int = Field(default=SCHEMA, alias="schema")
+    kind: Literal["run"] = "run"
     machine: Machine
     dataset: DatasetFacts
     workload: Workload
@@ -227,32 +293,3 @@ class Measurements(Record):
 
 class Result(Measurements):
     verdict: Verdict
-
-    def to_json(self) -> str:
-        return json.dumps(self.model_dump(by_alias=True), indent=1)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        try:
-            Path(path).write_text(self.to_json() + "\n")
-        except OSError as error:
-            raise blame(str(path), error) from error
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        try:
-            stored = json.loads(Path(path).read_bytes())
-            if stored["schema"] > SCHEMA:
-                raise Error(
-                    f"{path}: has schema {stored['schema']}, and this "
-                    f"iobench reads up to {SCHEMA}; upgrade it"
-                )
-            return cls.model_validate(stored)
-        except OSError as error:
-            raise blame(str(path), error) from error
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise Error(
-                f"{path}: is not a whole result: {'.'.join(map(str, first['loc']))}: {first['msg']}"
-            ) from None
-        except (KeyError, TypeError, ValueError):
-            raise Error(f"{path}: is not a result file of iobench run --json") from None

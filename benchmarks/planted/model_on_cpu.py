@@ -1,0 +1,25 @@
+"""There are no workers, and a real model that needs none."""
+
+import numpy as np
+import torch
+from loop import DATA, train
+
+model = torch.nn.Sequential(torch.nn.Conv2d(1, 16, 3), torch.nn.ReLU(), torch.nn.Conv2d(16, 16, 3))
+optimiser = torch.optim.SGD(model.parameters(), 1e-3)
+
+
+def step(batch):
+    optimiser.zero_grad()
+    model(batch).square().mean().backward()
+    optimiser.step()
+
+
+class Slices:
+    def __len__(self):
+        return 20_000
+
+    def __getitem__(self, index):
+        return np.load(DATA / f"slices/{index % 64}.npy")[None]
+
+
+train(Slices(), step, batch_size=4, shuffle=True)

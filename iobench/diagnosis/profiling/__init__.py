@@ -1,0 +1,1 @@
+"""Finding the user's loader, and where its time goes."""
