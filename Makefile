@@ -11,9 +11,11 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
-# The slower suite: iobench inside the real Lightning, Accelerate, Hugging Face Trainer and librosa.
+# Inside the real trainers and libraries. nnU-Net brings torchvision, which it does not need, and which breaks
+# Lightning where it was built for another torch.
 test-trainers: $(VENV)/.installed
 	$(BIN)/pip install -q $(CONSTRAINTS) --group trainers
+	$(BIN)/python -c 'import torchvision' 2>/dev/null || $(BIN)/pip uninstall -qy torchvision
 	$(BIN)/pytest -q tests/trainers
 
 lint: $(VENV)/.installed
