@@ -1,8 +1,6 @@
-"""Five reports of slow training, replayed at a small scale: the verdict, and what following it gives.
+"""Three reports of slow training that no format cures, replayed at a small scale.
 
-    python -m benchmarks.cases [--publish]
-
-Takes about ten minutes, 21 GB of disk, and for the CT case all of the machine's memory but 2 GB.
+python -m benchmarks.cases [--publish]
 """
 
 import random
@@ -14,40 +12,6 @@ import torch
 import iobench
 from benchmarks import common, following
 from iobench.synthetic import synthesize
-
-
-def followed(case, result, dataset, **timing):
-    steps = result.verdict.steps
-    loaders = [following.users_loader(dataset, result, result.workload.workers)]
-    loaders += [following.follow(step, dataset, result) for step in steps]
-    rates = following.interleaved(loaders, **timing)
-    for step, before, after in zip(steps, rates, rates[1:]):
-        following.remove_result(step)
-        yield case, result.verdict.bottleneck, step.title, f"{step.speedup:.1f}x", f"{after / before:.1f}x"
-    if len(steps) > 1:
-        yield (
-            case,
-            "",
-            "All steps together",
-            f"{steps[-1].total_speedup:.1f}x",
-            f"{rates[-1] / rates[0]:.1f}x",
-        )
-
-
-def speakers(folder):
-    clips = common.speech(folder, 3600, ["wav", "flac", "mp3"])
-    result = iobench.run(clips, "2s", batch_size=900, workers=0, baseline="librosa")
-    dataset = following.UsersDataset(clips, following.with_librosa)
-    dataset[0]
-    yield from followed("Speaker training", result, dataset, rounds=3, settle_s=1, measure_s=5)
-
-
-def patches(folder):
-    volumes = common.volumes(folder, 50)
-    with common.ballast(2.3e9):
-        result = iobench.run(volumes, common.PATCH, workers=0)
-        dataset = following.UsersDataset(volumes, following.with_memmap)
-        yield from followed("CT patches", result, dataset, rounds=2, settle_s=5, measure_s=7)
 
 
 def idle_gain(loader, step_s, steps):
@@ -136,7 +100,7 @@ def main():
     torch.set_num_threads(1)
     rows = []
     with common.data_folder() as folder:
-        for case in (speakers, patches, text_to_speech, voice_conversion, tagging):
+        for case in (text_to_speech, voice_conversion, tagging):
             rows += common.announced(case(folder))
     common.publish("cases", common.table(("Case", "Bottleneck", "Advice", "Promised", "Measured"), rows))
 

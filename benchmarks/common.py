@@ -22,15 +22,6 @@ from iobench.system.limits import file_system, usable_cpus
 PERFORMANCE_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 PATCH = (96, 128, 128)
 
-_BALLAST = """
-import sys, numpy, psutil
-held = []
-while (spare := psutil.virtual_memory().available - int(sys.argv[1])) > 2**24:
-    held.append(numpy.ones(min(spare, 2**28), "u1"))
-print(flush=True)
-sys.stdin.read()
-"""
-
 
 @contextlib.contextmanager
 def data_folder():
@@ -66,15 +57,6 @@ def speech(folder, count, formats=("wav",)):
 def volumes(folder, count):
     settings = {"count": count, "shape": (192, 512, 512), "masks": False}
     return made(folder / f"ct-{count}", lambda path: synthesize("ct", path, **settings))
-
-
-@contextlib.contextmanager
-def ballast(free_bytes):
-    """Hold all memory but `free_bytes` in a process of our own."""
-    command = [sys.executable, "-c", _BALLAST, str(int(free_bytes))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        process.stdout.readline()
-        yield
 
 
 def machine(folder, *packages):

@@ -11,7 +11,6 @@ import numpy as np
 import soundfile
 import torch
 
-from benchmarks import common
 from benchmarks.common import PATCH
 
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -62,12 +61,16 @@ def users_loader(dataset, result, workers):
     )
 
 
+def run(command):
+    subprocess.run(command, shell=True, check=True, env=ENVIRONMENT, capture_output=True)
+
+
 def follow(step, dataset, result):
     """Return the loader that a step leads to, running its command and its code as printed."""
     if step.action == "workers":
         return users_loader(dataset, result, step.after.workers)
     if step.action == "convert":
-        subprocess.run(step.command, shell=True, check=True, env=ENVIRONMENT, capture_output=True)
+        run(step.command)
     names = {}
     exec(step.code or step.command, names)
     if "loader" in names:
@@ -77,11 +80,6 @@ def follow(step, dataset, result):
         return names["load_crop"](path, np.random.randint(soundfile.info(path).frames - 32000), 32000)
 
     return users_loader(UsersDataset(result.dataset.path, seek), result, step.after.workers)
-
-
-def remove_result(step):
-    if step.action == "convert":
-        common.remove(Path(step.command.split()[3]))
 
 
 def throughput(loader, settle_s, measure_s, step_s=0):

@@ -22,6 +22,7 @@ from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
 from iobench.results import Measurements
+from iobench.system.ballast import leaving_free
 from iobench.system.limits import cache_memory_bytes
 
 CACHE_BYTES = 2 * 10**9
@@ -53,7 +54,7 @@ def measure(reader, crop, sampler):
         )
         outgrows = contenders.dataset_bytes > contenders.workload.memory_bytes
         for setup in setups:
-            schedule.settle(setup, contenders.dataset_bytes)
+            schedule.settle(setup, contenders.dataset_bytes, 600)
             for _ in range(2):  # like a run's confirming rounds, these evict only data that does not fit
                 schedule.run_round(setups, "", cold=outgrows)
     return Measurements(
@@ -91,7 +92,7 @@ def main():
     runs = []
     with common.data_folder() as folder:
         datasets = [(common.speech(folder, 40_000), "2s"), (common.volumes(folder, 50), common.PATCH)]
-        with common.ballast(CACHE_BYTES + SERVER_BYTES):
+        with leaving_free(CACHE_BYTES + SERVER_BYTES):
             for (path, crop), multiple, sampler in itertools.product(datasets, MULTIPLES, SAMPLERS):
                 keys = iobench.open(path).keys
                 listing = folder / "subset.txt"

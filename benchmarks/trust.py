@@ -1,4 +1,4 @@
-"""Whether `iobench run` can be believed: repeatability, promises, false alarms, fio, and its own cost.
+"""Whether `iobench run` can be believed: repeatability, promises, quotes, fio, and its own cost.
 
     python -m benchmarks.trust [--publish]
 
@@ -7,15 +7,18 @@ Takes about half an hour and needs fio.
 
 import collections
 import contextlib
+import itertools
 import os
 import random
 import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 
 import iobench
 from benchmarks import common, device, following
@@ -27,6 +30,8 @@ from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
 from iobench.results import Result
 from iobench.storage.eviction import evict
+from iobench.storage.local import LOCAL
+from iobench.system.ballast import leaving_free
 
 RUNS = 10
 _PIECES, _PIECE_BYTES = 128, 2**20
@@ -51,71 +56,75 @@ def _anonymous_bytes(process):
         )
 
 
-def repeated(label, runs):
+def _state(step):
+    return step.after.contender, step.after.workers
+
+
+def _within(promised, delivered, tolerance):
+    errors = np.divide(promised, delivered) - 1
+    return f"{sum(abs(errors) <= tolerance)} of {len(errors)} ({errors.min():+.0%} to {errors.max():+.0%})"
+
+
+def promises(folder, path, flags, dataset, **timing):
+    """Do what the runs advised, and hold each step's promise against what it then delivers."""
+    runs = [watched_run(folder, path, *flags) for _ in range(RUNS)]
     results = [result for result, _, _ in runs]
+    today = (results[0].workload.baseline, 0)
+    loaders, conversions = {today: following.users_loader(dataset, results[0], 0)}, {}
+    for result in results:
+        for step in (step for step in result.verdict.steps if _state(step) not in loaders):
+            name, followed = step.after.contender, step
+            if step.action == "convert":  # several layouts are given the same destination
+                advised = step.command.split()[3]
+                if name not in conversions:
+                    made = folder / f"followed-{len(conversions)}{Path(advised).suffix}"
+                    started_s = time.perf_counter()
+                    following.run(step.command.replace(advised, str(made)))
+                    conversions[name] = made, time.perf_counter() - started_s
+                code = step.code.replace(advised, str(conversions[name][0]))
+                followed = step.model_copy(update={"action": "reader", "code": code})
+            loaders[_state(step)] = following.follow(followed, dataset, result)
+    rates = dict(zip(loaders, following.interleaved(list(loaders.values()), **timing)))
+    gains, quotes, kept = collections.defaultdict(list), [], 0
+    for result in results:
+        steps, states = result.verdict.steps, [today, *map(_state, result.verdict.steps)]
+        delivered = [rates[after] / rates[before] for before, after in itertools.pairwise(states)]
+        kept += all(abs(step.speedup / gain - 1) <= 0.2 for step, gain in zip(steps, delivered))
+        for step, gain in zip(steps, delivered):
+            gains[step.action].append((step.speedup, gain))
+            if step.action == "convert":
+                made, seconds = conversions[step.after.contender]
+                quote = next(c.quote for c in result.contenders if c.name == step.after.contender)
+                quotes.append((quote.duration_s, seconds, quote.files == LOCAL.measure(str(made))[1]))
+        promised = [result.verdict.now, *(step.after for step in steps)]
+        pairs = (f"{s}: {o.samples_per_s:.0f} for {rates[s]:.0f}/s" for s, o in zip(states, promised))
+        print(*pairs, sep="; ", file=sys.stderr)
+    for made, _ in conversions.values():
+        common.remove(made)
     counts = collections.Counter(" + ".join(step.action for step in r.verdict.steps) for r in results)
-    yield f"{label}: steps in {RUNS} runs", "; ".join(f"{steps}: {n}" for steps, n in counts.most_common())
-    for action in ("workers", "reader", "convert"):
-        if gains := [step.speedup for r in results for step in r.verdict.steps if step.action == action]:
-            yield f"{label}: the gain of `{action}` where advised", _span(gains)
-    yield f"{label}: the longest run, and the most memory", _cost(*runs)
-
-
-def promises(label, runs, dataset, **timing):
-    """Do what the runs advised, and hold each one's promise against what its own last step delivers."""
-    by_advice = collections.defaultdict(list)
-    for result, _, _ in runs:
-        by_advice[result.verdict.steps[-1].title].append(result)
-    kept = 0
-    for title, results in by_advice.items():
-        result, step = results[0], results[0].verdict.steps[-1]
-        started_s = time.perf_counter()
-        loaders = [following.follow(step, dataset, result), following.users_loader(dataset, result, 0)]
-        followed_s = time.perf_counter() - started_s
-        after, before = following.interleaved(loaders, rounds=5, **timing)
-        promised = [result.verdict.steps[-1].total_speedup for result in results]
-        kept += sum(abs(promise * before / after - 1) <= 0.25 for promise in promised)
-        found = f"{_span(promised)} promised in {len(results)} runs, {after / before:.1f}x delivered"
-        yield f"{label}: {title}", found
-        if step.action == "convert":
-            yield from converted_copy(label, result, step, followed_s)
-        following.remove_result(step)
-    yield f"{label}: promises within 25%", f"{kept} of {RUNS}"
-
-
-def converted_copy(label, result, step, seconds):
-    path = step.command.split()[3]
-    contender = next(contender for contender in result.contenders if contender.name == step.after.contender)
-    quoted = contender.size_bytes, contender.quote.files, contender.quote.duration_s
-    sizes = list(map(os.path.getsize(path)))
-    facts = [
-        f"{size_bytes / 1e9:.2f} GB in {files} files, {duration_s:.0f} s"
-        for size_bytes, files, duration_s in (quoted, (sum(sizes), len(sizes), seconds))
-    ]
-    yield f"{label}: that conversion as quoted, and as done", "; ".join(facts)
-    again = iobench.run(path, result.workload.crop, memory=result.workload.memory_bytes).verdict
-    yield f"{label}: steps on that converted copy", " + ".join(step.action for step in again.steps) or "none"
+    quoted_s, taken_s, exact = zip(*quotes)
+    return {
+        "Steps advised": "; ".join(f"{steps}: {n}" for steps, n in counts.most_common()),
+        **{f"`{action}` within 20%": _within(*zip(*pairs), 0.2) for action, pairs in gains.items()},
+        "Every step within 20%": f"{kept} of {RUNS}",
+        "A conversion's time within 30%": _within(quoted_s, taken_s, 0.3),
+        "Its number of files exact": f"{sum(exact)} of {len(exact)}",
+        "The longest run, and the most memory": _cost(*runs),
+    }
 
 
 def patches(folder):
-    volumes, label = common.volumes(folder, 50), "CT, 5 times the cache"
-    with common.ballast(2.3e9):
-        runs = [watched_run(folder, volumes, "--crop", "96,128,128") for _ in range(RUNS)]
-        yield from repeated(label, runs)
-        dataset = following.UsersDataset(volumes, following.with_memmap)
-        yield from promises(label, runs, dataset, settle_s=5, measure_s=6)
+    volumes = common.volumes(folder, 50)
+    dataset, flags = following.UsersDataset(volumes, following.with_memmap), ("--crop", "96,128,128")
+    with leaving_free(2.3e9):
+        return promises(folder, volumes, flags, dataset, rounds=3, settle_s=5, measure_s=5)
 
 
 def speech(folder):
-    clips, label = common.speech(folder, 3600, ["wav", "flac", "mp3"]), "wav, FLAC and MP3 in memory"
-    runs = [watched_run(folder, clips, "--crop", "2s") for _ in range(RUNS)]
-    yield from repeated(label, runs)
+    clips = common.speech(folder, 3600, ["wav", "flac", "mp3"])
     dataset = following.UsersDataset(clips, following.with_soundfile)
-    yield from promises(label, runs, dataset, settle_s=3, measure_s=4)
-
-
-def _span(gains):
-    return f"{min(gains):.1f}x to {max(gains):.1f}x"
+    flags = ("--crop", "2s", "--batch-size", "900")
+    return promises(folder, clips, flags, dataset, rounds=3, settle_s=2, measure_s=4)
 
 
 def _cost(*runs):
@@ -181,11 +190,16 @@ def against_fio(folder):
 
 
 def main():
-    rows = []
+    torch.set_num_threads(1)
     with common.data_folder() as folder:
-        for check in (against_fio, a_million_files, patches, speech):
-            rows += common.announced(check(folder))
-    common.publish("trust", common.table(("Check", "Found"), rows))
+        checks = [
+            f"- {name}: {found}." for check in (against_fio, a_million_files) for name, found in check(folder)
+        ]
+        found = {"CT, 5 times the cache": patches(folder), "wav, FLAC and MP3 in the cache": speech(folder)}
+        names = dict.fromkeys(name for column in list(found.values())[::-1] for name in column)
+        rows = [(name, *(column.get(name, "-") for column in found.values())) for name in names]
+        table = common.table((f"In {RUNS} runs", *found), rows)
+        common.publish("trust", "\n".join([table, "", *checks, "", common.machine(folder)]))
 
 
 if __name__ == "__main__":

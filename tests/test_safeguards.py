@@ -16,7 +16,6 @@ import iobench
 from iobench.core.crops import Crop
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
-from iobench.diagnosis.trials.passes import _cold_check
 from iobench.formats.base import PlannedArray
 from iobench.reading import executor
 from iobench.reading.reader import source_of
@@ -79,20 +78,6 @@ def test_fetching_cold_ranges_of_a_local_file_tells_the_kernel(starts, sizes, tm
     (tmp_path / "a").write_bytes(bytes(100))
     LOCAL.open(str(tmp_path / "a")).fetch(starts, sizes)
     assert sorted(hints) == sorted(zip(starts, np.broadcast_to(sizes, len(starts))))
-
-
-@pytest.mark.parametrize(
-    ("resident", "disk_bytes", "check"),
-    [
-        (0, 4096, "verified"),
-        (None, 4096, "verified"),
-        (0, 0, "unverified"),
-        (None, None, "unverified"),
-        (0.5, 4096, "failed"),
-    ],
-)
-def test_a_cold_pass_is_verified_only_if_the_disk_was_read(resident, disk_bytes, check):
-    assert _cold_check(resident, disk_bytes) == check
 
 
 def test_steady_reads_the_whole_dataset_and_not_the_sample(clips, rng):

@@ -1,20 +1,48 @@
 """Printing. Results go to stdout, progress and messages to stderr, and control characters to neither."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Iterator
 
 from iobench.report.escaping import printable
 
 _BYTE_STAGES = ("writing", "verifying")
+# Whole phrases, up to the end of their clause, so that a name such as `root=a/column=b.csv` stays as it is.
+_FLAGS = {
+    "; choose one with column=": "; choose one with --column NAME",
+    "; choose one with pattern=": "; choose one with --pattern GLOB",
+    "; narrow it with pattern=": "; narrow it with --pattern GLOB",
+    "; narrow the folder with pattern=": "; narrow the folder with --pattern GLOB",
+    ", and choose with pattern= or by key": ", and choose with --pattern GLOB",
+    "; give it as root=": "; give it as --root DIR",
+    "; say where they are with root=": "; say where they are with --root DIR",
+    "; unpack=True (--unpack) gives those that they stand for": "; --unpack gives those that they stand for",
+    ", give its dtype (--dtype) and perhaps its shape": ", give its --dtype and perhaps its --shape",
+    ", give its dtype and shape": ", give its --dtype and --shape",
+    " memmaps when given their dtype": " memmaps when given their --dtype",
+    " memmap, which needs its dtype": " memmap, which needs its --dtype",
+    "shape, offset and order describe a headerless memmap, which needs its dtype too": (
+        "--shape, --offset and --order describe a headerless memmap, which needs its --dtype too"
+    ),
+    "; dtype and shape only describe headerless memmaps": (
+        "; --dtype and --shape only describe headerless memmaps"
+    ),
+}
+_HINT = re.compile(rf"(?:{'|'.join(map(re.escape, _FLAGS))})(?=\.?$|[;,)] |\)$)")
+
+
+def with_flags(text: str) -> str:
+    """The library's hints name Python's arguments."""
+    return _HINT.sub(lambda hint: _FLAGS[hint[0]], text)
 
 
 def say(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(printable(with_flags(text)), file=sys.stderr, flush=True)
 
 
 def show(*lines: str) -> None:
-    print(*map(printable, lines), sep="\n", flush=True)
+    print(*map(printable, map(with_flags, lines)), sep="\n", flush=True)
 
 
 @contextlib.contextmanager

@@ -37,6 +37,9 @@ def command(
     steady: Annotated[
         bool, typer.Option("--steady", help="Also read the whole dataset until throughput settles.")
     ] = False,
+    sizes: Annotated[
+        str | None, text("Also measure at these sizes, on subsets or on copies, such as 1G,4G,16G.", "SIZES")
+    ] = None,
     verbose: flags.Verbose = False,
     json: flags.Json = None,
     html: flags.Html = None,

@@ -10,13 +10,12 @@ from iobench.conversion.job import Job
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import Conversion
 from iobench.conversion.plan import Plan
+from iobench.conversion.relisting import has_list
 from iobench.conversion.settings import Settings
 from iobench.conversion.sidecars import sidecar_files
 from iobench.core.errors import Error, blame
 from iobench.core.items import Array
 from iobench.reading.source import Source
-from iobench.sources.manifest import GROUP
-from iobench.storage.local import LOCAL
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 from iobench.system.signals import scratch_folder
@@ -25,8 +24,9 @@ from iobench.system.workers import Workers
 _DRY_RUN_BYTES = 128 * 2**20
 _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S = 2000, 3.0
 _MOST_PLANNED_ITEMS = 10_000
-# An assumption: further jobs share the disk and the coordinator.
+# Assumptions: further jobs share the disk and the coordinator, and the command has to import its libraries.
 _JOB_EFFICIENCY = 0.7
+_START_UP_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ def convert_sample(
 ) -> ConvertedSample:
     """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
     options, count = survey.source.options, survey.arrays.count
-    # Planned as if the source had many items like those seen.
-    alike = survey.take(np.resize(np.arange(len(survey)), min(count, _MOST_PLANNED_ITEMS)))
+    # Planned in the source's order, and as if it had many items like those seen.
+    alike = survey.take(np.resize(np.argsort(survey.positions), min(count, _MOST_PLANNED_ITEMS)))
     if len(alike) > len(survey):
         alike.positions = np.arange(len(alike))
     plan = Plan(alike, settings, destination)
@@ -95,9 +95,9 @@ def convert_sample(
     )
     converted = job.run()
     scale = survey.data_bytes / max(1, sample_bytes)
-    files = plan.file_count() - 1
-    index_files = LOCAL.measure(f"{path}/{GROUP}")[1] if LOCAL.is_folder(f"{path}/{GROUP}") else 0
-    files = 1 + index_files + round(files * (count / len(plan.survey)))
+    # What is not an array's or a group's, such as the index, is the same for a sample.
+    files = converted.files - job.plan.file_count() + round(plan.file_count() * count / len(plan.survey))
+    files += has_list(plan)
     duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
     whole = dataclasses.replace(
         converted,
@@ -105,7 +105,7 @@ def convert_sample(
         items=round(len(survey) * survey.scale * converted.items / sample.count),
         size_bytes=int(converted.size_bytes * scale),
         files=files,
-        duration_s=max(duration_s, min(converted.duration_s, converted.duration_s * scale)),
+        duration_s=_START_UP_S + max(duration_s, min(converted.duration_s, converted.duration_s * scale)),
     )
     result = Source.open(path, type(options)(rows=options.rows))
     return ConvertedSample(result, converted, whole)

@@ -1,5 +1,6 @@
 """Making a staged result whole: its metadata, its sidecars and its manifest."""
 
+import json
 import os
 import shutil
 from collections.abc import Iterable
@@ -72,7 +73,10 @@ def finish(
     dropped = set(np.setdiff1d(plan.array_numbers, arrays).tolist())
     for number in dropped:
         target.discard(site, plan.array(number))
-    extra = target.describe(site, map(plan.array, arrays.tolist()))
+    groups = dict(plan.groups)
+    if groups and not plan.is_dataset:  # xarray would show this among the dataset's own attributes
+        groups[""] = {**groups[""], manifest.GROUP: manifest.VERSION}
+    extra = target.describe(site, map(plan.array, arrays.tolist()), groups)
     for name, original in sidecars.items():
         with site.creating(site.path(name)) as temporary, open(temporary, "wb") as copy:
             shutil.copyfileobj(survey.source.store.open(original).file(), copy)
@@ -102,6 +106,8 @@ def finish(
         "file_names": manifest.text_column(name for _, name, _ in files),
         "file_hash": np.array([digest for _, _, digest in files], np.uint64),
     }
+    if groups:
+        columns["groups"] = manifest.text_column([json.dumps(plan.groups)])
     columns = manifest.seal(header, columns, survey.arrays.catalog, survey.positions[kept])
 
     sidecar = None

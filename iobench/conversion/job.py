@@ -18,6 +18,7 @@ from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
 from iobench.conversion.plan import Block, Plan
 from iobench.conversion.read_back import check_container, check_result, merged
+from iobench.conversion.relisting import write_list
 from iobench.conversion.settings import Settings
 from iobench.conversion.sidecars import compare_sidecars, sidecar_files
 from iobench.conversion.staging import Staging
@@ -177,9 +178,12 @@ class Job:
         self.progress("finishing", 0, 1)
         result = finish(plan, written, staging.site, header, sidecars)
         self._read_back(result)
+        listed = None
         if not self._is_trial:
             self._confirm_source(plan, stamp, result)
+            listed = write_list(plan, set(written.bad), staging.site, self.destination)
         staging.publish()
+        self._note(listed)
         return header
 
     def _header(self, plan: Plan, written: Written, stamp: Stamp) -> Header:
@@ -205,7 +209,7 @@ class Job:
     def _plan(self, survey: Survey) -> tuple[Plan, dict[str, str]]:
         """Return the plan and the files to copy, having said what will be lost and checked the room."""
         source, journal = self._arrays, self._staging.journal
-        plan = Plan(survey, self.settings, self.destination)
+        plan = self.plan = Plan(survey, self.settings, self.destination)
         plan.full_bytes = self.full_bytes
         for caveat in () if self._is_trial else survey.caveats:
             self._notes.append(caveat)

@@ -11,7 +11,7 @@ from iobench.formats.base import Container
 from iobench.reading.source import Source
 from iobench.sources.catalog import Skipped
 from iobench.sources.conventions import PICKLE, PICKLE_SUFFIX, conversion_remarks
-from iobench.sources.manifest import GROUP
+from iobench.sources.manifest import BACKGROUND, DIMENSIONS, GROUP
 
 _CONTAINERS_SEEN = 256
 _NAMED = 3
@@ -22,18 +22,28 @@ def losses_foreseen(plan: Plan, copied: int) -> list[str]:
     return [*_lost_data(plan), *_other_files(plan.survey.arrays, copied), *_uncast_arrays(plan)]
 
 
+def is_loss(note: str) -> bool:
+    return "not carried over" in note or "index only" in note
+
+
 def _lost_data(plan: Plan) -> Iterator[str]:
     target, survey = plan.settings.target, plan.survey
     if truncated := survey.truncated:
         yield f"Converted only up to an early end ({format_count(len(truncated), 'file')}): {truncated[0]}"
+    keeps_groups = bool(plan.groups)  # first, as reading them may find more that is lost
     if lost := survey.lost_metadata:
         yield f"Metadata other than plain attributes is not carried over: {', '.join(lost[:8])}."
     has_attrs = np.fromiter(map(bool, survey.attrs), bool, len(survey))
     if has_attrs.any() and (not target.holds_attrs or (plan.starts[has_attrs] >= 0).any()):
         yield "Attributes and affines are kept in iobench's index only; other programs will not see them."
+    elif not target.holds_datasets and any(map(plan.has_attribute, (DIMENSIONS, BACKGROUND))):
+        yield (
+            "Dimension names and fill values are kept in iobench's index "
+            "only; other programs will not see them."
+        )
     if not target.is_audio and survey.facts["sample_rate"].any():
         yield "Sample rates are kept in iobench's index only; other programs will not see them."
-    if _has_group_attrs(survey.arrays):
+    if not keeps_groups and _has_group_attrs(survey.arrays):
         yield "The attributes of groups are not carried over; those of arrays are."
 
 

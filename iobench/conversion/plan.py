@@ -17,12 +17,15 @@ from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.grid import tiles
 from iobench.core.items import Array, Box, Info, Shape, box_shape, whole
-from iobench.formats.writing import ArrayPlan
+from iobench.formats.base import Container
+from iobench.formats.packing import packing_in
+from iobench.formats.writing import ArrayPlan, Groups
 from iobench.reading.source import Source
 from iobench.sources.conventions import case_fields
 from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
-from iobench.sources.manifest import GROUP, OWN_ARRAY
+from iobench.sources.manifest import BACKGROUND, DIMENSIONS, GROUP, OWN_ARRAY, PACKING
+from iobench.survey.headers import plain_attrs
 from iobench.survey.summary import Survey
 
 _SMALL_ITEM_BYTES = 4 * 2**20
@@ -35,7 +38,7 @@ _TASK_BYTES, _TASK_ARRAYS = 16 * 2**20, 128
 _RUN_ELEMENTS = 1024
 _NAME_BYTES = 255
 # Names that zarr, HDF5 or the manifest use themselves, or that a file system may refuse.
-_UNSAFE_NAME = re.compile(rf"^{GROUP}(/|$)|(^|/)(__|zarr\.json(/|$))|[\ud800-\udfff]|[^/]{{200}}")
+_UNSAFE_NAME = re.compile(rf"^{GROUP}(/|$)|(^|/)(__(?!xarray_)|zarr\.json(/|$))|[\ud800-\udfff]|[^/]{{200}}")
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,12 @@ class Plan:
         is_file = destination.lower().endswith(target.suffix)
         if is_file and not target.is_container and source.count > 1:
             raise Error(f"{destination}: {source.count:,} items need a folder, not one {target.suffix} file")
-        self.is_bare = source.count == 1 and target.can_be_bare_array and (target.is_container or is_file)
+        origin = source.catalog.origin(0)
+        self._mirrors = target.holds_datasets and bool(origin.name) and origin.path == source.path
+        self.is_dataset = self._mirrors and self.has_attribute(DIMENSIONS)
+        """Whether the result is for xarray too: a group, with an array for each variable."""
+        is_lone = source.count == 1 and not self.is_dataset
+        self.is_bare = is_lone and target.can_be_bare_array and (target.is_container or is_file)
         """Whether the result is one array, with nothing around it."""
         self.keeps_files = not target.is_container and not self.is_bare and _holds_cases(source)
         """Whether a trainer expects a file for each item."""
@@ -86,6 +94,25 @@ class Plan:
             self.starts[items] = np.cumsum(self._elements[items]) - self._elements[items]
         self.renames = not target.is_container and not self._packs
         self.array_names = self._name_arrays()
+
+    def has_attribute(self, name: str) -> bool:
+        return f'"{name}": '.encode() in self.survey.attrs.blob
+
+    @functools.cached_property
+    def groups(self) -> Groups:
+        """Those of a source that is one container, if there is anything in them to keep."""
+        if not self._mirrors or self.is_bare:
+            return {}
+        source = self.survey.arrays
+        container = source.catalog.origin(0).format.open_in(source.store, source.path)
+        assert isinstance(container, Container)
+        arrays, groups = set(self.array_names), {}
+        for name in ("", *container.listing().groups):
+            is_usable = not _UNSAFE_NAME.search(name) and arrays.isdisjoint([name, *_folders(name)])
+            if not name or (is_usable and file_stem(name) == name):
+                attrs = plain_attrs(container.group_attrs(name), self.survey.lost_metadata)
+                groups[name] = {key: value for key, value in attrs.items() if name or key != GROUP}
+        return groups if self.is_dataset or any(groups.values()) else {}
 
     def _check_items(self) -> None:
         survey, source, crop, changes = (
@@ -133,7 +160,10 @@ class Plan:
         if settings.pack:
             return is_small
         has_own_grid = (
-            self.by_rows or self.keeps_files or (settings.chunks and len(settings.chunks.lengths) > 1)
+            self.by_rows
+            or self.keeps_files
+            or self.is_dataset
+            or (settings.chunks and len(settings.chunks.lengths) > 1)
         )
         if is_small.sum() >= packs_from and not has_own_grid:
             return is_small
@@ -198,7 +228,24 @@ class Plan:
         grid = self._grid(info, (1, *read) if self.by_rows else read, bool(survey.facts["fortran"][item]))
         rate, bits = survey.facts[["sample_rate", "pcm_bits"]][item].tolist()
         attrs = json.loads(survey.attrs.at(item) or "{}")
-        return ArrayPlan(name, info.shape, info.dtype, *grid, self.codec, rate, bits, attrs)
+        names, background = attrs.pop(DIMENSIONS, None), attrs.pop(BACKGROUND, None)
+        dimensions = tuple(names) if names else () if self.is_dataset and not info.shape else None
+        missing = packing_in(attrs.get(PACKING) or attrs).get("_FillValue")
+        if dimensions is not None and self.settings.target.holds_datasets:
+            attrs.pop(PACKING, None)
+        return ArrayPlan(
+            name,
+            info.shape,
+            info.dtype,
+            *grid,
+            self.codec,
+            rate,
+            bits,
+            attrs,
+            dimensions,
+            background,
+            missing,
+        )
 
     def _grid(self, info: Info, read: Shape, fortran: bool = False) -> tuple[Shape, Shape, Shape]:
         """Return the chunks, the slab and the block."""
@@ -273,7 +320,15 @@ class Plan:
         return boxes if boxes or self.settings.target.is_container else [whole(array.shape)]  # an empty file
 
     def file_count(self) -> int:
-        return 1 + sum(map(self.settings.target.file_count, self.arrays()))
+        """Count the files of the arrays and of the groups below the root."""
+        target = self.settings.target
+        names = (
+            (*self.array_names, *(f"{group}/" for group in self.groups if group))
+            if target.group_files
+            else ()
+        )
+        groups = {folder for name in names for folder in _folders(name)}
+        return sum(map(target.file_count, self.arrays())) + target.group_files * len(groups)
 
     def describe(self) -> str:
         """Summarise the layout of the array that holds the largest item."""
@@ -316,7 +371,12 @@ def _first_clash(stems: Sequence[str], suffix: str) -> tuple[int, int] | None:
         if (earlier := places.setdefault(stem + suffix, place)) != place:
             return earlier, place
     for place, stem in enumerate(stems):
-        while stem := stem.rpartition("/")[0]:
-            if stem in places:
-                return places[stem], place
+        for folder in _folders(stem):
+            if folder in places:
+                return places[folder], place
     return None
+
+
+def _folders(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Unpack
 
 from iobench.core.crops import Crop, CropLike
@@ -46,6 +46,7 @@ def run(
     scratch: PathLike | None = None,
     evict: bool = True,
     steady: bool = False,
+    sizes: str | Sequence[str | int] | None = None,
     progress: Callable[[str, float, float], None] | None = None,
     **options: Unpack[SourceArguments],
 ) -> Report:
@@ -53,6 +54,9 @@ def run(
     started_s, budget_s = time.perf_counter(), parse_seconds(budget)
     if steady and memory is not None:
         raise UsageError("--steady measures with this machine's own memory, so it does not go with --memory")
+    sizes_bytes = list(map(parse_bytes, sizes.split(",") if isinstance(sizes, str) else sizes or ()))
+    if steady and sizes_bytes:
+        raise UsageError("--sizes does what --steady does, at each size: give one of them")
     flags = Flags(
         None if crop is None else Crop.parse(crop),
         batch_size,
@@ -75,9 +79,12 @@ def run(
     asked = None if scratch is None else os.fspath(scratch)
     with (
         _pointing_to_profile(),
-        staged(lambda: source_of(path, options), flags, started_s, budget_s, report, asked, steady) as stages,
+        staged(
+            lambda: source_of(path, options), flags, started_s, budget_s, report, asked, steady, evict
+        ) as stages,
     ):
-        stages.prepare_eviction(evict)
+        if sizes_bytes:
+            stages.announce_sizes(sizes_bytes)
         stages.split_own_function()
         stages.screen()
         stages.sweep_workers()
@@ -86,6 +93,8 @@ def run(
         stages.describe_winner()
         if steady:
             stages.settle()
+        if sizes_bytes:
+            stages.measure_sizes(sizes_bytes)
         stages.add_caveats()
     measured = stages.measurements().model_copy(update={"duration_s": time.perf_counter() - started_s})
     return Report.of(conclude(measured))

@@ -13,6 +13,7 @@ from iobench.diagnosis.contenders.facts import dataset_facts, machine_facts
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.scratch import choose_scratch
 from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.sizes import announce_needs, measure_sizes
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.source import Source
@@ -22,6 +23,7 @@ from iobench.system.signals import exiting_on_signals, scratch_folder
 
 _CONVERTING_SHARE = 0.3
 _EMULATED_STEPS = 8
+_STEADY_LIMIT_S = 600
 _MOST_FINAL_ROUNDS = 20
 _CAVEATS: dict[CaveatKind, str] = {
     "reading-only": ("This covers reading only. iobench profile train.py times your whole loader."),
@@ -39,9 +41,14 @@ _CAVEATS: dict[CaveatKind, str] = {
 
 class Stages:
     def __init__(
-        self, contenders: Contenders, schedule: Schedule, budget_s: float, had_scratch: bool
+        self,
+        contenders: Contenders,
+        schedule: Schedule,
+        budget_s: float,
+        folder: str | None,
+        report: Callable[[str], None],
     ) -> None:
-        self._had_scratch = had_scratch
+        self._folder, self._report = folder, report
         self._contenders, self._schedule, self._budget_s = contenders, schedule, budget_s
         self._machine, self._dataset = machine_facts(contenders.data_file), dataset_facts(contenders)
         self._start = Setup(contenders.workload.baseline, contenders.workload.workers)
@@ -89,7 +96,7 @@ class Stages:
             self._schedule.cold = False
             self._note("no-cold", f"{reason}: only warm reads were measured.")
         else:
-            self._contenders.sync_sources()
+            self._contenders.evict_sample()
         self._contenders.close()
 
     def split_own_function(self) -> None:
@@ -135,6 +142,8 @@ class Stages:
         return leaders
 
     def sweep_workers(self) -> None:
+        if self._dataset.trainer:  # it sets its own
+            return
         cpus = self._machine.cpus
         counts = sorted({cpus, *(count for count in (2, 4, 8, 16, 32) if count < cpus)}, reverse=True)
         counts = [0, *counts[:: -(-len(counts) // 3)]]
@@ -146,22 +155,24 @@ class Stages:
 
     def _through_own_library(self, converted: Setup) -> list[Setup]:
         """Enter a conversion as its format's library reads it, unless that has been done."""
-        if any(contender.plain_of == converted.contender for contender in self._contenders.records.values()):
+        is_done = any(other.plain_of == converted.contender for other in self._contenders.records.values())
+        if is_done or self._contenders.replays[converted.contender].kind != "iobench":
             return []
         return [Setup(self._contenders.add_plain(converted.contender), converted.workers)]
+
+    def _compared(self, last: Setup | None) -> list[Setup]:
+        """Today's loader and the advised one, or iobench's reader where there is no advice."""
+        return [self._start, last if last and last != self._start else Setup(READER, 0)]
 
     def describe_finalists(self) -> None:
         """What the report shows beside the verdict: ceilings, own libraries, the size curve and the step."""
         schedule, keep_s, ranking = self._schedule, 0.2 * self._budget_s, self._ranking()
-        last = [
-            self._start,
-            *(candidate.setup for candidate in ranking.candidates() if candidate.is_advised),
-        ][-1]
+        last = ranking.end or self._start
         extras = [Setup(CEILING, workers) for workers in {last.workers, self._start.workers}]
         if converted := ranking.best(("convert",), self._start):
             extras += self._through_own_library(converted)
         self._run_round(extras, "comparing", keep=0.1)
-        for setup in (self._start, Setup(READER, 0) if last.contender == self._start.contender else last):
+        for setup in self._compared(last):
             schedule.grow(setup, self._contenders.tried_bytes(setup.contender), keep_s)
         step_s = self._contenders.workload.step_time_s
         for setup in dict.fromkeys([self._start, last]):
@@ -177,7 +188,7 @@ class Stages:
             if not finalists:
                 return
             least = min(len(ranking.ratios(setup, self._start)) for setup in finalists)
-            is_needed = (least < CONFIRMING_ROUNDS or not played) and schedule.left_s > -0.25 * self._budget_s
+            is_needed = (least < CONFIRMING_ROUNDS or not played) and schedule.can_afford(finalists)
             if not is_needed and schedule.left_s < schedule.cost_s(finalists):
                 return
             ceiling = [Setup(CEILING, finalists[-1].workers)] * (played in (1, 3))
@@ -185,27 +196,46 @@ class Stages:
 
     def describe_winner(self) -> None:
         """Confirming may have brought another conversion to the front."""
-        for candidate in Ranking(Forecast(self.measurements())).candidates():
-            if candidate.action == "convert" and candidate.is_advised:
-                self._run_round(self._through_own_library(candidate.setup), "comparing", keep=-0.1)
+        last = Ranking(Forecast(self.measurements())).end
+        if last and self._contenders.records[last.contender].role == "convert":
+            self._run_round(self._through_own_library(last), "comparing", keep=-0.1)
+        for setup in self._compared(last):
+            self._schedule.add_trials_to_curve(setup, self._contenders.tried_bytes(setup.contender))
+
+    def announce_sizes(self, sizes_bytes: list[int]) -> None:
+        announce_needs(self._contenders, sizes_bytes, self._folder, self._budget_s)
+
+    def measure_sizes(self, sizes_bytes: list[int]) -> None:
+        assert self._folder
+        if self._contenders.records[self._start.contender].dropped:
+            return
+        last = Ranking(Forecast(self.measurements())).end
+        if last and self._contenders.records[last.contender].role == "copy":
+            last = Setup(READER, last.workers)
+        setups = [(name, workers) for name, workers in self._compared(last)]
+        measure_sizes(
+            self._contenders, self._schedule, setups, sizes_bytes, self._folder, self._budget_s, self._report
+        )
 
     def settle(self) -> None:
-        self._schedule.settle(self._start, self._dataset.size_bytes)
+        self._schedule.settle(self._start, self._dataset.size_bytes, _STEADY_LIMIT_S)
         if reader := self._ranking().best(("reader",), self._start):
-            self._schedule.settle(reader, self._dataset.size_bytes)
+            self._schedule.settle(reader, self._dataset.size_bytes, _STEADY_LIMIT_S)
 
     def add_caveats(self) -> None:
         checks = {trial.cache_check for trial in self._schedule.trials() if trial.cache == "cold"}
         if "failed" in checks:
             self._note(
                 "no-cold",
-                "Eviction failed, perhaps as another process has the files mapped: no cold figure is shown.",
+                "Evicted files were still read from a cache: another process "
+                "may have them mapped, or the file "
+                "system keeps its own. Those trials have no cold figure.",
             )
         if "unverified" in checks:
             self._note("cold-unverified")
         if checks - {"failed"}:
             self._note("lower-caches")
-        if not self._had_scratch:
+        if self._folder is None:
             self._note("no-scratch")
         if self._rest_s is None:
             self._note("reading-only")
@@ -220,6 +250,7 @@ def staged(
     report: Callable[[str], None],
     scratch: str | None = None,
     steady: bool = False,
+    evict: bool = True,
 ) -> Iterator[Stages]:
     """Make the contenders. Their scratch data and their trial process last as long as the context."""
     with contextlib.ExitStack() as cleanup:
@@ -230,11 +261,16 @@ def staged(
         try:
             contenders = prepare(source, flags, budget_s)
             contenders.add_readers(steady=steady)
+            folder = None
             if place := choose_scratch(source.path, contenders.data_file, scratch):
                 folder = cleanup.enter_context(scratch_folder("iobench-scratch-", place))
-                add_conversions(contenders, place, folder, started_s + _CONVERTING_SHARE * budget_s, report)
+                add_conversions(
+                    contenders, place, folder, started_s + _CONVERTING_SHARE * budget_s, report, evict
+                )
         except OSError as error:
             raise blame(error.filename or source.path, error) from error
         records, replays, workload = contenders.records, contenders.replays, contenders.workload
         schedule = Schedule(records, replays, workload, process, budget_s, started_s + budget_s, report)
-        yield Stages(contenders, schedule, budget_s, place is not None)
+        stages = Stages(contenders, schedule, budget_s, folder, report)
+        stages.prepare_eviction(evict)
+        yield stages

@@ -40,6 +40,10 @@ class StoredArray(ABC):
     """What may make its values other than the user expects. Each text is a warning, once for a source."""
     packing: Mapping[str, Any] = MappingProxyType({})
     """Those of its attributes that are in `PACKING_ATTRIBUTES`."""
+    dimensions: tuple[str, ...] | None = None
+    """The names of its axes, if it names them all."""
+    background: Any = None
+    """What a chunk that was never written reads as (zarr's fill value), in JSON, unless that is zero."""
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:
@@ -60,6 +64,9 @@ class StoredArray(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Test a checksum of the whole array, as a whole read does, for those who read it in parts."""
+
+    def expect_every_chunk(self) -> None:  # noqa: B027
+        """Take a missing chunk for a loss, where the format would let it pass."""
 
     def attrs(self) -> dict[str, Any]:
         return {}
@@ -88,6 +95,8 @@ class Listing:
     """The arrays that cannot be items, each with the reason."""
     hints: dict[str, str] = field(default_factory=dict)
     """What listing learnt of an array, for `Container.open_hinted`."""
+    groups: list[str] = field(default_factory=list)
+    """Those below the root."""
 
 
 class Container(ABC):
@@ -105,6 +114,10 @@ class Container(ABC):
 
     def attrs(self) -> dict[str, Any]:
         return {}
+
+    def group_attrs(self, name: str) -> dict[str, Any]:
+        """Return a group's attributes, or none if there is no such group."""
+        return {} if name else self.attrs()
 
     def group(self, name: str) -> tuple[Collection[str], Collection[str]]:
         """Return the names of a group's members and of its attributes, if a conversion can write one."""

@@ -15,6 +15,7 @@ from iobench.storage.plans import ReadPlan
 _GATHER_BYTES = 64 * 1024
 # Up to this span, one read and a strided copy beat setting up a mapping.
 _SMALL_SPAN_BYTES = 256 * 1024
+_LEAST_READ_BYTES, _MOST_READ_BYTES = 16 * 1024, 16 * 2**20
 
 SURPLUS = "holds more data than its header states, as when arrays are appended; the rest is not read"
 
@@ -67,10 +68,21 @@ class ContiguousArray(PlannedArray):
                 blob.read_into(starts[0], out.reshape(-1).view(np.uint8))
             elif len(starts) == 1 and size <= _SMALL_SPAN_BYTES:
                 out[...] = np.ndarray(out.shape, dtype, blob.read(starts[0], size), 0, self._strides)
+            elif blob.was_cold and len(starts) > 1 and _LEAST_READ_BYTES <= size <= _MOST_READ_BYTES:
+                self._read_ranges(blob, starts, size, out)
             else:
                 out[...] = np.ndarray(self._shape, dtype, blob.mapping(), self._offset)[box]
 
         return ReadPlan([(self._blob, starts, size)], decode)
+
+    def _read_ranges(self, blob: Blob, starts: list[int], size: int, out: Array) -> None:
+        """Faulting new pages into a mapping costs more than copying them, and so does reclaiming them."""
+        outer = next(axes for axes in range(out.ndim + 1) if math.prod(out.shape[:axes]) == len(starts))
+        buffer = np.empty(size, np.uint8)
+        part = np.ndarray(out.shape[outer:], self._dtype, buffer, 0, self._strides[outer:])
+        for place, start in zip(np.ndindex(out.shape[:outer]), starts):
+            blob.read_into(start, buffer)
+            out[place] = part
 
     def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
         row_bytes = self._strides[0]

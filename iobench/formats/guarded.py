@@ -7,7 +7,17 @@ from iobench.formats.base import PlannedArray, StoredArray
 from iobench.storage.base import Blob
 from iobench.storage.plans import ReadPlan
 
-_FACTS = ("info", "chunks", "codec", "seekable", "threads_from_bytes", "fortran_order", "caveats", "packing")
+_FACTS = (
+    "info",
+    "chunks",
+    "codec",
+    "seekable",
+    "threads_from_bytes",
+    "fortran_order",
+    "caveats",
+    "packing",
+    "dimensions",
+)
 
 
 class Guarded(PlannedArray):

@@ -10,12 +10,15 @@ import numpy as np
 
 from iobench.formats.base import PACKING_ATTRIBUTES
 
+XARRAY_ATTRIBUTES = ("_ARRAY_DIMENSIONS", "_FillValue")
+"""What xarray spells differently in zarr v2 and v3."""
 
-def _plain(value: Any) -> Any:
+
+def plain_number(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list):
-        return _plain(value[0]) if len(value) == 1 else [_plain(part) for part in value]
+        return plain_number(value[0]) if len(value) == 1 else [plain_number(part) for part in value]
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if isinstance(value, str):
@@ -29,4 +32,4 @@ def _plain(value: Any) -> Any:
 def packing_in(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """Several values give a list. Text that is no number, as in `_Unsigned`, stays text."""
     found = {name: attrs[name] for name in PACKING_ATTRIBUTES if name in attrs}
-    return {name: _plain(value) for name, value in found.items() if value is not None}
+    return {name: plain_number(value) for name, value in found.items() if value is not None}

@@ -52,6 +52,7 @@ class Unpacked(View):
             base, Info(base.info.shape, np.result_type(self._as, "f4") if is_float else self._as)
         )
         self.chunks, self.fortran_order, self.packing = base.chunks, base.fortran_order, {}
+        self.background = None
 
     def arrange(self, block: Array, box: Box) -> Array:
         block = block.astype(self.base.info.dtype, copy=False)

@@ -24,6 +24,7 @@ class View(PlannedArray):
         self.codec, self.seekable, self.lossy = base.codec, base.seekable, base.lossy
         self.pcm_bits, self.threads_from_bytes = base.pcm_bits, base.threads_from_bytes
         self.caveats, self.packing, self.other_metadata = base.caveats, base.packing, base.other_metadata
+        self.dimensions, self.background = base.dimensions, base.background
 
     def base_box(self, box: Box) -> Box:
         """Return the box of the base that holds a box of this item."""
@@ -56,6 +57,7 @@ class Row(View):
         super().__init__(base, Info(base.info.shape[1:], base.info.dtype))
         self._row = slice(row, row + 1)
         self.chunks = base.chunks and base.chunks[1:]
+        self.dimensions = base.dimensions and base.dimensions[1:]
 
     def base_box(self, box: Box) -> Box:
         return (self._row, *box)

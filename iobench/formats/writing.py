@@ -12,6 +12,8 @@ from iobench.core.items import Array, Box, DType, Shape
 
 Slabs = Iterable[tuple[Box, Array]]
 """The contents of a block, piece by piece: each a box of the stored array, with its values."""
+Groups = Mapping[str, dict[str, Any]]
+"""The attributes of groups by their paths, of which the root's is empty."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class ArrayPlan:
     sample_rate: int = 0
     pcm_bits: int = 0
     attrs: dict[str, Any] = field(default_factory=dict)
+    dimensions: tuple[str, ...] | None = None
+    background: Any = None
+    missing_value: Any = None
+    """The CF conventions' `_FillValue`, as a plain number."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,9 @@ class Target(ABC):
     has_shards = False
     is_audio = False
     holds_attrs = False
+    holds_datasets = False
+    """Whether it keeps dimension names, fill values and the attributes of groups."""
+    group_files = 0
     can_be_bare_array = True
     splits_arrays = True
     """Whether several tasks can write one array."""
@@ -109,7 +118,7 @@ class Target(ABC):
         with contextlib.suppress(FileNotFoundError):
             os.remove(site.path(array.name))
 
-    def describe(self, site: Site, arrays: Iterable[ArrayPlan]) -> list[str]:
+    def describe(self, site: Site, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
         """Write what makes the arrays readable once all their blocks exist, and return those files."""
         return []
 

@@ -21,7 +21,8 @@ from iobench.results import Result
 
 _WIDTH_INCHES = 4.3
 _INK, _GREY, _COLD, _WARM = "#1c2430", "#66707e", "#3274b5", "#e8973a"
-_LINES = ("#4b5563", "#8a56c2", "#0e8a6a", "#c2417a")
+# Okabe and Ito's colours, which differ for the colour-blind too.
+_LINES = ("#4b5563", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = {"cold": "v", "warm": "^", "steady": "o", None: "o"}
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,  # a name may hold dollar signs
@@ -82,11 +83,17 @@ def _legend(figure: Figure, axes: Axes, columns: int = 1) -> None:
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower left", ncols=columns)
 
 
-def _colour(result: Result, contender: str) -> str:
-    steps = [step.after.contender for step in result.verdict.steps]
-    leaders = [c.name for c in result.contenders if c.role in ("baseline", "reader")]
-    names = list(dict.fromkeys([*leaders, *steps, contender]))
-    return _LINES[names.index(contender) % len(_LINES)]
+def _colour(result: Result, contender: str, workers: int | None = None) -> str:
+    """With `workers`, each line of one contender has its own."""
+    drawn = [(series.contender, series.workers) for series in selection.series(result)]
+    swept = [
+        (row.contender.name, row.workers) for row in selection.rows(result, every_count=True) if row.workers
+    ]
+    firsts = dict.fromkeys(name for name, _ in [*drawn, *swept, (contender, 0)])
+    keys: list[object] = [*firsts, *(setup for n, setup in enumerate(drawn) if setup[0] in dict(drawn[:n]))]
+    return _LINES[
+        keys.index((contender, workers) if (contender, workers) in keys else contender) % len(_LINES)
+    ]
 
 
 def _rate_axis(axes: Axes) -> None:
@@ -102,12 +109,15 @@ def _size(result: Result) -> Figure | None:
         return None
     figure, axes = _figure(3.1 + 0.2 * len(every))
     for series in every:
-        colour, forecast = _colour(result, series.contender), series.forecast
+        colour, forecast = _colour(result, series.contender, series.workers), series.forecast
         sizes = [point.dataset_bytes for point in forecast]
         axes.plot(sizes, [point.samples_per_s for point in forecast], "--", color=colour)
         bands = ([getattr(p, edge) or p.samples_per_s for p in forecast] for edge in ("low", "high"))
         axes.fill_between(sizes, next(bands), next(bands), color=colour, alpha=0.1, linewidth=0)
-        for point in series.measured:
+        steady = [point for point in series.measured if point.cache == "steady"]
+        axes.plot([p.dataset_bytes for p in steady], [p.samples_per_s for p in steady], color=colour)
+        fits_bytes = result.workload.memory_bytes
+        for point in (p for p in series.measured if p.cache != "warm" or p.dataset_bytes <= fits_bytes):
             axes.plot(point.dataset_bytes, point.samples_per_s, _MARKERS[point.cache], color=colour)
         axes.plot(
             [],

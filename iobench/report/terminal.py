@@ -1,15 +1,14 @@
 """A result in 80 columns. Prose is wrapped here; code is left whole, so that it can be pasted."""
 
 import itertools
-import math
 import textwrap
 
 from rich.text import Text
 
-from iobench.core.units import format_bytes, format_count, format_number, format_seconds
-from iobench.report import selection, wording
-from iobench.report.escaping import printable
-from iobench.report.selection import Row, Series
+from iobench.core.units import format_bytes, format_count, format_seconds
+from iobench.report import growth, selection, wording
+from iobench.report.escaping import printable, printable_python
+from iobench.report.selection import Row
 from iobench.results import Fix, Result
 
 WIDTH = 80
@@ -26,7 +25,7 @@ def render(result: Result, *, verbose: bool = False) -> Text:
         _changes(result),
         _workload(result),
         _table(result, rows),
-        _curve(result, verbose),
+        _curve(result),
         *(_detail(result, rows) if verbose else []),
         _notes(result, verbose),
     ]
@@ -59,6 +58,7 @@ def _answers(result: Result) -> list[list[Text]]:
         opening = prose("Cheapest first; each gain is over the step before.", what_next)
     else:
         opening = prose("" if steps else wording.no_step(result), what_next)
+        opening += [Text(printable_python(verdict.code), "cyan")] * bool(verdict.code)
     return [
         prose(verdict.headline, problem) + prose(verdict.reason, why),
         opening + (steps[0] if steps else []),
@@ -87,11 +87,11 @@ def fact(title: str, text: str) -> list[Text]:
     return [Text.assemble((f"{'' if n else title:<9}", "bold"), line) for n, line in enumerate(lines)]
 
 
-def bar(share: float) -> str:
+def bar(share: float, width: int = _BAR_WIDTH) -> str:
     if share > 1:
-        return "█" * (_BAR_WIDTH - 1) + ">"
-    whole, rest = divmod(max(1, round(share * _BAR_WIDTH * 8)), 8)
-    return ("█" * whole + _EIGHTHS[rest].strip()).ljust(_BAR_WIDTH)
+        return "█" * (width - 1) + ">"
+    whole, rest = divmod(max(1, round(share * width * 8)), 8)
+    return ("█" * whole + _EIGHTHS[rest].strip()).ljust(width)
 
 
 def _table(result: Result, rows: list[Row]) -> list[Text]:
@@ -125,56 +125,19 @@ def _table(result: Result, rows: list[Row]) -> list[Text]:
     return lines + [line for text in wording.dropped(result) for line in prose(text, indent=2)]
 
 
-def _forecast_at(series: Series, size_bytes: int) -> float | None:
-    for left, right in itertools.pairwise(series.forecast):
-        if 0 < left.dataset_bytes <= size_bytes <= right.dataset_bytes > left.dataset_bytes:
-            along = math.log(size_bytes / left.dataset_bytes, right.dataset_bytes / left.dataset_bytes)
-            return left.samples_per_s * math.pow(right.samples_per_s / left.samples_per_s, along)
-    return None
-
-
-def _curve(result: Result, verbose: bool) -> list[Text]:
-    every = selection.series(result)
-    lines = _forecasts(result, [series for series in every if series.forecast])
-    for series in every:
-        doubtful = any(
-            selection.is_unverified(trial) for trial in result.trials if trial.contender == series.contender
-        )
-        points = [
-            f"{format_number(point.samples_per_s)}/s {point.cache}"
-            f"{' (unverified)' * (doubtful and point.cache == 'cold')} at {format_bytes(point.dataset_bytes)}"
-            for point in series.measured
-            if verbose or point.cache == "steady"
-        ]
-        if points:
-            name = wording.setup(series.contender, series.workers)
-            lines += prose(f"Measured for {name}: {', '.join(points)}.", indent=2)
-    return lines
-
-
-def _forecasts(result: Result, forecasts: list[Series]) -> list[Text]:
-    if not forecasts:
+def _curve(result: Result) -> list[Text]:
+    table = growth.table(result)
+    if not table.rows:
         return []
-    shown = forecasts[:1] + forecasts[1:][-1:]
-    own_bytes, memory_bytes = result.dataset.size_bytes, result.workload.memory_bytes
-    notes = {memory_bytes: "< the cache is full", own_bytes: "< your dataset"}
-    others = (own_bytes // 10 + 1, own_bytes * 10, memory_bytes * 3 // 2)
-    apart = [size for size in others if not any(math.isclose(size, noted, rel_tol=0.2) for noted in notes)]
-    sizes = sorted({*notes, *apart})
-    table = {size: [_forecast_at(series, size) for series in shown] for size in sizes}
-    table = {size: rates for size, rates in table.items() if any(rates)}
-    if not table:
-        return []
-    most = max(rate or 0 for rates in table.values() for rate in rates)
-    titles = (s.mark or f"{printable(s.contender)[:12]}, {s.workers} wk" for s in shown)
-    lines = prose("", "Forecast samples/s as the dataset grows")
-    lines.append(Text((" " * 12 + "".join(f"{title:<24}" for title in titles)).rstrip()))
-    for size_bytes, rates in table.items():
-        line = Text(f"{format_bytes(size_bytes):>10}  ")
-        for rate in rates:
-            line.append(bar(rate / most) if rate else " " * _BAR_WIDTH, "dim")
-            line.append(f" ~{format_number(rate):<10}" if rate else " " * 12)
-        line.append(notes.get(size_bytes, ""))
+    most = max(cell.rate for row in table.rows for cell in row.cells if cell)
+    lines = prose("", "Samples/s as the dataset grows") + prose(table.legend, style="dim")
+    lines.append(Text((" " * 9 + "".join(f"{printable(title)[:28]:<29}" for title in table.titles)).rstrip()))
+    for row in table.rows:
+        line = Text(f"{format_bytes(row.size_bytes):>8} ")
+        for cell in row.cells:
+            line.append(bar(cell.rate / most, 6) if cell else " " * 6, "" if row.is_measured else "dim")
+            line.append(f" {cell.text if cell else '':<22}")
+        line.append(row.note)
         line.rstrip()
         lines.append(line)
     return lines

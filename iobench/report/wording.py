@@ -10,7 +10,17 @@ from iobench.results.profile import Profile
 
 QUESTIONS = ("Is loading my problem?", "Why?", "What do I run next?")
 # These change how the figures are to be read, so even a short report has them.
-WEIGHTY_CAVEATS = ("no-cold", "no-scratch", "other-disk", "unreadable", "noisy", "few-rounds", "unsettled")
+WEIGHTY_CAVEATS = (
+    "no-cold",
+    "no-scratch",
+    "other-disk",
+    "unreadable",
+    "noisy",
+    "few-rounds",
+    "unsettled",
+    "sample",
+    "outliers",
+)
 
 
 class Snippet(NamedTuple):
@@ -39,6 +49,8 @@ def shape(sizes: list[int] | tuple[int, ...]) -> str:
 def rate(trial: Trial) -> str:
     if not selection.has_figure(trial):
         return f"not {trial.cache}: no figure"
+    if trial.is_slow:
+        return ("under {}" if trial.is_bound else "{} (1 sample)").format(format_number(trial.samples_per_s))
     interval = f"{format_number(trial.low)}-{format_number(trial.high)}"
     return f"{format_number(trial.samples_per_s)} ({'1 round' if len(trial.repeats) == 1 else interval})"
 
@@ -48,8 +60,10 @@ def cache(trial: Trial) -> str:
 
 
 def gain(step: Fix) -> str:
-    interval = f"{format_number(step.low)}-{format_number(step.high)}{', ' * bool(step.basis)}{step.basis}"
-    return f"{format_number(step.speedup)}x ({interval})"
+    interval = f"{format_number(step.low)}-{format_number(step.high)}" if step.low < step.high else "1 round"
+    if step.basis == "at least":
+        return f"at least {format_number(step.speedup)}x"
+    return f"{format_number(step.speedup)}x ({interval}{', ' * bool(step.basis)}{step.basis})"
 
 
 def snippets(step: Fix) -> list[Snippet]:
@@ -62,6 +76,8 @@ def snippets(step: Fix) -> list[Snippet]:
 def no_step(result: Result) -> str:
     if result.verdict.bottleneck == "none":
         return "Nothing: keep the loader as it is."
+    if result.verdict.code:
+        return "Mend your loader and run iobench again, or load with this:"
     if result.verdict.bottleneck == "unknown":
         return "Remove the cause above, and run iobench again."
     return "No change to the workers, the reader or the format was clearly faster."
@@ -72,6 +88,11 @@ def _outlook(outlook: Outlook) -> dict[str, str]:
     if outlook.utilisation is not None and outlook.wait_s is not None:
         figures["Accelerator busy"] = f"{outlook.utilisation:.0%}"
         figures["Waiting per step"] = format_seconds(outlook.wait_s) if outlook.wait_s > 0 else "none"
+    if outlook.is_bound:
+        return {
+            what: f"{'>' if what in ('Epoch', 'Waiting per step') else '<'}{figure}"
+            for what, figure in figures.items()
+        }
     return {what: figure if outlook.measured else f"~{figure}" for what, figure in figures.items()}
 
 
@@ -88,7 +109,7 @@ def changes_basis(result: Result) -> str:
     is_forecast = any(outlook and not outlook.measured for outlook in outlooks)
     notes = ["~ marks a forecast" if is_forecast else "from measured rates"]
     if result.workload.step_time_s is None:
-        notes.append("loading alone: no --step-time")
+        notes.append(f"{'reading' if result.rest_s_per_sample is None else 'loading'} alone: no --step-time")
     return f"At the full size ({'; '.join(notes)})"
 
 
@@ -97,7 +118,8 @@ def dataset(result: Result) -> str:
     rates = f", {'/'.join(map(str, facts.sample_rates[:4]))} Hz" if facts.sample_rates else ""
     items = format_count(facts.items, "item")
     return (
-        f"{items}, {format_bytes(facts.size_bytes)} of {', '.join(facts.formats)}; "
+        f"{items}, {'about ' * facts.is_size_estimated}{format_bytes(facts.size_bytes)} "
+        f"of {', '.join(facts.formats)}; "
         f"typically {shape(facts.typical_shape)} {'/'.join(facts.dtypes)}{rates}"
     )
 

@@ -31,6 +31,8 @@ CaveatKind = Literal[
     "dropped",
     "unreadable",
     "masks",
+    "sample",
+    "outliers",
     "noisy",
     "unsettled",
 ]
@@ -64,6 +66,9 @@ class DatasetFacts(Record):
     chunk_amplification: float | None = None
     """The bytes decoded for each byte wanted."""
     unseekable_share: float = 0
+    is_size_estimated: bool = False
+    trainer: str = ""
+    """`nnU-Net` where the folder is that trainer's own, and so has to stay as it can load it."""
     in_memory: bool = False
     """Whether it lies on a file system such as tmpfs."""
     sample_items: int
@@ -91,6 +96,8 @@ class Quote(Record):
     command: str
     files: int
     duration_s: float
+    is_counted: bool = True
+    """False where `files` is scaled up from a part of the items."""
 
 
 class Contender(Record):
@@ -105,6 +112,8 @@ class Contender(Record):
     quote: Quote | None = None
     plain_of: str | None = None
     dropped: str | None = None
+    losses: list[str] = []
+    """What the user no longer has after taking this step."""
 
 
 class Repeat(Record):
@@ -134,6 +143,12 @@ class Trial(Record):
     cache_check: CacheCheck
     """A failed cold trial was not cold: its figure is not used and not shown."""
     repeats: list[Repeat]
+    is_slow: bool = False
+    """One sample took so much time or memory that no more were loaded."""
+    is_bound: bool = False
+    """Not even that one was finished, so the rate is an upper bound."""
+    reclaim_s_per_sample: float = 0
+    """What it takes to free the pages that a cold sample loaded, as a full cache would have to."""
 
 
 class CurvePoint(Record):
@@ -178,6 +193,8 @@ class Outlook(Record):
     utilisation: float | None = None
     wait_s: float | None = None
     """For each step. Like `utilisation`, known only with a step time."""
+    is_bound: bool = False
+    """Whether it was too slow to finish a sample, and so is slower than this."""
 
 
 class Fix(Record):
@@ -209,10 +226,12 @@ class Fix(Record):
 class Step(Fix):
     action: Action
     after: Outlook
+    is_least: bool = False
+    """Whether the state before was too slow to finish a sample."""
 
     @property
     def basis(self) -> str:
-        return "" if self.after.measured else "forecast"
+        return "at least" if self.is_least else "" if self.after.measured else "forecast"
 
 
 class Verdict(Record):
@@ -223,6 +242,8 @@ class Verdict(Record):
     now: Outlook | None = None
     remarks: list[str] = []
     """What only the user can decide."""
+    code: str = ""
+    """Where today's loader fails, Python that loads the data."""
 
 
 class Caveat(Record):

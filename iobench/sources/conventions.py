@@ -1,7 +1,7 @@
 """How trainers name and arrange their files: nnU-Net's and nnDetection's cases, and the names of masks."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -16,6 +16,7 @@ PICKLE_SUFFIX, PICKLE = ".pkl", "a pickle, which is never loaded"
 """Each case's properties lie in one, so a conversion to one file an array copies them."""
 # nnU-Net and nnDetection unpack these members beside their npz, as CASE.npy and CASE_seg.npy.
 _CASE_MEMBER = re.compile(r"\.npz/(?:data|(seg))$", re.IGNORECASE)
+_RAW_CASE = re.compile(r"(|.*/)(imagesTr|labelsTr)/(.+?)(_0\d{3})?")
 _MASK_ENDINGS = ("_seg", "/seg")
 _MASK_WORD = r"(?:masks?|labels?|segmentations?|ids)"
 _MASK_MARKS = [
@@ -74,6 +75,26 @@ def case_fields(keys: Keys, where: str) -> tuple[list[str], dict[str, Array]] | 
         "data": np.array(list(images.values())),
         "seg": np.array([masks[id] for id in images]),
     }
+
+
+def raw_case_fields(keys: Keys) -> tuple[dict[str, str], dict[str, Array]] | None:
+    """Recognise imagesTr and labelsTr. Return each field's pattern, and its positions case by case."""
+    if not isinstance(keys, Strings) or b"labelsTr/" not in keys.blob:
+        return None
+    patterns, found = {}, defaultdict[str, dict[str, int]](dict)
+    for position, key in enumerate(keys):
+        if case := _RAW_CASE.fullmatch(item_id(key)):
+            above, folder, name, channel = case[1], case[2], case[3], case[4] or ""
+            if folder == "labelsTr":
+                name, channel = name + channel, ""
+            field = "label" if folder == "labelsTr" else f"image{channel}".removesuffix("_0000")
+            patterns[field] = f"{'*' * bool(above)}{folder}/*{channel}{'.*' * bool(channel)}"
+            found[field][above + name] = position
+    if "label" not in found or len(found) < 2:
+        return None
+    names = sorted(set.intersection(*map(set, found.values())))
+    positions = {field: np.array([found[field][name] for name in names]) for field in sorted(found)}
+    return (dict(sorted(patterns.items())), positions) if names else None
 
 
 def most_repeated(ids: Iterable[str]) -> str:

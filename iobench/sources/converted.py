@@ -19,11 +19,21 @@ from iobench.core.errors import UnavailableError, warn
 from iobench.core.items import Array, Box, whole
 from iobench.formats import registry
 from iobench.formats.base import PACKING_ATTRIBUTES, Container, Format, StoredArray
+from iobench.formats.packing import XARRAY_ATTRIBUTES
 from iobench.formats.targets import TARGETS
 from iobench.formats.views import Stored
 from iobench.sources.catalog import Catalog, Origin
 from iobench.sources.keys import Strings
-from iobench.sources.manifest import GROUP, OWN_ARRAY, PACKING, SIDECAR, Manifest, check_version
+from iobench.sources.manifest import (
+    BACKGROUND,
+    DIMENSIONS,
+    GROUP,
+    OWN_ARRAY,
+    PACKING,
+    SIDECAR,
+    Manifest,
+    check_version,
+)
 from iobench.storage.base import Store
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
@@ -79,8 +89,8 @@ def _sidecar_column(store: Store, sidecar: str, name: str) -> Array:
 
 
 def _is_new(name: str, value: Any, known: dict[str, Any]) -> bool:
-    if name not in known:  # beside xarray's names for the axes, zarr's own fill value reads as an attribute
-        return not (name == "_FillValue" and "_ARRAY_DIMENSIONS" in known and value == 0)
+    if name not in known:
+        return True
     before = known[name]
     if not isinstance(before, int | float | str) or before != before:  # HDF5 respells lists and nested values
         return False
@@ -158,6 +168,11 @@ class ConvertedCatalog(Catalog):
             item.packing = attrs.get(PACKING) or {
                 name: attrs[name] for name in PACKING_ATTRIBUTES if name in attrs
             }
+            item.background = attrs.get(BACKGROUND)
+            if DIMENSIONS in attrs:
+                item.dimensions = tuple(attrs[DIMENSIONS])
+            if DIMENSIONS in attrs or BACKGROUND in attrs:  # these arrays do not show it themselves
+                base.expect_every_chunk()
         return item
 
     def origin(self, position: int) -> Origin:
@@ -170,7 +185,7 @@ class ConvertedCatalog(Catalog):
 
     def attrs(self, position: int) -> dict[str, Any]:
         attrs = json.loads(self._attrs.at(position) or "{}")
-        return {name: value for name, value in attrs.items() if name != PACKING}
+        return {name: value for name, value in attrs.items() if name not in (PACKING, DIMENSIONS, BACKGROUND)}
 
     def warn_of_additions(self, container: Container | None = None, most_arrays: int | None = None) -> None:
         """The index would hide what another program has since written into a zarr or HDF5 result."""
@@ -186,12 +201,14 @@ class ConvertedCatalog(Catalog):
     def _added_to_groups(self, container: Container) -> Iterator[str]:
         folders = {name.rpartition("/")[0] for name in self.array_names} - {""}
         groups = {"", *folders, *(str(up) for name in folders for up in PurePosixPath(name).parents[:-1])}
-        known = {GROUP, *groups, *self.array_names}
+        kept = self.manifest.groups()
+        known = {GROUP, *groups, *kept, *self.array_names}
         for group in sorted(groups):
             with contextlib.suppress(Exception):  # reading reports it
                 members, attrs = container.group(group)
                 yield from sorted({posixpath.join(group, member) for member in members} - known)
-                yield from (f"the attribute {name} of /{group}" for name in attrs if name != GROUP)
+                new = (name for name in attrs if name != GROUP and name not in kept.get(group, ()))
+                yield from (f"the attribute {name} of /{group}" for name in new)
 
     def _added_attrs(self, most_arrays: int | None) -> Iterator[str]:
         if not TARGETS[self.manifest.header.request["to"]].is_container:
@@ -200,8 +217,10 @@ class ConvertedCatalog(Catalog):
             array, indexed = self.array_names.at(self.columns["array"].item(item)), self._attrs.at(item)
             known = json.loads(indexed) if indexed and self.columns["start"][item] == OWN_ARRAY else {}
             with contextlib.suppress(Exception):
-                for name, value in self.stored.open(array).attrs().items():
-                    if _is_new(name, value, known):
+                stored = self.stored.open(array)
+                respelled = () if stored.dimensions is None else XARRAY_ATTRIBUTES
+                for name, value in stored.attrs().items():
+                    if name not in respelled and _is_new(name, value, known):
                         yield f"the attribute {name} of /{array}"
 
     def former_keys(self) -> Strings:
@@ -250,12 +269,21 @@ def open_sidecar(store: Store, path: str, sidecar: str) -> ConvertedCatalog:
     return converted
 
 
+def _version_of(container: Container) -> Any:
+    """A result for xarray keeps it off the root, whose attributes are the dataset's."""
+    version = container.attrs().get(GROUP)
+    if version is None:
+        with contextlib.suppress(NotADirectoryError, ValueError):  # something else of that name
+            return container.group_attrs(GROUP).get(GROUP)
+    return version
+
+
 def open_with_manifest(store: Store, format: Format, path: str) -> StoredArray | Container | ConvertedCatalog:
     """Open a file or container, through its manifest if a conversion wrote it."""
     if sidecar := find_sidecar(store, path):
         return open_sidecar(store, path, sidecar)
     opened = format.open_in(store, path)
-    if isinstance(opened, Container) and (version := opened.attrs().get(GROUP)) is not None:
+    if isinstance(opened, Container) and (version := _version_of(opened)) is not None:
         check_version(int(version))
         converted = ConvertedCatalog(ResultArrays(store, path, format, None))
         converted.warn_of_additions(opened, _ARRAYS_SEEN)

@@ -26,8 +26,8 @@ from iobench.storage.base import Kind, Store
 _PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
 SUFFIXES = (*_PLAIN_SUFFIXES, *(f"{suffix}.gz" for suffix in _PLAIN_SUFFIXES))
 # Where Common Voice and LJSpeech keep the audio that their lists name.
-_AUDIO_FOLDERS = ("clips/", "wavs/")
-_PLACEHOLDER = re.compile(r"(?:\$?\{\w+\}|\$\w+)[/\\]+")
+AUDIO_FOLDERS = ("clips/", "wavs/")
+PLACEHOLDER = re.compile(r"(?:\$?\{\w+\}|\$\w+)[/\\]+")
 _FOLDER_NAME = re.compile(r"(?:[/\\]|[A-Za-z]:[/\\]).*|\S*[/\\]\S*")
 _UNKNOWN = registry.UnknownFormat()
 
@@ -67,7 +67,7 @@ def _catalog(store: Store, root: str, files: Strings, options: SourceOptions) ->
     return FileCatalog(store, root, files, files, formats, numbers)
 
 
-def _locate(store: Store, cell: str, places: list[_Place]) -> _Place | None:
+def locate(store: Store, cell: str, places: list[_Place]) -> _Place | None:
     for place in places:
         found = store.kind(os.path.join(*place, SPAN.sub("", cell).replace("\\", "/")))
         if found is Kind.FILE or (found is Kind.FOLDER and is_data_path(cell)):
@@ -80,10 +80,10 @@ def _place(store: Store, path: str, table: Table, places: list[_Place], *, has_r
 
     def first_found(places: list[_Place]) -> _Place | None:
         return next(
-            filter(None, (_locate(store, cell + table.path_suffix, places) for cell in table.paths[:3])), None
+            filter(None, (locate(store, cell + table.path_suffix, places) for cell in table.paths[:3])), None
         )
 
-    if (mark := _PLACEHOLDER.match(table.paths[0])) and not first_found(places):
+    if (mark := PLACEHOLDER.match(table.paths[0])) and not first_found(places):
         table.paths = [cell.removeprefix(mark[0]) or cell for cell in table.paths]
         if not has_root:
             warn(f"{path}: does not say where {mark[0]} is, so the list's folder is tried; give it as root=")
@@ -137,12 +137,12 @@ def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
         recordings = os.path.join(os.path.dirname(path), kaldi.RECORDINGS)
         path = recordings if store.is_file(recordings) else path
     root = os.path.abspath(options.root or os.path.dirname(path))
-    places = [(root, ""), *((root, folder) for folder in _AUDIO_FOLDERS)]
+    places = [(root, ""), *((root, folder) for folder in AUDIO_FOLDERS)]
     places += [] if options.root else [(os.getcwd(), "")]  # where Kaldi's paths start
 
     lines, is_scp = read_lines(store.open(path)), path.lower().endswith((".scp", ".scp.gz"))
     digest = xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
-    table = read_table(lines, options.column, lambda cell: bool(_locate(store, cell, places)), is_scp=is_scp)
+    table = read_table(lines, options.column, lambda cell: bool(locate(store, cell, places)), is_scp=is_scp)
     del lines
     _take_spans(table)
     if is_scp:

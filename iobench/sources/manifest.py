@@ -22,6 +22,8 @@ PARTIAL_SUFFIX = ".iobench-partial"
 OWN_ARRAY = -1
 PACKING = "iobench_packing"
 """Among an item's attributes: its packing, where the source states that in another way than by them."""
+DIMENSIONS, BACKGROUND = "iobench_dimensions", "iobench_fill_value"
+"""Likewise: the names of its axes, and zarr's own fill value."""
 
 
 def text_column(strings: Iterable[str]) -> Array:
@@ -106,6 +108,10 @@ class Manifest:
         digest, column, is_kaldi = json.loads(self.strings("list").at(0))
         segments = self.column("list_stretches") if "list_stretches" in self.header.checksums else None
         return Listing(digest, column, is_kaldi, self.column("list_rows")), segments
+
+    def groups(self) -> dict[str, dict[str, Any]]:
+        """Return the attributes of the groups that were carried over."""
+        return dict(json.loads(self.strings("groups").at(0))) if "groups" in self.header.checksums else {}
 
     def labels(self) -> Labels:
         labels = Labels()

@@ -106,6 +106,12 @@ def _column(name: str, cells: Array, path_name: str) -> _Column | None:
     return _Column(name, "", "", values) if is_edge or is_terse else None
 
 
+def is_edge_column(name: str, cells: Array, path_name: str) -> bool:
+    """Whether a label would be read as where a stretch starts or ends."""
+    column = _column(name, cells, path_name)
+    return column is not None and column.role in ("start", "end", "offset")
+
+
 @dataclass
 class Stretches:
     """Reads the columns of the list at `path`. `catalog` holds its labels and its whole files."""

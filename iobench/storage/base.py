@@ -45,6 +45,8 @@ class Blob(ABC):
     path: str
     size_bytes: int
     version: tuple[Any, ...]
+    was_cold: bool = False
+    """Whether the last fetch of many ranges had to go to the storage."""
 
     @abstractmethod
     def head(self, size: int, offset: int = 0) -> bytes:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from iobench.system.descriptors import READ_ONLY, will_need
+from iobench.system.limits import file_system
 
 
 def can_evict() -> bool:
@@ -57,6 +58,8 @@ def resident_share(paths: Iterable[str]) -> float | None:
         status = os.stat(path)
         # For anyone else, mincore calls every page resident.
         if status.st_uid != os.geteuid() and not os.access(path, os.W_OK):
+            return None
+        if not total and file_system(path) == "zfs":  # it has a cache of its own, which mincore does not see
             return None
         if not status.st_size:
             continue

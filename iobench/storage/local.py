@@ -82,21 +82,23 @@ class _Handle:
         close(self.descriptor)
 
 
-def _seems_cached(descriptor: int, starts: Starts, size: int) -> bool:
+def _seems_cached(descriptor: int, starts: Starts, size: int) -> bool | None:
     """Hints cost a third of the warm speed where ranges are many, so a spread of probes comes first."""
-    return len(starts) > _PROBES and all(
-        is_cached(descriptor, int(starts[probe * (len(starts) - 1) // (_PROBES - 1)]) + within)
-        for probe in range(_PROBES)
-        for within in [int(probe * _GOLDEN_RATIO % 1 * size)]
-    )
+    if len(starts) <= _PROBES:
+        return None
+    for probe in range(_PROBES):
+        start = int(starts[probe * (len(starts) - 1) // (_PROBES - 1)])
+        if not (found := is_cached(descriptor, start + int(probe * _GOLDEN_RATIO % 1 * size))):
+            return found
+    return True
 
 
 class LocalBlob(Slot[_Handle], Blob):
-    __slots__ = ("_checked_in", "path", "size_bytes", "version")
+    __slots__ = ("_checked_in", "path", "size_bytes", "version", "was_cold")
     store = LOCAL
 
     def __init__(self, path: str) -> None:
-        self.path, self.value = path, None
+        self.path, self.value, self.was_cold = path, None, False
         handle = self._open()
         status = os.fstat(handle.descriptor)
         if not stat.S_ISREG(status.st_mode):
@@ -143,8 +145,10 @@ class LocalBlob(Slot[_Handle], Blob):
                 will_need(handle.descriptor, start, size)
         elif len(starts) == 1:
             will_need(handle.descriptor, starts[0], sizes if sizes < _AHEAD_BYTES else _AHEAD_BYTES)
-        elif not _seems_cached(handle.descriptor, starts, sizes):
-            for start in sorted(map(int, starts)):
+        else:
+            is_there = _seems_cached(handle.descriptor, starts, sizes)
+            self.was_cold = is_there is False
+            for start in () if is_there else sorted(map(int, starts)):
                 will_need(handle.descriptor, start, sizes)
         return self
 

@@ -14,7 +14,7 @@ from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
 from iobench.formats.unpacking import in_effect
 from iobench.reading.source import Source, caveats_of
-from iobench.sources.manifest import PACKING
+from iobench.sources.manifest import BACKGROUND, DIMENSIONS, PACKING
 
 
 class Headers(NamedTuple):
@@ -37,7 +37,7 @@ def _plain(value: Any) -> Any:
     raise TypeError
 
 
-def _as_json(attrs: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
+def plain_attrs(attrs: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
     kept = {}
     for name, value in attrs.items():
         try:
@@ -47,9 +47,17 @@ def _as_json(attrs: Mapping[str, Any], lost: list[str]) -> dict[str, Any]:
     return kept
 
 
-def attrs_as_json(source: Source, position: int, lost: list[str], packing: Mapping[str, Any] = {}) -> str:
-    """Return an item's attributes, and add to `lost` the names of those that are not plain values."""
-    kept, packing = _as_json(source.attrs(position), lost), _as_json(in_effect(packing), [])
+def attrs_as_json(source: Source, position: int, lost: list[str], array: StoredArray | None = None) -> str:
+    """Return an item's attributes, and add to `lost` the names of those that are not plain values.
+
+    With `array`, they include what else an index keeps of it.
+    """
+    kept = plain_attrs(source.attrs(position), lost)
+    packing = plain_attrs(in_effect(array.packing), []) if array else {}
+    if array and array.dimensions:
+        kept[DIMENSIONS] = array.dimensions
+    if array and array.background is not None:
+        kept[BACKGROUND] = array.background
     if any(
         np.ravel(kept.get(name, ())).tolist() != np.ravel(value).tolist() for name, value in packing.items()
     ):
@@ -64,7 +72,7 @@ def read_headers(items: Source, positions: Sequence[int], tolerated: tuple[type[
 
     def describe(item: int) -> tuple[StoredArray, str]:
         array = items.array(item)
-        return array, "" if array.info.sample_rate else attrs_as_json(items, item, lost, array.packing)
+        return array, "" if array.info.sample_rate else attrs_as_json(items, item, lost, array)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)

@@ -11,21 +11,29 @@ from iobench.sources.catalog import CutCatalog
 from iobench.survey.summary import Survey
 
 
-def take_sample(survey: Survey, most_bytes: int, crop: Crop) -> tuple[Source, int]:
+def take_sample(
+    survey: Survey, most_bytes: int, crop: Crop, fields: int = 1, *, cuts: bool = True
+) -> tuple[Source, int]:
     """Return arrays of about this size in all, and their size. Large ones are cut along one axis."""
     arrays, sizes = survey.arrays, survey.sizes_bytes()
-    most_item_bytes = most_bytes // min(2, len(sizes))
+    most_each_bytes = most_bytes // min(2, len(sizes) // fields) if cuts else 2**62
     items: list[int] = []
     axes, lengths, total_bytes = [], [], 0
-    for item, size_bytes in enumerate(sizes.tolist()):
-        info = survey.info(item)
-        axis, length = _cut(info, crop, most_item_bytes, survey.source.options.rows)
-        size_bytes = size_bytes * length // max(1, info.shape[axis]) if info.shape else size_bytes
-        if items and total_bytes + size_bytes > 1.05 * most_bytes:
+    for first in range(0, len(sizes), fields):
+        together = range(first, first + fields)
+        share = most_each_bytes / max(1, sizes[together].sum())
+        infos = list(map(survey.info, together))
+        made = [_cut(info, crop, share, survey.source.options.rows) for info in infos]
+        size_bytes = sum(
+            info.size_bytes * length // max(1, info.shape[axis]) if info.shape else info.size_bytes
+            for info, (axis, length) in zip(infos, made)
+        )
+        # One array alone would be laid out in another way.
+        if len(items) > 1 and total_bytes + size_bytes > 1.05 * most_bytes:
             break
-        items.append(item)
-        axes.append(axis)
-        lengths.append(length)
+        items += together
+        axes += [axis for axis, _ in made]
+        lengths += [length for _, length in made]
         total_bytes += size_bytes
     order = np.argsort(survey.positions[items])
     catalog = arrays.catalog.take(survey.positions[items][order])
@@ -40,7 +48,7 @@ def take_sample(survey: Survey, most_bytes: int, crop: Crop) -> tuple[Source, in
     return dataclasses.replace(arrays, catalog=catalog), total_bytes
 
 
-def _cut(info: Info, crop: Crop, most_bytes: int, by_rows: bool) -> tuple[int, int]:
+def _cut(info: Info, crop: Crop, share: float, by_rows: bool) -> tuple[int, int]:
     """Cut only the leading long axis: a small block would be far easier on a memmap than the whole is."""
     if not info.shape:
         return 0, 0
@@ -48,9 +56,9 @@ def _cut(info: Info, crop: Crop, most_bytes: int, by_rows: bool) -> tuple[int, i
         1 if info.sample_rate else 0 if by_rows else next((a for a, n in enumerate(info.shape) if n > 8), 0)
     )
     size = info.shape[axis]
-    if info.size_bytes <= most_bytes:
+    if share >= 1:
         return axis, size
     fits = len(crop.lengths) <= len(info.shape) and not by_rows and crop != Crop()
     least = crop.shape_in(info, "")[axis] if fits and (info.sample_rate or not crop.seconds) else 1
     # With no room to move, every crop would start on the chunk grid, and touch fewer chunks than usual.
-    return axis, min(size, max(least + least // 3, size * most_bytes // info.size_bytes))
+    return axis, min(size, max(least + least // 3, int(size * share)))

@@ -80,19 +80,25 @@ class Survey:
         )
 
     @classmethod
-    def at_random(cls, source: Source, most_items: int, most_s: float) -> "Survey":
-        """Survey a seeded choice of arrays, which stay in its random order."""
+    def at_random(cls, source: Source, most_items: int, most_s: float, fields: int = 1) -> "Survey":
+        """Survey a seeded choice of arrays, in random order. Each run of `fields` stays whole."""
         arrays = source.whole_arrays()
-        order = np.random.default_rng(0).choice(arrays.count, min(arrays.count, most_items), replace=False)
+        count = arrays.count // fields
+        firsts = fields * np.random.default_rng(0).choice(count, min(count, most_items), replace=False)
+        order = np.add.outer(firsts, np.arange(fields)).ravel()
 
         def parts() -> Iterator[Headers]:
             started_s, seen = time.perf_counter(), 0
             while seen < len(order) and (not seen or time.perf_counter() - started_s < most_s):
-                chosen = order[seen : seen + min(_ITEMS_AT_ONCE, max(4, seen))].tolist()
+                chosen = order[seen : seen + fields * min(_ITEMS_AT_ONCE, max(4, seen))].tolist()
                 yield read_headers(arrays.take(chosen), chosen, (Error,))
                 seen += len(chosen)
 
-        return cls.join(source, parts())
+        survey = cls.join(source, parts())
+        if fields == 1:
+            return survey
+        broken = [position // fields for position in survey.errors]
+        return survey.take(np.flatnonzero(~np.isin(survey.positions // fields, broken)))
 
     def __len__(self) -> int:
         return len(self.positions)

@@ -52,14 +52,16 @@ def will_need(descriptor: int, offset: int, size: int) -> None:
         size -= _HINT_BYTES
 
 
-def is_cached(descriptor: int, offset: int) -> bool:
-    """Say whether a byte is certainly in the page cache. A miss starts loading its page."""
+def is_cached(descriptor: int, offset: int) -> bool | None:
+    """Say whether a byte is in the page cache, if the system tells. A miss starts loading its page."""
     if not (_preadv and _NOWAIT):
-        return False
+        return None
     try:
         return bool(_preadv(descriptor, _one_byte, offset, _NOWAIT))
-    except (OSError, NotImplementedError):
+    except BlockingIOError:
         return False
+    except (OSError, NotImplementedError):
+        return None
 
 
 def expect_random_access(mapping: mmap.mmap) -> None:

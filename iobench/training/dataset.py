@@ -66,6 +66,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
     unless `seed` fixes them. docs/training.md explains each argument.
     """
 
+    _make_table = staticmethod(SampleTable.of)
+
     def __init__(
         self,
         source: PathLike | Reader | Mapping[str, PathLike | Reader],
@@ -90,7 +92,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         def opened(field: PathLike | Reader) -> Source:
             return dataclasses.replace(source_of(field, options), sample_rate=sample_rate, mono=mono)
 
-        self._table = table = SampleTable.of(
+        self._table = table = self._make_table(
             {name: opened(field) for name, field in source.items()}
             if isinstance(source, Mapping)
             else opened(source),

@@ -28,7 +28,7 @@ def test_a_source_that_cannot_be_used_is_one_message(cli, tmp_path, command, pat
     (tmp_path / "empty").mkdir()
     (tmp_path / "notes.xyz").write_bytes(bytes(range(256)))
     done = cli(command, path)
-    message = done.err.splitlines()[-1]
+    (message,) = (line for line in done.err.splitlines() if line.startswith("iobench: "))
     assert (done.status, done.out) == (1, "")
     assert message.startswith(f"iobench: {tmp_path / path}: ")
     assert cause in message.partition(f"{path}: ")[2].lower()

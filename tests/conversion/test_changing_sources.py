@@ -28,11 +28,6 @@ def age(request, monkeypatch):
         monkeypatch.setattr("iobench.conversion.stamps._WRITTEN_BACK_NS", -(10**12))
 
 
-@pytest.fixture
-def result(tmp_path):
-    return tmp_path / "result"
-
-
 def folder_of(path, value, shape=(6, 8)):
     path.mkdir(exist_ok=True)
     for name in "abcd":

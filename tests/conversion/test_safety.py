@@ -23,11 +23,6 @@ def small_tasks(monkeypatch):
     monkeypatch.setattr("iobench.system.workers.usable_cpus", lambda: 1)
 
 
-@pytest.fixture
-def result(tmp_path):
-    return tmp_path / "result"
-
-
 def interrupt(source, result, *arguments, **options):
     def progress(stage, done, total):
         if stage == "writing" and done > total / 2:
@@ -296,9 +291,11 @@ def test_a_suffix_that_cannot_be_written_does_not_become_zarr(name, clips, tmp_p
 
 def test_dropped_zarr_metadata_and_copied_sidecars_are_said(cases, tmp_path, result):
     zarr.create_array(tmp_path / "a.zarr", shape=(3,), dtype="i2", fill_value=-9, dimension_names=["x"])
-    (note,) = iobench.convert(tmp_path / "a.zarr", result).notes
-    assert note.endswith("not carried over: dimension_names, fill_value.")
+    (note,) = iobench.convert(tmp_path / "a.zarr", result, "hdf5").notes
+    assert note.startswith("Dimension names and fill values are kept in iobench's index only")
     assert iobench.convert(result, tmp_path / "again").notes == []
+    again = zarr.open_array(tmp_path / "again/a")
+    assert (again.fill_value, again.metadata.dimension_names) == (-9, ("x",))
     notes = iobench.convert(cases, tmp_path / "blosc2", "blosc2").notes
     assert [note for note in notes if ".pkl" in note] == ["Copied unchanged: 4 .pkl files."]
     (cases / "nnUNetPlans.json").write_text("{}")

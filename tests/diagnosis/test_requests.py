@@ -78,4 +78,4 @@ def test_only_the_chunk_files_that_are_read_are_evicted(tmp_path, rng):
 )
 def test_the_assumed_crop_suits_the_data(shape, dtype, rate, crop):
     info = Info(shape, np.dtype(dtype), rate)
-    assert str(assumed_crop([info], info)) == crop
+    assert str(assumed_crop([info], info, 10)) == crop

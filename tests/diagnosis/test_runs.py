@@ -1,5 +1,6 @@
 """Whole runs on tiny data. They assert what is reported and left behind, never a speed."""
 
+import itertools
 import json
 import os
 import shlex
@@ -149,9 +150,9 @@ def test_steady_does_not_go_with_another_machines_memory(clips):
         iobench.run(clips, steady=True, memory="1G")
 
 
-def test_items_too_large_for_the_budget_get_the_budget_that_they_need(tmp_path):
+def test_a_sample_too_large_to_measure_is_refused(tmp_path):
     np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "f4", (1000, 1000, 1000))
-    with pytest.raises(iobench.Error, match=r"huge\.npy: one sample reads about 4 GB.*--budget \d+min"):
+    with pytest.raises(iobench.Error, match=r"huge\.npy: one sample reads about 4 GB.*a smaller --crop"):
         iobench.run(tmp_path / "huge.npy", crop=":")
 
 
@@ -167,3 +168,14 @@ def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratc
     """
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "warm True\n"
+
+
+def test_sizes_are_measured_on_a_part_and_on_copies(clips, scratch, caplog):
+    result = iobench.run(clips, "0.25s", budget=3, scratch=scratch, sizes="100k,600k")
+    assert "--sizes needs up to" in caplog.text
+    points = [(point.dataset_bytes, point.baseline) for point in result.curve if point.cache == "steady"]
+    assert points == list(itertools.product([10**5, 6 * 10**5], [True, False]))
+    assert "Each size was read until its rate held" in str(result)
+    assert os.listdir(scratch) == []
+    with pytest.raises(iobench.Error, match="give smaller sizes"):
+        iobench.run(clips, "0.25s", budget=3, scratch=scratch, sizes="900T")

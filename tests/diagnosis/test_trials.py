@@ -11,6 +11,7 @@ from iobench.core.crops import Crop
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
 from iobench.diagnosis.trials.interface import Failure, TrialSettings
+from iobench.diagnosis.trials.passes import cold_check
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
@@ -28,6 +29,9 @@ class Numbers(BatchSource):
     def load(self, requests):
         if self.fault == "hangs": time.sleep(600)
         if self.fault == "crashes": os._exit(3)
+        if self.fault == "grows":
+            held = [b"1" * 10**7 for _ in range(100)]
+            time.sleep(600)
         return requests
 """
 
@@ -52,7 +56,7 @@ def test_a_trial_that_hangs_or_crashes_is_a_failure_and_the_next_one_runs(proces
         return process.measure(numbers(fault), TrialSettings(str(fault), 0, 0, 0.02), timeout_s)
 
     assert measure("crashes") == Failure("crashed with exit code 3")
-    assert measure("hangs", 1) == Failure("did not finish a trial in 1 s")
+    assert measure("hangs", 1) == Failure("did not finish a trial in 1 s", is_late=True)
     assert measure(None)["warm"].samples > 0
 
 
@@ -70,3 +74,26 @@ def test_a_contender_with_wrong_samples_is_dropped(process, clips, tmp_path):
     schedule.run_round([("iobench", 0), ("soundfile", 0)], "", cold=False)
     assert "other values than the source holds" in contenders.records["iobench"].dropped
     assert {trial.contender for trial in schedule.trials()} == {"soundfile"}
+
+
+@pytest.mark.parametrize(("fault", "limit_s"), [("hangs", 0.2), ("grows", 50)])
+def test_a_first_sample_is_stopped_at_a_limit_on_time_or_memory(fault, limit_s, process, numbers):
+    settings = TrialSettings(f"probed {fault}", 0, 0, limit_s, is_probe=True)
+    timing = process.measure(numbers(fault), settings, 40)["warm"]
+    assert timing.is_bound
+    assert (timing.growth_bytes > 6e8) == (fault == "grows")
+
+
+@pytest.mark.parametrize(
+    ("resident", "disk_bytes", "check"),
+    [
+        (0, 90, "verified"),
+        (None, 90, "verified"),
+        (0, 0, "unverified"),
+        (None, 5, "failed"),
+        (None, 0, "failed"),
+        (0.9, 90, "failed"),
+    ],
+)
+def test_a_pass_is_cold_only_if_the_device_or_the_residency_says_so(resident, disk_bytes, check):
+    assert cold_check(resident, disk_bytes, 100) == check

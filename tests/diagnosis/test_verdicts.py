@@ -1,10 +1,13 @@
 """Verdicts from made-up measurements. Nothing here is timed."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from iobench.diagnosis.advice import conclude
-from iobench.diagnosis.advice.forecast import hit_share
+from iobench.diagnosis.advice.forecast import Forecast, Setup, hit_share
+from iobench.diagnosis.advice.ranking import Ranking
 from iobench.results import (
     Contender,
     CurvePoint,
@@ -164,7 +167,7 @@ def test_the_simpler_of_two_near_equals_wins():
     [
         measured(PATCHES, size=100 * GB, check="failed"),
         measured({("today", 0): 200, ("iobench", 0): 900}, size=100 * GB),
-        measured(SPEAKERS, rounds=2),
+        measured({("today", 0): 100, ("iobench", 0): 200}, rounds=2),
         measured({("today", 0): 200}),
     ],
 )
@@ -225,7 +228,7 @@ def test_a_conversion_that_never_pays_back_is_not_advised():
 
 
 def test_a_conversion_without_the_cold_figure_that_it_needs_does_not_mean_change_nothing():
-    rates = {("today", 0): (22, 20), ("iobench", 0): (22, 20), ("zarr", 0): 5000}
+    rates = {("today", 0): (22, 20), ("iobench", 0): (22, 20), ("zarr", 0): 150}
     verdict = conclude(measured(rates, size=100 * GB)).verdict
     assert verdict.bottleneck == "unknown"
     assert "could not be measured cold" in verdict.reason
@@ -251,3 +254,103 @@ def test_noisy_trials_from_different_rounds_give_a_verdict_and_rarely_a_false_ga
 def test_more_shared_memory_than_the_machine_has_is_not_advised():
     details = conclude(measured(SPEAKERS, batch_size=20_000)).verdict.steps[0].details
     assert details[0].endswith("Use smaller batches or fewer workers.")
+
+
+@pytest.mark.parametrize(
+    ("workload", "answer"),
+    [
+        ({"step_time_s": 5}, "No: loading keeps the accelerator 98% busy. Change nothing."),
+        (
+            {"step_time_s": 0.1},
+            "Yes: loading keeps the accelerator 50% busy, and training can go 2x as fast.",
+        ),
+        (
+            {},
+            "That depends on your step: loading a batch takes 100 ms, "
+            "which holds back a step of under 900 ms.",
+        ),
+        ({"batch_size": 900}, "Yes: loading a batch takes 9 s. Reading alone can go 50x as fast."),
+    ],
+)
+def test_the_first_line_answers(workload, answer):
+    assert conclude(measured(SPEAKERS, **workload)).verdict.headline.startswith(answer)
+
+
+def test_the_step_time_that_the_first_line_names_is_where_the_answer_turns():
+    answers = [conclude(measured(SPEAKERS, step_time_s=s)).verdict.headline[:3] for s in (0.89, 0.91)]
+    assert answers == ["Yes", "No:"]
+
+
+def test_a_batch_of_a_few_milliseconds_is_no_problem():
+    verdict = conclude(measured({("today", 0): 4200, ("iobench", 0): 14_700})).verdict
+    assert (verdict.bottleneck, verdict.steps) == ("none", [])
+    assert verdict.headline.startswith("No, unless a training step takes under 21 ms")
+    assert "reading alone could go 3.5x" in verdict.reason
+
+
+def test_no_step_takes_away_the_workers_that_another_added():
+    rates = {("today", 0): 100, ("today", 4): 300, ("iobench", 0): 2000, ("iobench", 4): 900}
+    (step,) = conclude(measured(rates)).verdict.steps
+    assert (step.action, step.after.workers, step.speedup) == ("reader", 0, pytest.approx(20))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_figures_of_a_result_agree_and_its_forecast_never_rises(seed):
+    whole = measured(PATCHES, size=40 * GB, noise=0.3, seed=seed)
+    # Cold and warm figures come from different rounds, as in a run.
+    trials = [
+        t.model_copy(update={"repeats": t.repeats[: 4 if t.cache == "cold" else 10]}) for t in whole.trials
+    ]
+    result = conclude(whole.model_copy(update={"trials": trials}))
+    now, last = result.verdict.now, result.verdict.steps[-1]
+    assert last.total_speedup == pytest.approx(last.after.samples_per_s / now.samples_per_s)
+    for (name, _), (warm, _) in PATCHES.items():
+        curve = {
+            point.dataset_bytes: point.samples_per_s for point in result.curve if point.contender == name
+        }
+        assert curve[min(curve)] == warm
+        assert all(small >= large for small, large in itertools.pairwise(curve.values()))
+        assert name != "today" or curve[40 * GB] == now.samples_per_s
+
+
+def test_a_huge_gain_needs_neither_three_rounds_nor_cold_figures():
+    assert conclude(measured(SPEAKERS, rounds=1)).verdict.steps[-1].total_speedup == pytest.approx(50)
+    verdict = conclude(measured({("today", 0): 10, ("iobench", 0): 900}, size=100 * GB)).verdict
+    assert actions(verdict) == ["reader"]
+    assert "every rate here is the best case" in verdict.reason
+
+
+def test_a_baseline_that_was_stopped_is_the_finding():
+    whole = measured({("today", 0): 0.2, ("iobench", 0): (900, 300)}, size=100 * GB)
+    repeats = [Repeat(round=0, samples=1, seconds=5, cpu_s=5, disk_bytes=None)]
+    stopped = whole.trials[0].model_copy(update={"repeats": repeats, "is_slow": True, "is_bound": True})
+    verdict = conclude(whole.model_copy(update={"trials": [stopped, *whole.trials[1:]]})).verdict
+    assert verdict.headline.startswith("Yes: loading a batch takes over 50 s. Reading alone can go at least")
+    assert "was stopped after 5 s" in verdict.reason
+    assert [step.basis for step in verdict.steps] == ["at least"]
+
+
+def test_a_baseline_that_fails_is_named_with_what_does_read_the_data():
+    whole = measured(SPEAKERS)
+    failed = whole.contenders[0].model_copy(update={"dropped": "OSError: flaky"})
+    verdict = conclude(whole.model_copy(update={"contenders": [failed, *whole.contenders[1:]]})).verdict
+    assert "OSError: flaky" in verdict.reason
+    forecast = Forecast(whole.model_copy(update={"contenders": [failed, *whole.contenders[1:]]}))
+    assert Ranking(forecast).best(("convert",), Setup("today", 0)) is None
+    assert "1,100 samples/s" in verdict.headline
+    assert verdict.code == "f(num_workers=4, persistent_workers=True)"
+
+
+def test_a_stock_trainer_keeps_its_reader_and_its_workers():
+    whole = measured(SPEAKERS | {("zarr", 0): 110})
+    dataset = whole.dataset.model_copy(update={"trainer": "nnU-Net"})
+    assert conclude(whole.model_copy(update={"dataset": dataset})).verdict.steps == []
+
+
+@pytest.mark.parametrize(("workers", "miss_s"), [(2, 0.1), (4, 0.2)])
+def test_a_miss_is_charged_for_the_pages_that_it_displaces_where_no_core_is_spare(workers, miss_s):
+    rates = {("today", workers): (100, 10), ("iobench", workers): (100, 10)}
+    whole = measured(rates, size=100 * GB, workers=workers)
+    trials = [trial.model_copy(update={"reclaim_s_per_sample": 0.1}) for trial in whole.trials]
+    now = conclude(whole.model_copy(update={"trials": trials})).verdict.now
+    assert now.samples_per_s == pytest.approx(1 / (0.1 / 100 + 0.9 * miss_s))

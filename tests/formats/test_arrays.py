@@ -281,3 +281,14 @@ def test_the_rows_of_several_files_follow_each_other(tmp_path):
     reader = iobench.open(tmp_path, rows=True)
     assert_same(np.stack(reader.read_batch([(row, None) for row in range(8)])), values)
     assert_same(reader.read("c.npy/1"), values[6])
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_a_cold_patch_is_read_without_a_mapping_and_is_the_same(order, tmp_path, rng, monkeypatch):
+    values = rng.integers(0, 999, (2, 12, 400, 128)).astype(">i4")
+    region = np.s_[:, 2:11, 5:70, 3:100]
+    values, region = (values, region) if order == "C" else (values.T, region[::-1])
+    np.save(tmp_path / "a.npy", values)
+    monkeypatch.setattr("iobench.storage.local.is_cached", lambda descriptor, offset: False)
+    monkeypatch.delattr("mmap.mmap")
+    assert np.array_equal(iobench.open(tmp_path / "a.npy").read(0, region), values[region])

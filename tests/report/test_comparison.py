@@ -20,7 +20,7 @@ def test_a_change_within_the_noise_passes(ct, stored):
 
 def test_a_slowdown_fails_only_below_the_limit(ct, stored):
     comparison = compare(ct, slowed(stored(), 2))
-    assert {d.after.contender for d in comparison.differences if d.is_change} == {"iobench"}
+    assert {d.after.name.split(",")[0] for d in comparison.differences if d.is_change} == {"iobench"}
     assert "0.50x" in comparison.text()
     assert comparison.failures(0.8)
     assert not comparison.failures(0.4)

@@ -1,13 +1,13 @@
 """Throughput at sizes that were not measured. docs/method.md has the model and its validation."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from iobench.core.crops import Crop
-from iobench.core.intervals import typical
 from iobench.results import Contender, CurvePoint, Measurements, Outlook, Sampler, Trial
 
 FORECAST_ERROR = 0.4
@@ -49,13 +49,15 @@ def hit_share(cached_share: float, sampler: Sampler, item_share_read: float, cro
     return reuse * cached_share**2 + (1 - reuse) * at_random
 
 
-def mixed_rate(warm_per_s: float, cold_per_s: float, hits: float) -> float:
-    return 1 / (hits / warm_per_s + (1 - hits) / min(cold_per_s, warm_per_s))
+def mixed_rate(warm_per_s: float, cold_per_s: float, hits: float, reclaim_s: float = 0) -> float:
+    return 1 / (hits / warm_per_s + (1 - hits) * (1 / min(cold_per_s, warm_per_s) + reclaim_s))
 
 
 @dataclass
 class Forecast:
     measured: Measurements
+    assumes_cached: bool = False
+    """Go by the warm figures alone, for want of cold ones."""
 
     @functools.cached_property
     def contenders(self) -> dict[str, Contender]:
@@ -79,11 +81,14 @@ class Forecast:
 
     def cached_share(self, contender: str, growth: float = 1) -> float:
         candidate = self.contenders[contender]
-        if self.measured.dataset.in_memory and candidate.role not in ("convert", "copy", "plain"):
+        is_source = candidate.role not in ("convert", "copy", "plain")
+        if self.assumes_cached or (self.measured.dataset.in_memory and is_source):
             return 1
         return min(1, self.measured.workload.memory_bytes / max(1, candidate.size_bytes * growth))
 
     def _hits(self, setup: Setup, growth: float) -> float:
+        if self.is_slow(setup):  # it has no cold figure, and the disk would hardly matter
+            return 1
         cold = self.trial(setup, "cold")
         item_bytes = self.contenders[setup.contender].size_bytes / self.measured.dataset.items
         read_bytes = cold and (cold.disk_bytes_per_sample or cold.wanted_bytes_per_sample)
@@ -98,33 +103,54 @@ class Forecast:
         sides = list(zip(lengths[::-1], shape[::-1]))[::-1]
         return next((length / size for length, size in sides if length and length < size), 1)
 
-    def _forecast_rounds(self, setup: Setup, growth: float) -> dict[int, float]:
+    def is_slow(self, setup: Setup) -> bool:
+        return bool((warm := self.trial(setup, "warm")) and warm.is_slow)
+
+    def _modelled(self, setup: Setup, growth: float = 1) -> float | None:
+        """From the figures that the report shows, so that they agree."""
+        warm, cold, hits = self.trial(setup, "warm"), self.trial(setup, "cold"), self._hits(setup, growth)
+        if warm and hits == 1:
+            return warm.samples_per_s
+        if not (warm and cold):
+            return None
+        return mixed_rate(warm.samples_per_s, cold.samples_per_s, hits, self.reclaim_s(setup))
+
+    def reclaim_s(self, setup: Setup) -> float:
+        """The kernel frees pages on a thread of its own, which slows a loader only if no core is spare."""
+        cold = self.trial(setup, "cold")
+        is_crowded = max(1, setup.workers) >= self.measured.machine.cpus
+        return cold.reclaim_s_per_sample if cold and is_crowded else 0
+
+    def _steady(self, contender: str) -> CurvePoint | None:
+        full_bytes = self.measured.dataset.size_bytes
+        points = (p for p in self.measured.curve if p.cache == "steady" and p.contender == contender)
+        return next((p for p in points if math.isclose(p.dataset_bytes, full_bytes, rel_tol=0.05)), None)
+
+    def _correction(self, contender: str) -> float:
+        """A steady measurement at the full size overrules the model."""
+        steady = self._steady(contender)
+        modelled = steady and self._modelled(Setup(contender, steady.workers))
+        return steady.samples_per_s / modelled if steady and modelled else 1
+
+    def rounds(self, setup: Setup) -> dict[int, float]:
+        """Return each round's rate at the full size. One that was too slow for rounds counts in all."""
         warm, cold = (
             {repeat.round: repeat.samples / repeat.seconds for repeat in trial.repeats} if trial else {}
             for trial in (self.trial(setup, "warm"), self.trial(setup, "cold"))
         )
-        hits = self._hits(setup, growth)
-        return (
-            warm if hits == 1 else {n: mixed_rate(warm[n], cold[n], hits) for n in warm.keys() & cold.keys()}
-        )
-
-    def _steady(self, contender: str) -> CurvePoint | None:
-        points = self.measured.curve
-        return next(
-            (point for point in points if point.cache == "steady" and point.contender == contender), None
-        )
-
-    def rounds(self, setup: Setup) -> dict[int, float]:
-        """Return each round's rate at the full size. A steady measurement overrules the model."""
-        rates = self._forecast_rounds(setup, 1)
-        steady = self._steady(setup.contender)
-        if steady and (forecast := self._forecast_rounds(Setup(setup.contender, steady.workers), 1)):
-            correction = steady.samples_per_s / typical(list(forecast.values()))
-            return {number: rate * correction for number, rate in rates.items()}
-        return rates
+        if not warm:
+            return {}
+        if self.is_slow(setup):
+            numbers = (repeat.round for trial in self.measured.trials for repeat in trial.repeats)
+            return dict.fromkeys(numbers, *warm.values())
+        if (hits := self._hits(setup, 1)) < 1:
+            reclaim_s = self.reclaim_s(setup)
+            warm = {n: mixed_rate(warm[n], cold[n], hits, reclaim_s) for n in warm.keys() & cold.keys()}
+        correction = self._correction(setup.contender)
+        return {number: rate * correction for number, rate in warm.items()}
 
     def rate(self, setup: Setup) -> float:
-        return typical(list(self.rounds(setup).values()))
+        return (self._modelled(setup) or 0) * self._correction(setup.contender)
 
     def step_period_s(self, setup: Setup, rate: float) -> float:
         """Workers load during the step. Without them each rank loads and steps in turn."""
@@ -153,12 +179,13 @@ class Forecast:
             contender=setup.contender,
             workers=setup.workers,
             samples_per_s=rate,
-            measured=cached_share == 1 or self._steady(setup.contender) is not None,
+            measured=self._hits(setup, 1) == 1 or self._steady(setup.contender) is not None,
             cached_share=cached_share,
             epoch_s=workload.epoch_samples / step_samples * period_s,
             limit_step_s=step_samples / rate,
             utilisation=step_s and step_s / period_s,
             wait_s=step_s and period_s - step_s,
+            is_bound=self._trials[setup, "warm"].is_bound,
         )
 
     def curve(self, setup: Setup) -> list[CurvePoint]:
@@ -166,11 +193,12 @@ class Forecast:
         contender, dataset = self.contenders[setup.contender], self.measured.dataset
         cliff = self.measured.workload.memory_bytes / max(1, contender.size_bytes)
         near_cliff = [cliff * factor for factor in (1, 1.1, 1.25, 1.5, 2, 3, 5)]
+        near_cliff.append(5.1 * self.measured.workload.memory_bytes / max(1, dataset.size_bytes))
         growths = {*np.geomspace(min(0.1, cliff / 2), 10, _CURVE_POINTS).tolist(), 1, *near_cliff}
         points = []
         for growth in sorted(growths):
-            if rates := list(self._forecast_rounds(setup, growth).values()):
-                rate, warm = typical(rates), self._trials[setup, "warm"]
+            if (rate := self._modelled(setup, growth)) and not self.is_slow(setup):
+                rate, warm = rate * self._correction(setup.contender), self._trials[setup, "warm"]
                 fits = self.cached_share(setup.contender, growth) == 1
                 points.append(
                     CurvePoint(
@@ -182,8 +210,10 @@ class Forecast:
                         dataset_bytes=round(dataset.size_bytes * growth),
                         samples_per_s=rate,
                         measured=False,
-                        low=warm.low if fits else rate / (1 + FORECAST_ERROR),
-                        high=warm.high if fits else max(rate, min(warm.high, rate / (1 - FORECAST_ERROR))),
+                        low=min(rate, warm.low) if fits else rate / (1 + FORECAST_ERROR),
+                        high=max(rate, warm.high)
+                        if fits
+                        else max(rate, min(warm.high, rate / (1 - FORECAST_ERROR))),
                     )
                 )
         return points

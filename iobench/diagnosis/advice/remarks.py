@@ -10,6 +10,9 @@ _CEILING_SHARE = 0.7
 _WASTEFUL_CHUNKS = 4
 # Each worker keeps two batches ready, and the training loop holds one more.
 _BATCHES_PER_WORKER = 2
+_RESAMPLING = (
+    " If it resamples, say so with --sample-rate: a resampled copy then competes, read by your function."
+)
 
 
 def shared_memory_remark(measured: Measurements, workers: int) -> str | None:
@@ -31,16 +34,17 @@ def shared_memory_remark(measured: Measurements, workers: int) -> str | None:
 def _on_memory(forecast: Forecast, now: Setup) -> str | None:
     dataset, workload = forecast.measured.dataset, forecast.measured.workload
     warm = forecast.trial(now, "warm")
-    if warm is None or dataset.in_memory:
+    if warm is None or warm.is_slow or dataset.in_memory or forecast.assumes_cached:
         return None
     memory = format_bytes(workload.memory_bytes)
     if forecast.cached_share(now.contender) == 1:
         cold = forecast.trial(now, "cold")
-        slower = cold and warm.samples_per_s / cold.samples_per_s
+        slower = cold and warm.samples_per_s * (1 / cold.samples_per_s + forecast.reclaim_s(now))
         beyond = (
             f" Far beyond that it loads {format_number(slower)}x slower." if slower and slower >= 1.3 else ""
         )
-        return f"It all fits in memory, and will until it grows to {memory}.{beyond}"
+        fits = "Going by the items seen, it fits" if dataset.is_size_estimated else "It all fits"
+        return f"{fits} in memory, and will until it grows to {memory}.{beyond}"
     steps = workload.epoch_samples / (workload.batch_size * workload.gpus)
     fitting_s = steps * forecast.step_period_s(now, warm.samples_per_s)
     return (
@@ -63,6 +67,12 @@ def _on_ceiling(forecast: Forecast, last: Setup) -> str | None:
 
 def _on_data(measured: Measurements) -> Iterator[str]:
     dataset, workload = measured.dataset, measured.workload
+    if dataset.trainer:
+        yield (
+            f"Only what stock {dataset.trainer} loads is advised. Its augmentation "
+            "comes on top of these figures, and "
+            "often outweighs them: iobench profile -m nnunetv2.run.run_training ARGS times both."
+        )
     if len(dataset.sample_rates) > 1 and not workload.sample_rate:
         rates = ", ".join(f"{rate:,}" for rate in dataset.sample_rates[:4])
         yield (
@@ -82,6 +92,8 @@ def _on_data(measured: Measurements) -> Iterator[str]:
             f"{format_number(dataset.chunk_amplification or 0)} times the bytes that it needs."
         )
     outgrows = dataset.size_bytes > workload.memory_bytes
+    if dataset.trainer:
+        return
     if "float64" in dataset.dtypes:
         yield "The data is float64. If float32 is precise enough, converting with --cast float32 halves it."
     elif "float32" in dataset.dtypes and outgrows:
@@ -98,7 +110,9 @@ def remarks(forecast: Forecast, now: Setup, last: Setup) -> list[str]:
             0,
             f"Your function takes {format_seconds(total_s)} a sample: about "
             f"{format_seconds(total_s - measured.rest_s_per_sample)} is reading, and "
-            f"{format_seconds(measured.rest_s_per_sample)} is the rest, which no reader or format changes.",
+            f"{format_seconds(measured.rest_s_per_sample)} is the rest, which every contender was charged."
+            + _RESAMPLING
+            * bool(measured.dataset.sample_rates and not measured.workload.sample_rate),
         )
     if now.workers and (shared := shared_memory_remark(measured, now.workers)) and "too little" in shared:
         found.append(shared)

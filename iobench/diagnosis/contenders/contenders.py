@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from iobench.conversion.settings import Settings
 from iobench.core.crops import Crop
 from iobench.core.errors import UsageError
 from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.requests import Cells
+from iobench.diagnosis.contenders.samples import Samples
 from iobench.diagnosis.contenders.workload import Batching
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import Library
@@ -22,6 +24,10 @@ SAMPLE_BYTES = 400 * 10**6
 _ENOUGH_CELLS = 64
 _RATES_SEEN = 256
 _WIDE_ITEMS, _WIDE_BYTES = 64, 8 * 10**9
+_NO_AFFINE = (
+    "Samples are plain tensors on the stored grid, without the affine: transforms that need orientation or "
+    "spacing have to take it from iobench.open(path).attrs(key)."
+)
 READER = "iobench"
 OWN_READ = "plain-read"
 CEILING = "nothing (the DataLoader's ceiling)"
@@ -35,9 +41,17 @@ def libraries_of(survey: Survey) -> list[Library]:
     return list({library.name: library for format in distinct for library in format.libraries()}.values())
 
 
+def best_library(source: Source) -> Library:
+    libraries = source.catalog.origin(0).format.libraries()
+    return next((library for library in libraries[::-1] if library.usage), libraries[0])
+
+
 @dataclass
 class Contenders:
     survey: Survey
+    whole_survey: Survey
+    """Also of what is converted but not timed, such as coordinates and outliers."""
+    samples: Samples
     workload: Workload
     batching: Batching
     sample: Source
@@ -46,15 +60,17 @@ class Contenders:
     records: dict[str, Contender] = field(default_factory=dict)
     replays: dict[str, Replay] = field(default_factory=dict)
     caveats: list[Caveat] = field(default_factory=list)
-    unmeasured_factor: float = 1
-    """How much larger the dataset is than the part that is measured: masks are converted but not timed."""
+    conversions: dict[str, Settings] = field(default_factory=dict)
+    is_size_estimated: bool = False
 
     def __post_init__(self) -> None:
         self.source, self.crop = self.survey.source, self.batching.crop
         self.format = "+".join(list(self.survey.formats)[:3])
+        self.unmeasured_factor = self.dataset_bytes / max(1, self.survey.size_on_disk_bytes)
         self.data_file = self.sample.catalog.origin(0).path
         stored = self.survey.arrays.describe(self.survey.positions[:_RATES_SEEN].tolist())
         self.stored_rates = sorted({array.info.sample_rate or 0 for array in stored} - {0})
+        self.dataset_losses = [_NO_AFFINE] * (b'"affine": ' in self.survey.attrs.blob)
         changes = self.batching.changes
         self.changes_audio = any(
             adapt(array, changes.sample_rate, changes.mono) is not array for array in stored
@@ -63,11 +79,14 @@ class Contenders:
     def as_read(self, arrays: Source) -> Source:
         return arrays.as_rows() if self.source.options.rows else arrays
 
+    def cells(self, source: Source, *, one_per_item: bool = False) -> Cells:
+        return Cells.of(source, self.crop, self.samples.fields, one_per_item=one_per_item)
+
     def _source_cells(self, *, one_per_item: bool) -> Cells:
         """The sample if it has room for enough cold reads, or else more of the originals."""
-        cells = Cells.of(self.as_read(self.sample), self.crop, one_per_item=one_per_item)
+        cells = self.cells(self.as_read(self.sample), one_per_item=one_per_item)
         survey = self.survey
-        if len(cells) >= _ENOUGH_CELLS and self.sample.count > 1:
+        if len(cells) >= _ENOUGH_CELLS and self.sample.count > self.samples.fields:
             return cells
         count = max(
             self.sample.count,
@@ -75,8 +94,10 @@ class Contenders:
         )
         if not survey.facts["seekable"].all():
             count = self.sample.count
-        wide = self.source.whole_arrays().take(np.sort(survey.positions[:count]))
-        return Cells.of(self.as_read(wide), self.crop, one_per_item=one_per_item)
+        wide = self.source.whole_arrays().take(
+            np.sort(survey.positions[: count - count % self.samples.fields])
+        )
+        return self.cells(self.as_read(wide), one_per_item=one_per_item)
 
     def add(self, name: str, role: Role, replay: Replay, **facts: object) -> None:
         defaults = {
@@ -86,6 +107,12 @@ class Contenders:
         }
         self.records[name] = Contender.model_validate({"name": name, "role": role, **defaults, **facts})
         self.replays[name] = replay
+        # Audio is delivered as float32, whatever is stored.
+        widths = np.where(
+            self.survey.facts["sample_rate"], 4 * self.survey.elements(), self.survey.sizes_bytes()
+        )
+        delivered_bytes = widths.sum() * self.survey.scale * self.unmeasured_factor
+        replay.stored_share = min(1, self.records[name].size_bytes / max(1, delivered_bytes))
 
     def code(self, path: str, options: dict[str, object]) -> str:
         workload, crop = self.workload, self.crop
@@ -93,12 +120,19 @@ class Contenders:
         if workload.sampler == "replacement":
             options = {**options, "length": workload.epoch_samples}
         changes = {name: value for name, value in vars(self.batching.changes).items() if value}
+        source = repr(path)
+        if patterns := self.samples.patterns:
+            opened = (
+                f"\n    {name!r}: iobench.open({path!r}, pattern={p!r})," for name, p in patterns.items()
+            )
+            source = f"{{{''.join(opened)}\n}}"
+            options = {name: value for name, value in options.items() if name != "pattern"}
         listed = "".join(f", {name}={value!r}" for name, value in {**arguments, **changes, **options}.items())
         collate = {"stack": "iobench.collate", "pad": "iobench.pad_collate", "list": "list"}[
             self.batching.stacking
         ]
         return (
-            f"import iobench, torch\ndataset = iobench.Dataset({path!r}{listed})\n"
+            f"import iobench, torch\ndataset = iobench.Dataset({source}{listed})\n"
             "loader = torch.utils.data.DataLoader(\n    dataset, "
             f"batch_size={workload.batch_size}, shuffle=True, "
             f"collate_fn={collate},\n    {{workers}})"
@@ -139,7 +173,13 @@ class Contenders:
                     code=library.usage,
                 )
         code = self.code(self.source.path, self.source.options.given())
-        self.add(READER, "reader", Replay(self.batching, "iobench", cells, whole=whole), code=code)
+        self.add(
+            READER,
+            "reader",
+            Replay(self.batching, "iobench", cells, whole=whole),
+            code=code,
+            losses=self.dataset_losses,
+        )
         self.add(
             CEILING,
             "ceiling",
@@ -155,9 +195,11 @@ class Contenders:
         described = arrays.describe(range(arrays.count))
         size_bytes = sum(math.prod(array.info.shape) * array.exact_dtype.itemsize for array in described)
         arrays.close()
-        return self.dataset_bytes * min(1, size_bytes / max(1, self.survey.data_bytes))
+        return self.dataset_bytes * min(
+            1, size_bytes / max(1, self.survey.data_bytes * self.unmeasured_factor)
+        )
 
-    def sync_sources(self) -> None:
+    def evict_sample(self) -> None:
         """Dirty pages cannot be evicted, and data that was just written has them."""
         replay = self.replays[READER]
         evict(replay.files(replay.draw(len(replay), np.random.default_rng(0))))
@@ -172,8 +214,7 @@ class Contenders:
     def add_plain(self, name: str) -> str:
         """Add a conversion as its format's own library reads it, for trainers that cannot import iobench."""
         replay, contender = self.replays[name], self.records[name]
-        libraries = replay.cells.source.catalog.origin(0).format.libraries()
-        library = next((library for library in libraries[::-1] if library.usage), libraries[0])
+        library = best_library(replay.cells.source)
         plain = f"{name}, through {library.name}"
         self.add(
             plain,

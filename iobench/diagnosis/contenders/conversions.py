@@ -10,17 +10,17 @@ from collections.abc import Callable, Iterator
 
 from iobench.conversion.chunking import choose_chunks
 from iobench.conversion.estimate import ConvertedSample, convert_sample
+from iobench.conversion.losses import is_loss
 from iobench.conversion.settings import Settings
 from iobench.core.crops import Crop
 from iobench.core.errors import Error
-from iobench.diagnosis.contenders.contenders import SAMPLE_BYTES, Contenders
+from iobench.diagnosis.contenders.contenders import SAMPLE_BYTES, Contenders, best_library
+from iobench.diagnosis.contenders.growth import copy_files, open_copies
 from iobench.diagnosis.contenders.replay import Replay
-from iobench.diagnosis.contenders.requests import Cells
+from iobench.diagnosis.contenders.samples import samples_of
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
 from iobench.formats.targets import DEFAULT_TARGET, target_that
-from iobench.reading.source import Source
 from iobench.results import Caveat, Quote
-from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory, usable_cpus
 
@@ -32,18 +32,31 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
     """Yield the likeliest first, as the budget may end early. Each sees the trials before it."""
     crop = contenders.crop
     info, array = contenders.survey.typical()
+    if contenders.samples.plans:
+        # Its augmentation outweighs a cached read in any format, and it loads no other than its own.
+        is_cached = contenders.dataset_bytes <= contenders.workload.memory_bytes
+        yield from (
+            Settings(target_that(is_chunked=True, is_container=False).name, crop, codec=c, pack=False)
+            for c in ("lz4", "zstd")
+            if not is_cached
+        )
+        return
     plain = Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
-    if contenders.changes_audio:  # today's own code can read this one
+    is_coded = bool(array.codec or not contenders.survey.facts["seekable"].all())
+    # Today's own code may be able to read this one.
+    is_plain_first = contenders.changes_audio or (is_coded and ":" in contenders.workload.baseline)
+    has_plain = not contenders.source.options.rows and not contenders.samples.has_dimensions
+    if has_plain and is_plain_first:
         yield plain
     yield Settings(DEFAULT_TARGET.name, crop, codec="none")
     yield Settings(DEFAULT_TARGET.name, crop, codec="lz4")
     sizes = [c.size_bytes for c in contenders.records.values() if c.role == "convert"]
     compresses = len(sizes) >= 2 and sizes[-1] < _COMPRESSES_BELOW * sizes[-2]
     codec = "lz4" if compresses else "none"
-    is_coded = array.codec or not contenders.survey.facts["seekable"].all()
-    if is_coded and not contenders.source.options.rows and not contenders.changes_audio:
+    if has_plain and is_coded and not is_plain_first:
         yield plain
-    yield Settings(target_that(is_single_file=True).name, crop, codec=codec)
+    if not contenders.samples.has_dimensions:  # those stay in what xarray opens
+        yield Settings(target_that(is_single_file=True).name, crop, codec=codec)
     yield Settings(DEFAULT_TARGET.name, crop, codec="zstd")
     if not info.sample_rate and not contenders.source.options.rows and crop != Crop():
         overhead = _LARGER_CHUNKS * DEFAULT_TARGET.chunk_overhead_bytes
@@ -53,7 +66,12 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
 
 
 def add_conversions(
-    contenders: Contenders, place: str, folder: str, deadline_s: float, report: Callable[[str], None]
+    contenders: Contenders,
+    place: str,
+    folder: str,
+    deadline_s: float,
+    report: Callable[[str], None],
+    may_evict: bool = False,
 ) -> None:
     survey, first = contenders.survey, None
     data_file = contenders.data_file
@@ -77,7 +95,7 @@ def add_conversions(
         target = settings.target
         suffix = (
             target.suffix
-            if target.is_container or contenders.source.whole_arrays().count == 1
+            if target.is_container or contenders.whole_survey.arrays.count == 1
             else f"-{target.name}"
         )
         destination = destination_for(contenders.source.path, place, suffix)
@@ -85,9 +103,11 @@ def add_conversions(
         # Slow decoding is paid once: later candidates are made from the first.
         is_slow = first and (contenders.changes_audio or not survey.facts["seekable"].all())
         sample = first.source.whole_arrays() if first and is_slow else contenders.sample
+        if may_evict and contenders.dataset_bytes > contenders.workload.memory_bytes:
+            contenders.evict_sample()  # as the whole would come from the disk
         try:
             trial = convert_sample(
-                survey,
+                contenders.whole_survey,
                 sample,
                 contenders.sample_bytes,
                 settings,
@@ -131,26 +151,42 @@ def _add_conversion(
     words += ["--mono"] * settings.changes.mono
     name = whole.layout + (f", {rate:,} Hz" if rate else ", mono" * settings.changes.mono)
     words += ["--skip-bad"] * bool(contenders.survey.errors)
-    if name not in contenders.records:
-        replay = Replay(
-            contenders.batching,
-            "iobench",
-            Cells.of(trial.source, contenders.crop),
-            original=contenders.as_read(contenders.sample),
+    if name in contenders.records:
+        return
+    # The survey may have missed a huge item.
+    factor = contenders.dataset_bytes / max(1, contenders.whole_survey.size_on_disk_bytes)
+    quote = Quote(
+        command=shlex.join(words),
+        files=whole.files,
+        duration_s=duration_s * factor,
+        is_counted=contenders.whole_survey.scale == 1,
+    )
+    size_bytes = round(whole.size_bytes * factor)
+    facts = {"format": settings.target.format_name, "size_bytes": size_bytes, "quote": quote}
+    cells, original = contenders.cells(trial.source), contenders.as_read(contenders.sample)
+    baseline, has_files = contenders.workload.baseline, not trial.source.catalog.origin(0).name
+    ways: dict[str, tuple[Replay, str]] = {}
+    if ":" in baseline and has_files and "packed" not in whole.layout:
+        per_file = contenders.cells(trial.source, one_per_item=True)
+        code = f"# {baseline} as it is, on the files in {whole.destination!r}, with {{workers}}"
+        ways[f"{name}, through {baseline}"] = (
+            Replay(contenders.batching, "function", per_file, baseline, original),
+            code,
         )
-        contenders.add(
-            name,
-            "convert",
-            replay,
-            format=settings.target.format_name,
-            size_bytes=round(whole.size_bytes * contenders.unmeasured_factor),
-            code=contenders.code(whole.destination, {"rows": True} if options.rows else {}),
-            quote=Quote(
-                command=shlex.join(words),
-                files=whole.files,
-                duration_s=duration_s * contenders.unmeasured_factor,
-            ),
-        )
+    if contenders.samples.plans:
+        replay = Replay(contenders.batching, "library", cells, best_library(trial.source).name, original)
+        ways[name] = replay, f"# then put {whole.destination!r} in the place of {contenders.source.path!r}"
+    else:
+        code = contenders.code(whole.destination, {"rows": True} if options.rows else {})
+        batching = dataclasses.replace(contenders.batching, dataset_files=whole.files)
+        ways[name] = Replay(batching, "iobench", cells, original=original), code
+    for way, (replay, code) in ways.items():
+        losses = [
+            *filter(is_loss, trial.sample.notes),
+            *contenders.dataset_losses * (replay.kind == "iobench"),
+        ]
+        contenders.add(way, "convert", replay, code=code, losses=losses, **facts)
+        contenders.conversions[way] = settings
 
 
 def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
@@ -166,16 +202,9 @@ def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
     )
     started_s = time.perf_counter()
     os.mkdir(copies := f"{folder}/copy")
-    if size_bytes <= 2 * SAMPLE_BYTES:
-        for number, path in enumerate(paths):
-            (shutil.copytree if LOCAL.is_folder(path) else shutil.copyfile)(
-                path, f"{copies}/{number}-{os.path.basename(path)}"
-            )
-        evict(LOCAL.walk(copies))
-        options = dataclasses.replace(
-            contenders.source.options, pattern=contenders.source.options.dtype and "*", root=None, column=None
-        )
-        copied = Source.open(copies, options)
+    if size_bytes <= 2 * SAMPLE_BYTES and catalog.segments is None:
+        copy_files(contenders.sample, copies)
+        copied = samples_of(open_copies(contenders.source, copies)).source
     else:  # a file too large to copy is stood in for by its cut sample, uncompressed and in one piece
         survey, size_bytes = contenders.survey, contenders.sample_bytes
         copied = convert_sample(
@@ -200,7 +229,7 @@ def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
     contenders.add(
         "a copy on the scratch disk",
         "copy",
-        Replay(contenders.batching, "iobench", Cells.of(copied, contenders.crop)),
+        Replay(contenders.batching, "iobench", contenders.cells(copied)),
         code=contenders.code(contenders.source.path, {**given, "root": destination})
         if is_list
         else contenders.code(destination, given),

@@ -29,7 +29,7 @@ def dataset_facts(contenders: Contenders) -> DatasetFacts:
     typical, array = survey.typical()
     return DatasetFacts(
         path=contenders.source.path,
-        items=contenders.source.count,
+        items=contenders.source.count // contenders.samples.fields,
         size_bytes=contenders.dataset_bytes,
         formats=survey.formats,
         dtypes=sorted({info.dtype.name for info in infos}),
@@ -38,6 +38,8 @@ def dataset_facts(contenders: Contenders) -> DatasetFacts:
         chunks=list(array.chunks) if array.chunks else None,
         chunk_amplification=_chunk_amplification(survey, contenders.crop),
         unseekable_share=1 - float(survey.facts["seekable"].mean()),
+        is_size_estimated=contenders.is_size_estimated,
+        trainer="nnU-Net" * bool(contenders.samples.plans),
         in_memory=limits.is_in_memory(contenders.data_file),
         sample_items=contenders.sample.count,
         sample_bytes=contenders.sample_bytes,

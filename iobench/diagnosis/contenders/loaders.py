@@ -24,6 +24,7 @@ from iobench.sources.catalog import Origin, RowCatalog
 from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
 from iobench.training.collation import collate, new_batch, pad_collate
 from iobench.training.dataset import Dataset, Draws
+from iobench.training.fields import SampleTable
 
 
 class Loader:
@@ -46,6 +47,11 @@ class Loader:
 
 
 class _Requested(Dataset):
+    @staticmethod
+    def _make_table(source: Any, keys: Any) -> SampleTable:
+        """A request names one item, even of a folder whose items a Dataset would pair."""
+        return SampleTable({"data": source}, source.catalog.keys, None, is_plain=True)
+
     def load(self, requests: Sequence[Request]) -> list[Any]:
         positions, fractions = map(list, zip(*requests))
         return self._load(Draws(positions, fractions, []), False)
@@ -70,7 +76,7 @@ class IobenchLoader(Loader):
         DECODED_BYTES.empty()
         if self.batching.dataset_arrays > MAX_DESCRIBED:
             self.source.close()
-        if self.batching.dataset_arrays > DESCRIPTORS.capacity:
+        if self.batching.dataset_files > DESCRIPTORS.capacity:
             DESCRIPTORS.empty()
             LIBRARY_HANDLES.empty()
 
@@ -183,8 +189,10 @@ class LibraryLoader(Loader):
         wanted = place(lengths, info.shape, fractions)
         values = _through(views, stored, box := clip(wanted, info.shape))
         dtype = FLOAT32 if info.sample_rate else values.dtype.newbyteorder("=")
-        if box == wanted and values.dtype == dtype and values.flags.writeable and values.flags.c_contiguous:
-            return torch.from_numpy(values)  # already a copy
+        # A view would keep a whole decoded recording alive for each crop of a batch.
+        is_copy = values.flags.writeable and getattr(values.base, "nbytes", 0) <= 2 * values.nbytes
+        if box == wanted and values.dtype == dtype and is_copy and values.flags.c_contiguous:
+            return torch.from_numpy(values)
         sample = (np.empty if box == wanted else np.zeros)(box_shape(wanted), dtype)
         copy_samples(sample[whole(values.shape)] if values.ndim else sample, values)
         return torch.from_numpy(sample)

@@ -7,56 +7,69 @@ import time
 import numpy as np
 
 from iobench.conversion.settings import Changes
+from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
 from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, libraries_of
+from iobench.diagnosis.contenders.samples import samples_of
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Flags, settle
 from iobench.reading.source import Source
 from iobench.results import Caveat
-from iobench.sources.conventions import case_fields
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 
 _DEFAULT_BUDGET_S = 60
-_LEAST_SAMPLE_BYTES = 8 * 10**6
-_LEAST_TRIALS = 100
-_PLAIN_DISK_BYTES_PER_S = 500e6
-_DECODED_BYTES_PER_S = 200e6
+_LEAST_SAMPLE_BYTES, _TIMED_BYTES = 8 * 10**6, 4 * 10**6
+_HUGE_BYTES, _HUGE_FACTOR = 50 * 10**6, 20
+_MOST_SAMPLE_BYTES = 200 * 10**6
 
 
 def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
-    everything = source
-    cases = None if source.options.rows else case_fields(source.catalog.keys, source.path)
-    if cases:
-        source = source.take(cases[1]["data"])
-    survey = Survey.at_random(flags.changes.applied_to(source), SURVEYED_ITEMS, budget_s / 40)
-    survey = dataclasses.replace(survey, source=source)
+    samples = samples_of(source)
+    source, fields = samples.source, samples.fields
+
+    def survey_of(source: Source, fields: int) -> Survey:
+        survey = Survey.at_random(flags.changes.applied_to(source), SURVEYED_ITEMS, budget_s / 40, fields)
+        return dataclasses.replace(survey, source=source)
+
+    survey = survey_of(source, fields)
+    whole_survey = survey if samples.whole is source else survey_of(samples.whole, 1)
     if flags.changes != Changes() and not survey.facts["sample_rate"].any():
         raise UsageError(f"{source.path}: holds no audio, so --sample-rate and --mono do not apply")
-    workload, batching = settle(
-        flags, survey, next((library.name for library in libraries_of(survey)), OWN_READ)
-    )
-    decoded_bytes = float(np.mean(survey.sizes_bytes() * ~survey.facts["seekable"]))
-    sample_s = max(workload.sample_bytes / _PLAIN_DISK_BYTES_PER_S, decoded_bytes / _DECODED_BYTES_PER_S)
-    if (needed_s := 3 * _LEAST_TRIALS * sample_s) > max(budget_s, _DEFAULT_BUDGET_S / 2):
+    baseline = next((library.name for library in libraries_of(survey)), OWN_READ)
+    workload, batching = settle(flags, survey, samples, baseline)
+    caveats = [Caveat(kind="sample", text=samples.note)] * bool(samples.note)
+    is_whole = batching.crop == Crop() and not source.options.rows
+    sizes = survey.sizes_bytes().reshape(-1, fields).sum(axis=1)
+    if is_whole and (is_huge := sizes > max(_HUGE_BYTES, _HUGE_FACTOR * np.median(sizes))).any():
+        text = (
+            f"Items of up to {format_bytes(sizes.max())} ({is_huge.sum():,} of {len(sizes):,} seen) are too "
+            "large to time whole, and were left out. If you crop them, give --crop."
+        )
+        caveats.append(Caveat(kind="outliers", text=text))
+        survey = survey.take(np.flatnonzero(~is_huge.repeat(fields)))
+        workload, batching = settle(flags, survey, samples, baseline)
+    if workload.sample_bytes > _MOST_SAMPLE_BYTES:
         raise Error(
-            f"{source.path}: one sample reads about "
-            f"{format_bytes(max(workload.sample_bytes, decoded_bytes))}, too "
-            f"much to measure in {budget_s:.0f} s; give a smaller --crop, "
-            f"or --budget {math.ceil(needed_s / 60) + 1}min"
+            f"{source.path}: one sample reads about {format_bytes(workload.sample_bytes)}, and at most "
+            f"{format_bytes(_MOST_SAMPLE_BYTES)} can be measured; give a smaller --crop"
         )
     most_bytes = min(
         SAMPLE_BYTES * min(1, budget_s / _DEFAULT_BUDGET_S), _convertible_bytes(survey, budget_s / 25)
     )
-    sample, sample_bytes = take_sample(survey, int(most_bytes), batching.crop)
-    contenders = Contenders(survey, workload, batching, sample, sample_bytes, survey.size_on_disk_bytes)
-    if cases:
-        masks = Survey.at_random(everything.take(cases[1]["seg"]), 64, budget_s / 100)
-        contenders.unmeasured_factor = 1 + masks.data_bytes / max(1, survey.data_bytes)
-        contenders.dataset_bytes += masks.size_on_disk_bytes
-        contenders.caveats.append(
-            Caveat(kind="masks", text="Images were timed without their _seg masks, which count in the sizes.")
-        )
+    sample, sample_bytes = take_sample(survey, int(most_bytes), batching.crop, fields, cuts=not is_whole)
+    size_bytes = _size_on_disk(samples.whole, max(2, budget_s / 20))
+    contenders = Contenders(
+        survey,
+        whole_survey,
+        samples,
+        workload,
+        batching,
+        sample,
+        sample_bytes,
+        size_bytes or survey.size_on_disk_bytes,
+    )
+    contenders.is_size_estimated, contenders.caveats = size_bytes is None and survey.scale > 1, caveats
     if survey.errors:
         text = (
             f"{len(survey.errors)} of the items seen cannot be read and "
@@ -66,14 +79,24 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
     return contenders
 
 
+def _size_on_disk(source: Source, seconds: float) -> int | None:
+    """Count every file if there is time: one huge item among small ones would escape a sample."""
+    deadline_s, sizes = time.perf_counter() + seconds, {}
+    for path in source.whole_arrays().files():
+        sizes[path] = status.size_bytes if (status := source.store.find(path)) else 0
+        if time.perf_counter() > deadline_s:
+            return None
+    return sum(sizes.values())
+
+
 def _convertible_bytes(survey: Survey, seconds: float) -> float:
-    """Time the decoding of a few small items. Large ones are cut, and cost what their bytes do."""
-    sizes = survey.sizes_bytes()[:16]
+    """Time the decoding of a few items, or of a part of each."""
     if survey.facts["seekable"].all() and not survey.typical()[1].codec:
         return math.inf
     started_s, read_bytes = time.perf_counter(), 0
-    for position, size_bytes in zip(survey.positions.tolist(), sizes.tolist()):
-        if size_bytes < 2**26 and time.perf_counter() - started_s < seconds / 10:
-            read_bytes += survey.arrays.take([position]).read_exact(0).nbytes
+    for item in range(min(16, len(survey))):
+        if time.perf_counter() - started_s < seconds / 10:
+            first, _ = take_sample(survey.take(np.array([item])), _TIMED_BYTES, Crop())
+            read_bytes += first.read_exact(0).nbytes
     rate = read_bytes / (time.perf_counter() - started_s) if read_bytes else math.inf
     return max(rate * seconds / 2, _LEAST_SAMPLE_BYTES)

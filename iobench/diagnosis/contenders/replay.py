@@ -1,5 +1,6 @@
 """A contender of `run` as trials see it: a way to load, on the data that it is tried on."""
 
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -8,7 +9,10 @@ import numpy as np
 
 from iobench.diagnosis.contenders.requests import Cells, Footprint, Request
 from iobench.diagnosis.contenders.workload import Batching
+from iobench.diagnosis.trials.batches import arrays_in
 from iobench.diagnosis.trials.interface import BatchSource, WrongOutputError
+from iobench.formats.audio.baselines import SEEKING
+from iobench.formats.base import StoredArray
 from iobench.reading.source import Source
 from iobench.results import Sampler
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
@@ -17,8 +21,14 @@ from iobench.system.limits import is_in_memory
 if TYPE_CHECKING:
     from iobench.diagnosis.contenders.loaders import Loader
 
-_CHECKED_SAMPLES, _CHECKED_BYTES = 8, 16 * 2**20
+_CHECKED_SAMPLES, _CHECK_S = 8, 0.5
+_MOST_DECODED_BYTES = 2**27
 _TOLERANCE = 1e-4
+
+
+def _is_too_long_to_check(array: StoredArray) -> bool:
+    """A library has to decode all of a lossy recording."""
+    return array.lossy and array.info.size_bytes > _MOST_DECODED_BYTES
 
 
 @dataclass
@@ -32,12 +42,15 @@ class Replay(BatchSource):
     """The items that this data was converted from."""
     whole: Source | None = None
     """The full dataset, for a steady measurement."""
+    stored_share: float = 1
 
     def __post_init__(self) -> None:
         batching, source = self.batching, self.cells.source
         self.batch_size, self.sample_bytes = batching.batch_size, batching.sample_bytes
         self.can_be_cold = self.kind != "nothing" and not is_in_memory(source.catalog.origin(0).path)
-        self.may_repeat = batching.dataset_arrays <= DESCRIPTORS.capacity  # then all would stay open
+        self.may_repeat = batching.dataset_files <= DESCRIPTORS.capacity  # then all would stay open
+        # The user's function is given a sample's first item, and finds the others itself.
+        self._is_single = self.cells.fields == 1 or self.kind in ("function", "nothing")
         self._footprint = Footprint(source, batching.crop)
 
     def _loader_of(self, kind: str, source: Source, reader: str) -> "Loader":
@@ -48,10 +61,13 @@ class Replay(BatchSource):
     def prepare(self) -> None:
         self._loader = self._loader_of(self.kind, self.cells.source, self.reader)
         self._loader.prepare()
-        if self.kind == "library":  # for its imports and compilation, but not for what it keeps open
-            self._loader_of(self.kind, self.cells.source, self.reader).load(
-                self.draw(1, np.random.default_rng(0))
-            )
+        self.release(mappings=True)
+
+    def warm_up(self) -> None:
+        """Through a loader of its own, for the imports and compilation but not for what it keeps open."""
+        self._loader_of(self.kind, self.cells.source, self.reader).load(
+            self.draw(1, np.random.default_rng(0))
+        )
         self.release(mappings=True)
 
     def __len__(self) -> int:
@@ -61,10 +77,14 @@ class Replay(BatchSource):
         return self.cells.draw(count, generator, share)
 
     def load(self, requests: Sequence[Request]) -> Sequence[Any]:
-        return self._loader.load(requests)
+        if self._is_single:
+            return self._loader.load(requests)
+        return list(zip(*map(self._loader.load, self.cells.by_field(requests))))
 
     def collate(self, samples: Any) -> Any:
-        return self._loader.collate(samples)
+        if self._is_single:
+            return self._loader.collate(samples)
+        return [self._loader.collate(list(field)) for field in zip(*samples)]
 
     def release(self, *, mappings: bool) -> None:
         self._loader.release(mappings=mappings)
@@ -73,21 +93,29 @@ class Replay(BatchSource):
             LIBRARY_HANDLES.empty()
 
     def files(self, requests: list[Request]) -> list[str]:
-        return self._footprint.files(requests)
+        return self._footprint.files(
+            [request for field in self.cells.by_field(requests) for request in field]
+        )
 
     def check(self) -> None:
         """iobench is held against the format's library, and everything else against iobench on the source."""
+        if self.kind == "function" and self.original:
+            self._check_function(self.original)
         if self.kind not in ("iobench", "library"):
             return
         source, is_library = self.original or self.cells.source, self.kind == "library"
-        reference = self._loader_of("iobench" if is_library or self.original else "library", source, "")
-        requests = self.draw(
-            max(1, min(_CHECKED_SAMPLES, _CHECKED_BYTES // self.sample_bytes)), np.random.default_rng(0)
+        reference = self._loader_of("iobench" if is_library or self.original else "library", source, SEEKING)
+        deadline_s, requests = (
+            time.perf_counter() + _CHECK_S,
+            self.draw(_CHECKED_SAMPLES, np.random.default_rng(0)),
         )
-        for request, found, expected in zip(requests, self.load(requests), reference.load(requests)):
+        for request in (request for fields in zip(*self.cells.by_field(requests)) for request in fields):
             array = source.array(request.position)
             if array.lossy and is_library:  # other decoders trim lossy audio differently
                 continue
+            if time.perf_counter() > deadline_s or (not self.original and _is_too_long_to_check(array)):
+                break
+            (found,), (expected,) = self._loader.load([request]), reference.load([request])
             resamples = self.batching.changes.sample_rate not in (None, array.info.sample_rate)
             if resamples and not self.original and found.shape == expected.shape:
                 continue  # a library's crop starts on the other grid
@@ -99,22 +127,35 @@ class Replay(BatchSource):
                 )
         reference.release(mappings=True)
 
+    def _check_function(self, original: Source) -> None:
+        """It may crop at random, and may itself resample, so only the length and the kind can be held."""
+        requests = self.draw(1, np.random.default_rng(0))
+        found, expected = (
+            list(arrays_in(loader.load(requests)))
+            for loader in (self._loader, self._loader_of("function", original, self.reader))
+        )
+        if [a.dtype for a in found] != [a.dtype for a in expected] or not all(
+            len(a.shape) == len(b.shape) and np.allclose(a.shape, b.shape, 0.01)
+            for a, b in zip(found, expected)
+        ):
+            raise WrongOutputError("gives samples of another shape or dtype")
+
     def whole_dataset(
         self, sampler: Sampler, generator: np.random.Generator
     ) -> tuple[int, Iterator[Request]]:
         source, axes = self.whole or self.cells.source, self.cells.spans.shape[1]
         self._loader = self._loader_of(self.kind, source, self.reader)
 
+        count = source.count // self.cells.fields
+
         def epochs() -> Iterator[Request]:
             while True:
-                is_shuffled = sampler == "shuffle"
-                positions = (
-                    generator.permutation(source.count)
-                    if is_shuffled
-                    else generator.integers(source.count, size=4096)
+                drawn = (
+                    generator.permutation(count)
+                    if sampler == "shuffle"
+                    else generator.integers(count, size=4096)
                 )
-                yield from (
-                    Request(int(position), generator.random((axes,)).tolist()) for position in positions
-                )
+                for position in (drawn * self.cells.fields).tolist():
+                    yield Request(position, generator.random((axes,)).tolist())
 
-        return source.count, epochs()
+        return count, epochs()

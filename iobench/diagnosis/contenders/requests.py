@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -65,11 +66,13 @@ class Cells:
     arrays: Array
     spans: Array
     """For each cell and each of the last axes, the least and the largest fraction."""
+    fields: int = 1
+    """A request names the first of so many items, which make one sample."""
 
     @classmethod
-    def of(cls, source: Source, crop: Crop, *, one_per_item: bool = False) -> "Cells":
+    def of(cls, source: Source, crop: Crop, fields: int = 1, *, one_per_item: bool = False) -> "Cells":
         whole, by_rows = source.whole_arrays(), source.options.rows
-        arrays = whole.describe(range(whole.count))
+        arrays = whole.describe(range(0, whole.count, fields))
         axes = max(1, *(len(array.info.shape) for array in arrays))
         numbers, spans = [], []
         for number, array in enumerate(arrays):
@@ -86,12 +89,15 @@ class Cells:
                 per_axis.append(_spans(size, length, gap, most))
                 most = max(1, most // len(per_axis[-1]))
             cells = list(itertools.product(*per_axis)) if all(shape[:by_rows]) else []
-            numbers += [number] * len(cells)
+            numbers += [number * fields] * len(cells)
             spans += cells
-        return cls(source, np.array(numbers), np.array(spans))
+        return cls(source, np.array(numbers), np.array(spans), fields)
 
     def __len__(self) -> int:
         return len(self.arrays)
+
+    def by_field(self, requests: Sequence[Request]) -> list[list[Request]]:
+        return [[Request(r.position + field, r.fractions) for r in requests] for field in range(self.fields)]
 
     def draw(self, count: int, generator: np.random.Generator, share: float = 1) -> list[Request]:
         """Return requests in distinct cells, among the first `share` of them."""

@@ -3,12 +3,13 @@
 import math
 import statistics
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, cast
 
 from iobench.conversion.settings import Changes
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.items import FLOAT32, DType, Info, Shape
+from iobench.diagnosis.contenders.samples import Samples
 from iobench.results import Sampler, Workload
 from iobench.survey.summary import Survey
 from iobench.system.limits import cache_memory_bytes
@@ -16,7 +17,7 @@ from iobench.system.limits import cache_memory_bytes
 Stacking = Literal["stack", "pad", "list"]
 SURVEYED_ITEMS = 4000
 _WHOLE_ITEM_BYTES = 4 * 2**20
-_SHORT_AXIS = 8
+_SHORT_AXIS, _LONG_AXIS = 8, 2000
 _PATCH = (96, 128, 128)
 _MOST_PADDING = 8
 
@@ -60,15 +61,19 @@ class Batching:
     sample_dtype: DType
     sample_bytes: int
     dataset_arrays: int
-    """How many arrays the whole dataset has, which decides what a loader can keep open."""
+    dataset_files: int
+    """With `dataset_arrays`, of the whole dataset: they decide what a loader can keep open."""
     changes: Changes = field(default_factory=Changes)
 
 
-def assumed_crop(infos: list[Info], typical: Info) -> Crop:
+def assumed_crop(infos: list[Info], typical: Info, count: int) -> Crop:
     if all(info.sample_rate for info in infos):
         is_long = statistics.median(info.shape[1] / (info.sample_rate or 1) for info in infos) >= 3
         return Crop(seconds=2) if is_long else Crop()
-    if typical.size_bytes <= _WHOLE_ITEM_BYTES or len({len(info.shape) for info in infos}) > 1:
+    is_small = typical.size_bytes <= _WHOLE_ITEM_BYTES and (
+        count > 1 or max(typical.shape, default=0) < _LONG_AXIS
+    )
+    if is_small or len({len(info.shape) for info in infos}) > 1:
         return Crop()
     shape = typical.shape
     long_axes = [axis for axis, size in enumerate(shape) if size > _SHORT_AXIS]
@@ -97,14 +102,17 @@ def stacking(shapes: list[Shape], infos: list[Info]) -> Stacking:
     return "pad" if padded <= _MOST_PADDING * statistics.mean(map(math.prod, shapes)) else "list"
 
 
-def settle(flags: Flags, survey: Survey, default_baseline: str) -> tuple[Workload, Batching]:
+def settle(
+    flags: Flags, survey: Survey, samples: Samples, default_baseline: str
+) -> tuple[Workload, Batching]:
     source, infos, typical = survey.source, survey.item_infos(), survey.typical()[0]
-    crop = flags.crop or assumed_crop(infos, typical)
+    fields, known = samples.fields, samples.known
+    crop = flags.crop or cast(Crop, known.get("crop")) or assumed_crop(infos, typical, source.count // fields)
     names = list(map(survey.arrays.catalog.where, survey.positions.tolist()))
     shapes = sample_shapes(infos, crop, names)
     widths = [4 if info.sample_rate else info.dtype.itemsize for info in infos]
     sample_bytes = math.ceil(
-        statistics.mean(math.prod(shape) * width for shape, width in zip(shapes, widths))
+        fields * statistics.mean(math.prod(shape) * width for shape, width in zip(shapes, widths))
     )
     if not sample_bytes:
         raise Error(f"{source.path}: its items are empty, so there is nothing to measure")
@@ -119,8 +127,9 @@ def settle(flags: Flags, survey: Survey, default_baseline: str) -> tuple[Workloa
         "workers": 0,
         "baseline": default_baseline,
         "sampler": "replacement" if is_drawn else "shuffle",
-        "epoch_samples": round(source.count * (crops_per_item if is_drawn else 1)),
+        "epoch_samples": round(source.count // fields * (crops_per_item if is_drawn else 1)),
         "memory_bytes": cache_memory_bytes(),
+        **known,
     }
     given = {name: value for name, value in vars(flags).items() if value is not None}
     assumed = [name for name in assumptions if name not in given]
@@ -128,7 +137,7 @@ def settle(flags: Flags, survey: Survey, default_baseline: str) -> tuple[Workloa
         **{**assumptions, **given, "crop": str(crop)}, sample_bytes=sample_bytes, assumed=assumed
     )
     (shape,), dtype = sample_shapes([typical], crop, [""]), FLOAT32 if typical.sample_rate else typical.dtype
-    how, count = stacking(shapes, infos), survey.arrays.count
+    how, count = stacking(shapes[::fields], infos[::fields]), survey.arrays.count
     return workload, Batching(
-        crop, how, workload.batch_size, shape, dtype, sample_bytes, count, flags.changes
+        crop, how, workload.batch_size, shape, dtype, sample_bytes, count, count, flags.changes
     )

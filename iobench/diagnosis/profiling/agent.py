@@ -22,9 +22,9 @@ import psutil
 import torch
 
 from iobench.diagnosis.profiling import messages
-from iobench.diagnosis.profiling.batches import size_bytes
 from iobench.diagnosis.profiling.messages import Feed, Moment, Park, Progress, SnapshotReady, Wait
 from iobench.diagnosis.profiling.places import Site, calling_site
+from iobench.diagnosis.trials.batches import size_bytes
 from iobench.system.processes import end_descendants, fork_afresh
 
 if TYPE_CHECKING:

@@ -93,6 +93,7 @@ def measure_files(experiments: Experiments, data: str | None) -> Traced | None:
         is_lower_bound=is_lower_bound,
         why_not_cold=_why_not_cold(paths, data),
     )
+    stored_bytes = min(traced.read_bytes, sum(map(_size_bytes, below))) / traced.batches
     timed: dict[str, object] = {}
     # Warm comes first: tracing has just read these files, and the cold pass leaves them cached again.
     for evicted in ([], below) if not files.why_not_cold else ([],):
@@ -101,8 +102,10 @@ def measure_files(experiments: Experiments, data: str | None) -> Traced | None:
             break
         if not evicted:
             timed["warm_batch_s"] = replayed.batch_s
-        elif (check := cold_check(replayed.resident_share, int(replayed.disk_bytes or 0))) == "failed":
-            timed["why_not_cold"] = "they stayed cached, as your script keeps them mapped"
+        elif (check := cold_check(replayed.resident_share, replayed.disk_bytes, stored_bytes)) == "failed":
+            timed["why_not_cold"] = (
+                "they were not seen to leave the cache, perhaps as your script keeps them mapped"
+            )
         else:
             disk_bytes = (replayed.disk_bytes or 0) * traced.batches / traced.samples
             timed.update(

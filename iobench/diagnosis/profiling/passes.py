@@ -15,11 +15,11 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from iobench.core.items import Shape
 from iobench.diagnosis.profiling import lines
-from iobench.diagnosis.profiling.batches import arrays_in, size_bytes
 from iobench.diagnosis.profiling.loaders import batch_size_of, rebuilt, reseed, served_by
 from iobench.diagnosis.profiling.places import Site, package_of
 from iobench.diagnosis.profiling.sampling import Sampler, Stack
 from iobench.diagnosis.profiling.tracing import FileTracer
+from iobench.diagnosis.trials.batches import arrays_in, size_bytes
 from iobench.results.profile import Cost, LoaderSetup, Pipeline
 from iobench.storage.eviction import evict, resident_share
 from iobench.system.limits import bytes_read, disk_bytes_read

@@ -100,11 +100,11 @@ def try_readers(experiments: Experiments, traced: Traced | None, data: str | Non
         return {}
     try:
         source, flags = _flags(_readable(traced), measured, pipeline)
+        origins = {source.catalog.origin(position).path for position in range(source.count)}
+        evict = data is not None and all(is_below(path, data) for path in origins)
         with staged(
-            lambda: source, flags, time.perf_counter(), _SHARE * clock.budget_s, clock.report
+            lambda: source, flags, time.perf_counter(), _SHARE * clock.budget_s, clock.report, evict=evict
         ) as stages:
-            origins = (source.catalog.origin(position).path for position in range(source.count))
-            stages.prepare_eviction(data is not None and all(is_below(path, data) for path in set(origins)))
             stages.screen_readers()
     except Error as error:
         experiments.doubt(f"iobench's own readers could not be tried: {error}")

@@ -24,6 +24,8 @@ class BatchSource(ABC):
     batch_size: int
     sample_bytes: int
     can_be_cold = False
+    stored_share: float = 1
+    """What a sample takes on the disk, as a share of `sample_bytes`."""
     may_repeat = True
     """Whether a request that comes again within a pass costs what it would in training."""
 
@@ -43,6 +45,9 @@ class BatchSource(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Do once, outside any timer, what a real loader has done by its second epoch."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Import and compile what loading needs, once for all trials."""
 
     def check(self) -> None:  # noqa: B027
         """Raise `WrongOutputError` unless a few samples are right."""
@@ -75,8 +80,11 @@ class TrialSettings:
     rest_idle_s: float = 0
     """With `rest_cpu_s`, what each sample is charged in place of the user's augmentation."""
     step_s_per_sample: float = 0
+    slow_from_s: float = 0
     steady: Sampler | None = None
     cache_bytes: int = 0
+    is_probe: bool = False
+    """Load one sample, for at most `seconds`."""
 
 
 @dataclass
@@ -89,13 +97,18 @@ class Timing:
     """For each batch, the wait divided by its samples."""
     check: CacheCheck = "verified"
     is_settled: bool = True
+    growth_bytes: int = 0
+    is_bound: bool = False
+    reclaim_s: float = 0
 
     def add(self, other: "Timing") -> None:
         self.samples += other.samples
         self.seconds += other.seconds
         self.cpu_s += other.cpu_s
+        self.reclaim_s += other.reclaim_s
         self.disk_bytes = None if other.disk_bytes is None else (self.disk_bytes or 0) + other.disk_bytes
         self.waits_s += other.waits_s
+        self.is_bound |= other.is_bound
         self.check = max(self.check, other.check, key=("verified", "unverified", "failed").index)
 
     @property
@@ -103,11 +116,16 @@ class Timing:
         return self.samples / self.seconds
 
 
+def is_slow(probed: Timing, settings: TrialSettings) -> bool:
+    return probed.is_bound or probed.seconds > settings.slow_from_s
+
+
 @dataclass(frozen=True)
 class Failure:
     reason: str
     is_wrong: bool = False
     """Whether the contender gave wrong samples, where others gave none."""
+    is_late: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":

@@ -15,7 +15,8 @@ from iobench.system.limits import disk_bytes_read, shared_memory_bytes
 _PROBED_FILES = 8
 _MOST_RESIDENT = 0.1
 _LEAST_BATCH = 16
-_MOST_PASS_BYTES = 2**30
+_MOST_PASS_BYTES, _MOST_HELD_BYTES = 2**30, 2**29
+_LEAST_FROM_DISK = 0.25
 _SETTLED_SPREAD, _SETTLED_PASSES = 1.15, 3
 _STEADY_PASS_S = 2.0
 
@@ -93,16 +94,20 @@ class Passes:
             rate = max(rate, self._pass(requests, rate).rate)
         if settings.step_s_per_sample:
             return {"emulated": self._emulate(requests, rate)}
-        return {**timings, "warm": self._warm(requests, rate)}
+        timings["warm"] = self._warm(requests, rate)
+        if cold := timings.get("cold"):
+            cold.reclaim_s = self._freeing_s(requests) * cold.samples / len(requests)
+        return timings
 
     def _batch_size(self, count: int, rate: float) -> int:
         """The user's batch, unless sample, time or shared memory is too small for two in each worker."""
         source = self._source
-        size = min(source.batch_size, max(_LEAST_BATCH, int(rate / self._lanes * self._settings.seconds / 2)))
+        in_a_pass = rate / self._lanes * self._settings.seconds
+        size = min(source.batch_size, int(max(min(_LEAST_BATCH, 2 * in_a_pass), in_a_pass / 2)))
         if self._settings.workers:
             room = (self._shared_memory_bytes or 2**62) // (4 * self._lanes * source.sample_bytes)
             size = min(size, room, count // (2 * self._lanes))
-        return max(1, min(size, _MOST_PASS_BYTES // (4 * self._lanes * source.sample_bytes)))
+        return max(1, min(size, _MOST_HELD_BYTES // (4 * self._lanes * source.sample_bytes)))
 
     def _wanted(self, rate: float, seconds: float) -> int:
         turn = self._batch_size(2**62, rate) * self._lanes
@@ -163,22 +168,38 @@ class Passes:
         files = self._source.files(requests)
         self._ask_workers(CounterQuery(True, True))
         self._source.release(mappings=True)
-        evict(files, sync=False)
-        return resident_share(files[:: -(-len(files) // _PROBED_FILES)])
+        for wait_s in (0, 0.02):  # the pages of a read-ahead stay while it is under way
+            time.sleep(wait_s)
+            evict(files, sync=False)
+            if not (resident := resident_share(files[:: -(-len(files) // _PROBED_FILES)])):
+                break
+        return resident
+
+    def _freeing_s(self, requests: list[Any]) -> float:
+        """A full cache frees a page for each that it loads, which a pass after an eviction is spared."""
+        files, seconds = self._source.files(requests), []
+        self._ask_workers(CounterQuery(True, True))
+        for _ in range(2):  # the second only opens and closes
+            started_s = time.thread_time()
+            evict(files, sync=False)
+            seconds.append(time.thread_time() - started_s)
+        return max(0, seconds[0] - seconds[1])
 
     def _cold(self, rate: float) -> tuple[Timing, list[Any]]:
-        total, seconds = Timing(), self._settings.seconds
+        total, seconds, residents = Timing(), self._settings.seconds, []
         deadline_s = time.perf_counter() + 2 * seconds
         while True:
             requests = self._draw(
                 rate / 2 if not total.samples else total.rate * (1 - total.seconds / seconds)
             )
-            resident = self._evict(requests)
+            residents.append(self._evict(requests))
             timing = self._pass(requests, rate)
-            timing.check = cold_check(resident, timing.disk_bytes)
             total.add(timing)
             if total.seconds > 0.6 * seconds or time.perf_counter() > deadline_s:
                 break
+        stored_bytes = total.samples * self._source.sample_bytes * self._source.stored_share
+        known = [resident for resident in residents if resident is not None]
+        total.check = cold_check(max(known, default=None), total.disk_bytes, stored_bytes)
         return total, requests[: timing.samples]
 
     def _repeated(self, requests: list[Any], count: int) -> list[Any]:
@@ -223,19 +244,20 @@ class Passes:
         settings, rate = self._settings, 1.0
         count, requests = self._source.whole_dataset(sampler, self._generator)
         deadline_s = time.perf_counter() + settings.seconds
-        total, settled = Timing(), []
+        total, settled, pass_s = Timing(), [], min(_STEADY_PASS_S, settings.seconds / 60)
         while True:
-            timing = self._pass(list(itertools.islice(requests, self._wanted(rate, _STEADY_PASS_S))), 1e9)
+            timing = self._pass(list(itertools.islice(requests, self._wanted(rate, pass_s))), 1e9)
             rate = timing.rate
             # Whatever filled the cache before, and a first shuffled epoch, have other hit rates.
-            has_turned = (total.disk_bytes or 0) > 1.5 * settings.cache_bytes or not timing.disk_bytes
+            is_cached = (timing.disk_bytes or 0) < 0.01 * timing.samples * self._source.sample_bytes
+            has_turned = (total.disk_bytes or 0) > 1.5 * settings.cache_bytes or is_cached
             has_cycled = (
                 settings.steady != "shuffle"
                 or total.samples >= count
                 or (total.disk_bytes or 0) > 5 * settings.cache_bytes
             )
             total.add(timing)
-            if has_turned and has_cycled and timing.seconds > _STEADY_PASS_S / 2:
+            if has_turned and has_cycled and timing.seconds > pass_s / 2:
                 settled.append(timing)
             rates = [recent.rate for recent in settled[-_SETTLED_PASSES:]]
             holds = len(rates) == _SETTLED_PASSES and max(rates) < _SETTLED_SPREAD * min(rates)
@@ -247,8 +269,10 @@ class Passes:
         return result
 
 
-def cold_check(resident: float | None, disk_bytes: int | None) -> CacheCheck:
+def cold_check(resident: float | None, disk_bytes: float | None, stored_bytes: float) -> CacheCheck:
     """Network and FUSE file systems count no disk bytes, so there only residency can speak."""
     if resident is not None and resident > _MOST_RESIDENT:
         return "failed"
-    return "verified" if disk_bytes else "unverified"
+    if disk_bytes and disk_bytes >= _LEAST_FROM_DISK * stored_bytes:
+        return "verified"
+    return "failed" if resident is None else "unverified"

@@ -56,8 +56,8 @@ class TrialProcess:
             timed_out = timer.finished.wait(0.1)
             self.close()
             self._start()
-            return Failure(
-                f"did not finish a trial in {timeout_s:.0f} s" if timed_out else "crashed the trial process"
-            )
+            if timed_out:
+                return Failure(f"did not finish a trial in {timeout_s:.0f} s", is_late=True)
+            return Failure("crashed the trial process")
         finally:
             timer.cancel()

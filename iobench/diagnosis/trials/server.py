@@ -9,16 +9,20 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from typing import IO, Any
 
 import torch
 
-from iobench.diagnosis.trials.interface import BatchSource, Failure, TrialSettings
+from iobench.diagnosis.trials.interface import BatchSource, Failure, Timing, TrialSettings, is_slow
 from iobench.diagnosis.trials.passes import Passes
+from iobench.diagnosis.trials.probe import probe
 
 
-def _measure(source: BatchSource, settings: TrialSettings) -> Any:
+def _measure(source: BatchSource, settings: TrialSettings, give_up: Callable[[Timing], None] | None) -> Any:
     try:
+        if settings.is_probe:
+            return {"warm": probe(source, settings.seconds, give_up)}
         return Passes(source, settings).run()
     except Exception as error:
         return Failure.of(error)
@@ -26,14 +30,21 @@ def _measure(source: BatchSource, settings: TrialSettings) -> Any:
 
 def _in_child(source: BatchSource, settings: TrialSettings) -> Any:
     if not hasattr(os, "fork"):
-        return _measure(source, settings)
+        return _measure(source, settings, None)
     reading, writing = os.pipe()
     child = os.fork()
     if not child:
+
+        def send(result: Any) -> None:
+            try:
+                with open(writing, "wb") as pipe:
+                    pickle.dump(result, pipe)
+                gc.collect()  # shuts the DataLoader's workers down
+            finally:
+                os._exit(0)
+
         try:
-            with open(writing, "wb") as pipe:
-                pickle.dump(_measure(source, settings), pipe)
-            gc.collect()  # shuts the DataLoader's workers down
+            send(_measure(source, settings, lambda timing: send({"warm": timing})))
         finally:
             os._exit(0)
     os.close(writing)
@@ -60,9 +71,12 @@ def serve(inbox: IO[bytes], answers: IO[bytes]) -> None:
             if new is not None:
                 sources[settings.contender] = new
                 new.prepare()  # here, so that every child inherits it
+            source = sources[settings.contender]
+            gc.freeze()  # a collection in a child would copy every page of torch's objects
+            answer = _in_child(source, settings)
+            if settings.is_probe and isinstance(answer, dict) and not is_slow(answer["warm"], settings):
+                source.warm_up()
                 gc.collect()
-                gc.freeze()  # a collection in a child would copy every page of torch's objects
-            answer = _in_child(sources[settings.contender], settings)
         except Exception as error:
             answer = Failure.of(error)
         pickle.dump(answer, answers)

@@ -97,8 +97,9 @@ def load_crop(path, start, frames):  # exact in wav and FLAC only
     return soundfile.read(path, start=start, frames=frames, dtype="float32")[0]
 # and in your DataLoader: {workers}"""
 
+SEEKING = "soundfile-seek"
 LIBRARIES = (
     Library("soundfile", _whole),
-    Library("soundfile-seek", _seek, usage=_SEEK_USAGE),
+    Library(SEEKING, _seek, usage=_SEEK_USAGE),
     Library("librosa", _with_librosa),
 )

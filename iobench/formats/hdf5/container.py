@@ -74,6 +74,10 @@ class Hdf5File(Container):
     def attrs(self) -> dict[str, Any]:
         return attrs_of(self.h5.get)
 
+    def group_attrs(self, name: str) -> dict[str, Any]:
+        group = self.h5.get().get(name or "/")
+        return {} if group is None else attrs_of(lambda: group)
+
     def group(self, name: str) -> tuple[list[str], list[str]]:
         group = self.h5.get()[name or "/"]
         return list(group), list(group.attrs)
@@ -114,6 +118,7 @@ class Hdf5File(Container):
             elif h5py.h5a.exists(node, b"MATLAB_sparse"):
                 listing.skipped[name] = "is a sparse MATLAB matrix; save it with full()"
             else:
+                listing.groups.append(name)
                 self._list_group(node, f"{name}/", [*ancestors, group], listing, revisits)
 
     def _list_dataset(self, dataset: Any, name: str, listing: Listing) -> None:
@@ -129,7 +134,8 @@ class Hdf5File(Container):
         if not is_plain or meaning.empty_dtype or self._has_user_block or dataset.fileno != self._fileno:
             return
         if (offset := dataset.get_offset()) is not None:
-            packing = json.dumps(meaning.packing, default=str) if meaning.packing else ""
+            facts = [dict(meaning.packing), meaning.dimensions]
+            packing = json.dumps(facts, default=str) if any(facts) else ""
             listing.hints[name] = " ".join(map(str, (self._stamp, dtype.str, offset, *shape))) + f";{packing}"
 
     def _is_broken_link(self, name: str) -> bool:
@@ -189,7 +195,8 @@ class Hdf5File(Container):
             return self.open(name)
         array = self._contiguous(name, int(offset), tuple(map(int, shape)), np.dtype(dtype))
         if packing:
-            array.packing = json.loads(packing)
+            array.packing, dimensions = json.loads(packing)
+            array.dimensions = dimensions and tuple(dimensions)
         return array
 
     def open(self, name: str) -> StoredArray:
@@ -207,7 +214,7 @@ class Hdf5File(Container):
         if meaning.empty_dtype:
             return EmptyMatrix(self._lookup(name), meaning.empty_dtype)
         array = self._stored(dataset, name)
-        array.packing = meaning.packing
+        array.packing, array.dimensions = meaning.packing, meaning.dimensions
         return array
 
     def _stored(self, dataset: Any, name: str) -> StoredArray:

@@ -1,5 +1,6 @@
 """What a dataset's type and attributes say that it means, by the conventions of netCDF and MATLAB."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -11,7 +12,9 @@ from iobench.core.items import DType, array_info
 from iobench.formats.base import PACKING_ATTRIBUTES
 from iobench.formats.packing import packing_in
 
-_TELLING = frozenset(name.encode() for name in (*PACKING_ATTRIBUTES, "NAME", "MATLAB_class"))
+_TELLING = frozenset(
+    name.encode() for name in (*PACKING_ATTRIBUTES, "NAME", "MATLAB_class", "CLASS", "DIMENSION_LIST")
+)
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _MATLAB_NUMBERS = {
     "double": "float64",
@@ -25,6 +28,7 @@ class Meaning(NamedTuple):
     packing: Mapping[str, Any] = MappingProxyType({})
     empty_dtype: str | None = None
     """Set for an empty MATLAB matrix, whose dataset holds its shape in place of values."""
+    dimensions: tuple[str, ...] | None = None
 
 
 ORDINARY = Meaning()
@@ -60,6 +64,30 @@ def _text(dataset: Any, name: bytes) -> str:
     return text.decode(errors="replace") if isinstance(text, bytes) else str(text)
 
 
+def _scale_name(scale: Any) -> str:
+    """By its attribute where that tells, as HDF5 searches the file for the path of a reference."""
+    import h5py
+
+    name = _text(scale, b"NAME") if h5py.h5a.exists(scale, b"NAME") else ""
+    if not name or name.startswith(_BARE_DIMENSION):
+        name = h5py.h5i.get_name(scale).decode(errors="replace").rpartition("/")[2]
+    return name
+
+
+def _dimensions(dataset: Any, attrs: Any, names: list[bytes]) -> tuple[str, ...] | None:
+    import h5py
+
+    # Broken references, as a copy between files leaves them, do not make the values unreadable.
+    with contextlib.suppress(AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError):
+        if b"DIMENSION_LIST" in names:
+            scales = [h5py.h5r.dereference(axis[0], dataset) for axis in attrs["DIMENSION_LIST"]]
+        else:
+            scales = [dataset] if b"CLASS" in names and _text(dataset, b"CLASS") == "DIMENSION_SCALE" else []
+        if scales and len(scales) == dataset.rank:
+            return tuple(map(_scale_name, scales))
+    return None
+
+
 def meaning_of(dataset: Any) -> Meaning:
     """Raises `ValueError` for a dataset whose numbers are not data."""
     import h5py
@@ -81,4 +109,4 @@ def meaning_of(dataset: Any) -> Meaning:
     present = [name for name in PACKING_ATTRIBUTES if name.encode() in names]
     attrs = h5py.AttributeManager(h5py.HLObject(dataset))
     values = {name: value for name in present if not isinstance(value := attrs[name], h5py.Empty)}
-    return Meaning(packing_in(values))
+    return Meaning(packing_in(values), dimensions=_dimensions(dataset, attrs, names))

@@ -15,7 +15,7 @@ from iobench.core.items import Array, Box, box_shape, whole
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
 from iobench.formats.shards import grid_position, read_shard, write_shard
-from iobench.formats.writing import ArrayPlan, Site, Slabs, Target
+from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
 
 # From 1.10 on, HDF5's own structures carry checksums.
 _LIBRARY_VERSIONS = ("v110", "v110")
@@ -100,7 +100,7 @@ class Hdf5Target(Target):
     def discard(self, site: Site, array: ArrayPlan) -> None:
         """Its parts are never joined."""
 
-    def describe(self, site: Site, arrays: Iterable[ArrayPlan]) -> list[str]:
+    def describe(self, site: Site, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
         with _writing(site.result, "w") as (file, stream):
             for array in arrays:
                 dataset = self._join(site, array, file, stream)

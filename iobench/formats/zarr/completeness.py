@@ -14,7 +14,8 @@ from iobench.storage.base import Store
 
 COMPLETE_ATTRIBUTE = "iobench_complete"
 MAYBE_LOST = (
-    "lacks a chunk file that iobench wrote, which reads as zeros. That is right if another program has "
+    "lacks a chunk file that iobench wrote, which reads as the fill "
+    "value. That is right if another program has "
     "copied or rewritten the array; otherwise the file is lost"
 )
 

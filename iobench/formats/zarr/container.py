@@ -10,7 +10,7 @@ import numpy as np
 
 from iobench.formats.base import Container, Listing, StoredArray
 from iobench.formats.listings import Revisits, despite_damage
-from iobench.formats.packing import packing_in
+from iobench.formats.packing import packing_in, plain_number
 from iobench.formats.zarr.entries import Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import PlannedZarrArray
@@ -79,9 +79,9 @@ class ZarrContainer(Container):
         return document.content if document else {}
 
     def attrs(self) -> dict[str, Any]:
-        return self._group_attrs("")
+        return self.group_attrs("")
 
-    def _group_attrs(self, name: str) -> dict[str, Any]:
+    def group_attrs(self, name: str) -> dict[str, Any]:
         document = self._json(name, "zarr.json")
         return self._attrs_of(name, document.content if document else None)
 
@@ -92,7 +92,7 @@ class ZarrContainer(Container):
         else:
             entries = self._store.entries(os.path.join(self._entries.path, name))
             members = [inner for inner, kind in entries if kind is not Kind.FILE and inner[0] != "."]
-        return members, list(self._group_attrs(name))
+        return members, list(self.group_attrs(name))
 
     def listing(self) -> Listing:
         listing = Listing()
@@ -108,6 +108,7 @@ class ZarrContainer(Container):
         with despite_damage():
             document = self._array_metadata(name)
             if document is None:
+                listing.groups += [name] if name else []
                 return False
             if reason := _why_not_numeric(document.content):
                 listing.skipped[name] = reason
@@ -175,7 +176,12 @@ class ZarrContainer(Container):
 
             array = LibraryArray(self._entries, name, metadata, document.blob, attrs)
         array.packing = packing
-        array.other_metadata = tuple(
-            key for key in ("dimension_names", "fill_value") if metadata.get(key) not in _UNSET
-        )
+        if metadata.get("fill_value") not in _UNSET:
+            array.background = plain_number(metadata["fill_value"])
+        # v3 does not tell a scalar that xarray wrote from any other.
+        names = metadata.get("dimension_names") or attrs.get("_ARRAY_DIMENSIONS", None if is_v2 else [])
+        if isinstance(names, list) and [*map(type, names)] == [str] * len(array.info.shape):
+            array.dimensions = tuple(names)
+        elif metadata.get("dimension_names"):
+            array.other_metadata = ("dimension_names",)
         return array

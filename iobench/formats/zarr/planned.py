@@ -51,6 +51,9 @@ class PlannedZarrArray(ChunkedArray):
         self._shards: dict[Shape, Held[Shard]] = {}
         self._warns_of_gaps = expects_every_file(layout, attrs)
 
+    def expect_every_chunk(self) -> None:
+        self._warns_of_gaps = True
+
     def _path(self, coordinates: Shape) -> str:
         return f"{self._folder}/{self._layout.key(coordinates)}"
 

@@ -1,16 +1,27 @@
 """zarr. Chunks and shards are assembled here, for speed; zarr-python writes the metadata."""
 
+import base64
 import math
+import os
 import shutil
+import struct
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
+import numpy as np
+
 from iobench.core.grid import grid_shape
-from iobench.core.items import Array, Box
+from iobench.core.items import Array, Box, DType
 from iobench.formats.codecs import BLOSC_LEVELS
+from iobench.formats.packing import XARRAY_ATTRIBUTES
 from iobench.formats.shards import encoded_chunks, grid_position, write_shard
-from iobench.formats.writing import ArrayPlan, Site, Slabs, Target
+from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
+
+# So that the number of files does not depend on the values.
+_EVERY_CHUNK: Any = {"write_empty_chunks": True}
+_ROOT_DOCUMENTS = ("zarr.json", ".zgroup", ".zattrs")
 
 
 def _write_file(site: Site, path: str, contents: Any) -> str:
@@ -23,12 +34,45 @@ def _write_documents(site: Site, documents: dict[str, Any]) -> list[str]:
     return [_write_file(site, site.path(key), buffer.to_bytes()) for key, buffer in documents.items()]
 
 
+def _held(value: Any, dtype: DType) -> Any:
+    """Return a fill value as this dtype holds it, or `None`: a cast may leave it no meaning."""
+    try:
+        with np.errstate(over="ignore"):
+            held = dtype.type(complex(*value) if isinstance(value, list) else value).item()
+    except (OverflowError, TypeError, ValueError):
+        return None
+    return held if value is not None and (dtype.kind in "fc" or held == value) else None
+
+
+def _spelled(value: Any) -> Any:
+    """Return `_FillValue` as xarray writes it in v3."""
+    if isinstance(value, complex):
+        return [_spelled(value.real), _spelled(value.imag)]
+    return base64.b64encode(struct.pack("<d", value)).decode() if isinstance(value, float) else value
+
+
+def _meaning(array: ArrayPlan, zarr_format: int) -> dict[str, Any]:
+    """An array with named axes is written as xarray would, and so without any attribute of ours."""
+    fill, missing = _held(array.background, array.dtype), _held(array.missing_value, array.dtype)
+    if array.dimensions is None:
+        return {"fill_value": fill or 0, "attributes": {**array.attrs, COMPLETE_ATTRIBUTE: True}}
+    attrs = {name: value for name, value in array.attrs.items() if name not in XARRAY_ATTRIBUTES}
+    if missing is None and fill != fill:
+        missing = fill
+    if zarr_format == 2:  # xarray masks whatever equals the array's own fill value
+        return {"fill_value": missing, "attributes": {**attrs, "_ARRAY_DIMENSIONS": list(array.dimensions)}}
+    if missing is not None:
+        attrs["_FillValue"] = _spelled(missing)
+    return {"fill_value": fill or 0, "attributes": attrs, "dimension_names": array.dimensions}
+
+
 class ZarrTarget(Target):
     name = format_name = "zarr"
     suffix = ".zarr"
-    is_container = is_chunked = has_shards = holds_attrs = True
+    is_container = is_chunked = has_shards = holds_attrs = holds_datasets = True
     packs_from: int | None = 32
     zarr_format: Literal[2, 3] = 3
+    group_files = 1
 
     def file_count(self, array: ArrayPlan) -> int:
         return 1 + math.prod(grid_shape(array.shape, array.block))
@@ -55,25 +99,32 @@ class ZarrTarget(Target):
             blosc = BloscCodec(cname=array.codec, clevel=level, shuffle="shuffle", typesize=width)  # type: ignore[arg-type]
         return {"shards": array.block or None, "compressors": blosc}
 
-    def describe(self, site: Site, arrays: Iterable[ArrayPlan]) -> list[str]:
+    def describe(self, site: Site, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
         import zarr
 
         # In memory first: zarr-python would refuse, or delete, the chunks that are already there.
         documents: dict[str, Any] = {}
+        for name, attrs in sorted(groups.items()):
+            zarr.create_group(documents, path=name, attributes=attrs, zarr_format=self.zarr_format)
+        is_dataset = False
         for array in arrays:
+            is_dataset |= bool(groups and array.dimensions)
             zarr.create_array(
                 documents,
                 name=array.name or None,
                 shape=array.shape,
                 dtype=array.dtype.newbyteorder("<"),
                 chunks=array.chunks,
-                fill_value=0,
-                attributes={**array.attrs, COMPLETE_ATTRIBUTE: True},
+                **_meaning(array, self.zarr_format),
                 zarr_format=self.zarr_format,
                 **self._settings(array),
             )
-        if any("/" in key for key in documents):
-            for root_document in ("zarr.json", ".zgroup", ".zattrs"):
+        if is_dataset:
+            # Before the index is added, which xarray would take for a group of variables.
+            with warnings.catch_warnings(action="ignore"):  # that v3's specification lacks this
+                zarr.consolidate_metadata(documents, zarr_format=self.zarr_format)
+        elif not groups and any("/" in key for key in documents):
+            for root_document in _ROOT_DOCUMENTS:
                 documents.pop(root_document, None)  # `embed` writes the root, last of all
         return _write_documents(site, documents)
 
@@ -82,16 +133,23 @@ class ZarrTarget(Target):
 
         documents: dict[str, Any] = {}
         root = zarr.create_group(documents, attributes={group: version}, zarr_format=self.zarr_format)
+        root.create_group(group, attributes={group: version})
         for name, column in columns.items():
             chunks = tuple(max(1, size) for size in column.shape)
-            root.create_array(f"{group}/{name}", data=column, chunks=chunks, compressors=None)
+            root.create_array(
+                f"{group}/{name}", data=column, chunks=chunks, compressors=None, config=_EVERY_CHUNK
+            )
+        if any(os.path.exists(site.path(name)) for name in _ROOT_DOCUMENTS):  # `describe` was given groups
+            documents = {key: buffer for key, buffer in documents.items() if "/" in key}
         return _write_documents(site, dict(sorted(documents.items(), key=lambda entry: "/" not in entry[0])))
 
     def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:
         """iobench reads less of the index's metadata than zarr-python does."""
         import zarr
 
-        index: Any = zarr.open_group(path, mode="r", zarr_format=self.zarr_format)[group]
+        index: Any = zarr.open_group(path, mode="r", zarr_format=self.zarr_format, use_consolidated=False)[
+            group
+        ]
         for name in columns:
             if not isinstance(index.get(name), zarr.Array):
                 raise ValueError(f"zarr cannot open {group}/{name}")
@@ -101,7 +159,7 @@ class Zarr2Target(ZarrTarget):
     """For trainers on zarr 2, which has no shards: each chunk is a file."""
 
     name = "zarr2"
-    zarr_format = 2
+    zarr_format = group_files = 2
     has_shards = False
     chunk_overhead_bytes = 256 * 1024
 
