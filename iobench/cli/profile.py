@@ -53,7 +53,7 @@ def _imported(module: str, name: str) -> Any:
     try:
         return operator.attrgetter(name)(found)
     except AttributeError:
-        raise UsageError(f"{module} has no {name}") from None
+        raise UsageError(f"the module {module} has no attribute {name}") from None
 
 
 def command(
@@ -98,12 +98,14 @@ def command(
             f"iobench really runs {' '.join(script[: 1 + (script[0] == '-m')])}: it writes its logs and "
             "checkpoints as usual, until iobench ends it."
         )
+        misplaced = next((word for word in script if word in _WITH_VALUE and word != "--data"), None)
+        hint = f"If {misplaced} was meant for iobench, put it before the script."
         try:
             result = profile_script(arguments, step_time, data, budget, progress_bar)
         except Error as error:
-            if misplaced := next((word for word in script if word in _WITH_VALUE and word != "--data"), None):
-                raise Error(
-                    f"{error}\nIf {misplaced} was meant for iobench, put it before the script."
-                ) from None
+            if misplaced:
+                raise Error(f"{error}\n{hint}") from None
             raise
+        if misplaced:
+            say(hint)
     outputs.write(result)

@@ -51,6 +51,10 @@ class Stages:
         self._folder, self._report = folder, report
         self._contenders, self._schedule, self._budget_s = contenders, schedule, budget_s
         self._machine, self._dataset = machine_facts(contenders.data_file), dataset_facts(contenders)
+        if "memory_bytes" in contenders.workload.assumed:  # free memory moves, and a page gives one figure
+            self._machine = self._machine.model_copy(
+                update={"cache_memory_bytes": contenders.workload.memory_bytes}
+            )
         self._start = Setup(contenders.workload.baseline, contenders.workload.workers)
         self._rest_s: float | None = None
 
@@ -109,7 +113,11 @@ class Stages:
         """Try everything without workers. Those that are far behind get no second round."""
         essential = [Setup(self._start.contender, 0), Setup(READER, 0), self._start]
         others = [Setup(name, 0) for name in self._named("library", "copy", "convert", "ceiling")]
-        self._schedule.run_round(essential, "screening", optional=others, keep_s=0.3 * self._budget_s)
+        likeliest = [Setup(name, 0) for name in self._named("convert")[:1]]
+        others = [setup for setup in others if setup not in likeliest]
+        self._schedule.run_round(
+            [*essential, *likeliest], "screening", optional=others, keep_s=0.3 * self._budget_s
+        )
         self._run_round(
             [*essential, *(Setup(name, 0) for name in self._leaders(3, 1.5))], "screening", keep=0.45
         )

@@ -145,11 +145,15 @@ def _compare_profiles(before: Profile, after: Profile) -> Comparison:
         {line.name: line.each for line in lines(p, verbose=True) if line.share >= 0.05}
         for p in (before, after)
     )
-    details = [f"  {name}: {old.get(name, '-')} -> {new.get(name, '-')}" for name in old | new]
+    details = [f"  {name}: {old.get(name, 'under 5%')} -> {new.get(name, 'under 5%')}" for name in old | new]
     details = ["Each sample:", *details] if old and new else []
     if before.wait_share is not None and after.wait_share is not None:
         details.insert(0, f"Waiting for data: {before.wait_share:.0%} -> {after.wait_share:.0%} of a step")
-    doubts = _doubts({"machines": _differing(before.machine, after.machine)})
+    unlike = {
+        "loaders": _differing(before.loader, after.loader, ("dataset", "samples", "batch_size")),
+        "machines": _differing(before.machine, after.machine),
+    }
+    doubts = _doubts(unlike)
     first, second = _speed_of_loop(before), _speed_of_loop(after)
     if first.name != second.name or (not before.loop and before.step_time_s != after.step_time_s):
         doubts.append("the two did not feed the same step")

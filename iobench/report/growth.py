@@ -85,8 +85,8 @@ def table(result: Result) -> Table:
         notes = {size: "< over cache" for size in steady_sizes if size > memory_bytes}
         legend = "Each size was read until its rate held."
     elif all(row.is_measured for row in rows):
-        legend = "Measured from the cache. --sizes measures larger ones."
+        legend = "Measured on a sample, from the cache. --sizes measures larger ones."
     else:
-        legend = "Measured from the cache; ~ marks a forecast, which --sizes would measure."
+        legend = "Measured on a sample, from the cache; ~ marks a forecast, which --sizes would measure."
     titles = [series.mark or wording.setup(series.contender, series.workers) for series in shown]
     return Table(titles, [row._replace(note=notes.get(row.size_bytes, "")) for row in rows], legend)

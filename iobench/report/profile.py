@@ -105,7 +105,9 @@ def what_to_change(profile: Profile) -> str:
 
 def notes(profile: Profile) -> list[str]:
     verdict = profile.verdict
-    tried = [f"No sure gain from {'; '.join(verdict.no_gain)}."] * bool(verdict.no_gain)
+    best = "the advice" if any(step.action != "code" for step in verdict.steps) else "today's settings"
+    tried = [f"Tried too, and not surely better than {best}: {'; '.join(verdict.no_gain)}."]
+    tried *= bool(verdict.no_gain)
     return [*tried, *verdict.remarks, *profile.caveats]
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from iobench.core.crops import Crop
 from iobench.core.units import format_bytes, format_count, format_number, format_seconds
 from iobench.report import selection
 from iobench.report.escaping import printable_python, printable_shell
@@ -60,10 +61,12 @@ def cache(trial: Trial) -> str:
 
 
 def gain(step: Fix) -> str:
-    interval = f"{format_number(step.low)}-{format_number(step.high)}" if step.low < step.high else "1 round"
     if step.basis == "at least":
         return f"at least {format_number(step.speedup)}x"
-    return f"{format_number(step.speedup)}x ({interval}{', ' * bool(step.basis)}{step.basis})"
+    interval = f"{format_number(step.low)}-{format_number(step.high)}" if step.low < step.high else ""
+    return (
+        f"{format_number(step.speedup)}x ({', '.join(filter(None, [interval, step.basis])) or 'no interval'})"
+    )
 
 
 def snippets(step: Fix) -> list[Snippet]:
@@ -84,7 +87,8 @@ def no_step(result: Result) -> str:
 
 
 def _outlook(outlook: Outlook) -> dict[str, str]:
-    figures = {"Epoch": format_seconds(outlook.epoch_s), "Samples/s": format_number(outlook.samples_per_s)}
+    rate = "Samples/s" if outlook.utilisation is None else "Loader samples/s"
+    figures = {"Epoch": format_seconds(outlook.epoch_s), rate: format_number(outlook.samples_per_s)}
     if outlook.utilisation is not None and outlook.wait_s is not None:
         figures["Accelerator busy"] = f"{outlook.utilisation:.0%}"
         figures["Waiting per step"] = format_seconds(outlook.wait_s) if outlook.wait_s > 0 else "none"
@@ -115,19 +119,21 @@ def changes_basis(result: Result) -> str:
 
 def dataset(result: Result) -> str:
     facts = result.dataset
-    rates = f", {'/'.join(map(str, facts.sample_rates[:4]))} Hz" if facts.sample_rates else ""
-    items = format_count(facts.items, "item")
-    return (
-        f"{items}, {'about ' * facts.is_size_estimated}{format_bytes(facts.size_bytes)} "
-        f"of {', '.join(facts.formats)}; "
-        f"typically {shape(facts.typical_shape)} {'/'.join(facts.dtypes)}{rates}"
+    rates = f"{'/'.join(map(str, facts.sample_rates[:4]))} Hz" * bool(facts.sample_rates)
+    items = format_count(facts.items, "item") + f" of {facts.fields} fields" * (facts.fields > 1)
+    stored = (
+        f"{'about ' * facts.is_size_estimated}{format_bytes(facts.size_bytes)} of {', '.join(facts.formats)}"
     )
+    typical = f"{shape(facts.typical_shape)} {'/'.join(facts.dtypes)}"
+    if result.workload.sample_rate or result.workload.mono:
+        return f"{items}, {stored} at {rates}; typically read as {typical}"
+    return f"{items}, {stored}; typically {typical}{', ' * bool(rates)}{rates}"
 
 
 def workload(load: Workload) -> list[tuple[str, str]]:
     """The workload as `Given` and `Assumed`."""
     parts = {
-        "crop": f"crop {load.crop}",
+        "crop": "whole items" if load.crop == str(Crop()) else f"crop {load.crop}",
         "batch_size": f"batches of {load.batch_size:,}",
         "workers": workers(load.workers),
         "baseline": f"read with {load.baseline}",

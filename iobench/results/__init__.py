@@ -66,6 +66,7 @@ class DatasetFacts(Record):
     chunk_amplification: float | None = None
     """The bytes decoded for each byte wanted."""
     unseekable_share: float = 0
+    fields: int = 1
     is_size_estimated: bool = False
     trainer: str = ""
     """`nnU-Net` where the folder is that trainer's own, and so has to stay as it can load it."""

@@ -18,8 +18,8 @@ from numpy.lib.npyio import NpzFile
 from iobench.core.errors import UnavailableError, warn
 from iobench.core.items import Array, Box, whole
 from iobench.formats import registry
-from iobench.formats.base import PACKING_ATTRIBUTES, Container, Format, StoredArray
-from iobench.formats.packing import XARRAY_ATTRIBUTES
+from iobench.formats.base import Container, Format, StoredArray
+from iobench.formats.packing import XARRAY_ATTRIBUTES, packing_in
 from iobench.formats.targets import TARGETS
 from iobench.formats.views import Stored
 from iobench.sources.catalog import Catalog, Origin
@@ -165,9 +165,7 @@ class ConvertedCatalog(Catalog):
             item.where = functools.partial(self.where, position)
         if text := self._attrs.at(position):
             attrs = json.loads(text)
-            item.packing = attrs.get(PACKING) or {
-                name: attrs[name] for name in PACKING_ATTRIBUTES if name in attrs
-            }
+            item.packing = attrs.get(PACKING) or packing_in(attrs)
             item.background = attrs.get(BACKGROUND)
             if DIMENSIONS in attrs:
                 item.dimensions = tuple(attrs[DIMENSIONS])

@@ -171,3 +171,19 @@ def test_validation_is_neither_chosen_nor_counted_as_a_step():
     assert choose(waits, [facts(), facts()]) == 1
     loop = loop_of(waits, 1, facts(), 1, False)
     assert (loop.step_s, loop.wait_s, loop.epoch_start_s, loop.epoch_batches) == (2, 2, 4, 3)
+
+
+@pytest.mark.parametrize(("warm_s", "is_said"), [(0.19, False), (0.05, True), (0.5, True)])
+def test_passes_that_disagree_are_pointed_out(warm_s, is_said):
+    files = Files(
+        **dict(folder="/data", suffixes=[".jpg"], opened_per_sample=1, held_open=0, dataset_bytes=10**6),
+        **dict(read_bytes_per_sample=1, used_bytes_per_sample=1, is_lower_bound=False, warm_batch_s=warm_s),
+    )
+    remarks = measured(0.2, 0.1, {"decode": 0.2}, files=files).verdict.remarks
+    assert any("in one pass" in remark for remark in remarks) == is_said
+
+
+def test_profiles_of_different_loaders_are_compared_with_a_warning():
+    before = measured(0.2, 0.1, {"decode": 0.2})
+    after = before.model_copy(update={"loader": facts(batch_size=16)})
+    assert compare(before, after).warnings == ["the loaders differ: batch_size 8 -> 16"]

@@ -188,7 +188,7 @@ def test_a_steady_measurement_overrules_the_forecast():
 def test_the_dataloader_is_named_when_a_contender_nears_its_ceiling():
     for ceiling, is_named in ((6000, True), (9000, False)):
         remarks = conclude(measured(SPEAKERS | {("nothing", 4): ceiling})).verdict.remarks
-        assert any("DataLoader itself" in remark for remark in remarks) == is_named
+        assert any("Little more is to be had" in remark for remark in remarks) == is_named
 
 
 def test_augmentation_that_dominates_is_named():
@@ -196,7 +196,7 @@ def test_augmentation_that_dominates_is_named():
         measured({("today", 0): 100, ("iobench", 0): 108}, extra={"rest_s_per_sample": 0.009})
     ).verdict
     assert (verdict.bottleneck, verdict.steps) == ("decode", [])
-    assert "1 ms is reading, and 9 ms is the rest" in verdict.remarks[0]
+    assert "1 ms is reading. The other 9 ms" in verdict.remarks[0]
 
 
 def test_shuffled_whole_items_hit_the_cache_less_than_random_reads():
@@ -262,12 +262,12 @@ def test_more_shared_memory_than_the_machine_has_is_not_advised():
         ({"step_time_s": 5}, "No: loading keeps the accelerator 98% busy. Change nothing."),
         (
             {"step_time_s": 0.1},
-            "Yes: loading keeps the accelerator 50% busy, and training can go 2x as fast.",
+            "Yes: loading keeps the accelerator only 50% busy, and training can go 2x as fast.",
         ),
         (
             {},
             "That depends on your step: loading a batch takes 100 ms, "
-            "which holds back a step of under 900 ms.",
+            "so a step of under 900 ms waits over a tenth of its time.",
         ),
         ({"batch_size": 900}, "Yes: loading a batch takes 9 s. Reading alone can go 50x as fast."),
     ],
@@ -354,3 +354,11 @@ def test_a_miss_is_charged_for_the_pages_that_it_displaces_where_no_core_is_spar
     trials = [trial.model_copy(update={"reclaim_s_per_sample": 0.1}) for trial in whole.trials]
     now = conclude(whole.model_copy(update={"trials": trials})).verdict.now
     assert now.samples_per_s == pytest.approx(1 / (0.1 / 100 + 0.9 * miss_s))
+
+
+def test_no_reader_is_advised_that_the_next_step_gives_up():
+    whole = measured({("today", 0): 100, ("iobench", 0): 300, ("wav", 0): 3000})
+    assert [step.action for step in conclude(whole).verdict.steps] == ["reader", "convert"]
+    contenders = [*whole.contenders[:2], whole.contenders[2].model_copy(update={"reader": "today"})]
+    (step,) = conclude(whole.model_copy(update={"contenders": contenders})).verdict.steps
+    assert (step.action, step.speedup) == ("convert", pytest.approx(30))

@@ -237,7 +237,8 @@ def _cause(measured: ProfileMeasurements, steps: list[ProfileStep], most_gain: f
             return "workers", "With no workers, the training process loads each batch itself, between steps."
         return "workers", f"The loader's settings do not suit {format_count(measured.machine.cpus, 'core')}."
     work = max(_CAUSES[cause], key=measured.batch_s)
-    share = measured.batch_s(work) / sum(cost.seconds() for cost in measured.costs)
+    works = _CAUSES[cause] if cause == "disk" else (work,)
+    share = measured.batch_s(*works) / sum(cost.seconds() for cost in measured.costs)
     top = max(measured.costs, key=lambda cost: cost.seconds(work))
     where = "" if cause in ("startup", "workers") else f", most of all at {_where(top)}"
     return cause, f"{share:.0%} of the loader's time is {_DOING[work]}{where}."

@@ -8,7 +8,7 @@ from iobench.core.units import format_count, format_seconds
 from iobench.diagnosis.advice.forecast import hit_share
 from iobench.results.profile import LoaderSetup, ProfileMeasurements
 
-_MUCH_SLOWER = 1.3
+_MUCH_SLOWER, _DISAGREES = 1.3, 2
 _OTHERS_SHARE = 0.2
 
 
@@ -39,6 +39,16 @@ def _on_cache(measured: ProfileMeasurements) -> Iterator[str]:
             )
 
 
+def _on_noise(measured: ProfileMeasurements) -> Iterator[str]:
+    if measured.files and (warm_s := measured.files.warm_batch_s):
+        least_s, most_s = measured.batch_s() - measured.batch_s("wait"), measured.batch_s()
+        if not least_s / _DISAGREES < warm_s < most_s * _DISAGREES:
+            yield (
+                f"A batch took {format_seconds(most_s)} in one pass and {format_seconds(warm_s)} in another. "
+                "The machine is busy or the samples are uneven, so trust the shares over the times."
+            )
+
+
 def _on_samples(measured: ProfileMeasurements) -> Iterator[str]:
     workers, pipeline = measured.loader.setup.workers, measured.pipeline
     if not pipeline or workers < 2:
@@ -60,7 +70,7 @@ def _on_loop(measured: ProfileMeasurements) -> Iterator[str]:
         yield "This is no DataLoader, so it has no settings to try."
     if not (loop := measured.loop):
         if not measured.step_time_s:
-            yield "No training loop ran, so gains are of loading alone. Give --step-time, or the script."
+            yield "No training loop ran, so gains are of loading alone. Give a step time, or the script."
         return
     if not loop.training_loaders:
         yield "No backward pass was seen, so this may not be your training loader."
@@ -72,7 +82,7 @@ def _on_loop(measured: ProfileMeasurements) -> Iterator[str]:
 
 def remarks(measured: ProfileMeasurements, unfed: LoaderSetup | None) -> list[str]:
     """`unfed` is the advised setup, if the step still waits with it."""
-    found = [*_on_samples(measured), *_on_cache(measured), *_on_loop(measured)]
+    found = [*_on_samples(measured), *_on_cache(measured), *_on_noise(measured), *_on_loop(measured)]
     ranks, cpu_s = (
         measured.loop.ranks if measured.loop else 1,
         measured.batch_s() - measured.batch_s("wait", "idle"),

@@ -102,7 +102,7 @@ class Ranking:
         saved_s = self.forecast.outlook(current).epoch_s - self.forecast.outlook(setup).epoch_s
         return quote is None or quote.duration_s <= MOST_PAYBACK_EPOCHS * saved_s
 
-    def _candidates(self, end_workers: int | None) -> Iterator[Candidate]:
+    def _candidates(self, end_workers: int | None, keeps_reader: bool = False) -> Iterator[Candidate]:
         current = self.start
         rivals: list[Setup] = []
         for action, roles in _ACTIONS:
@@ -113,7 +113,7 @@ class Ranking:
             setup = self.best(roles, current, None if end_workers is None else {current.workers, end_workers})
             before = current
             if setup is not None and setup != current:
-                is_advised = self._beats(setup, current)
+                is_advised = self._beats(setup, current) and not (keeps_reader and action == "reader")
                 if action in ("copy", "convert"):  # it has to earn its disk against every way that needs none
                     beats_all = all(self._beats(setup, rival) for rival in rivals)
                     is_advised = is_advised and beats_all and self._pays_back(setup, current)
@@ -125,12 +125,15 @@ class Ranking:
     def candidates(self) -> list[Candidate]:
         """The best setup for each action, whether or not it earns a place in the advice.
 
-        The workers change once at most, to the number that the last step wants.
+        The workers change once at most, to the number that the last step wants. No reader is advised
+        where the last step goes back to today's.
         """
         measured = self.forecast.measured
         free = list(self._candidates(measured.workload.workers if measured.dataset.trainer else None))
-        wanted = [candidate.setup.workers for candidate in free if candidate.is_advised]
-        return list(self._candidates(wanted[-1])) if wanted else free
+        if not (advised := [candidate.setup for candidate in free if candidate.is_advised]):
+            return free
+        keeps_reader = self.forecast.contenders[advised[-1].contender].reader == measured.workload.baseline
+        return list(self._candidates(advised[-1].workers, keeps_reader))
 
     @property
     def advised(self) -> list[Candidate]:

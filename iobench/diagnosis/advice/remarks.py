@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
+from iobench.core.crops import Crop
 from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.results import Measurements
 
-_CEILING_SHARE = 0.7
+_CEILING_SHARE, _NEGLIGIBLE_SHARE = 0.7, 0.02
 _WASTEFUL_CHUNKS = 4
 # Each worker keeps two batches ready, and the training loop holds one more.
 _BATCHES_PER_WORKER = 2
@@ -60,8 +61,8 @@ def _on_ceiling(forecast: Forecast, last: Setup) -> str | None:
     if ceiling is None or forecast.rate(last) < _CEILING_SHARE * ceiling.samples_per_s:
         return None
     return (
-        f"The DataLoader itself is the limit then: with {last.workers} workers, a reader that does nothing "
-        f"reaches {format_number(ceiling.samples_per_s)} samples/s."
+        f"Little more is to be had from a DataLoader: with {last.workers or 'no'} workers, a reader that "
+        f"does nothing reaches about {format_number(ceiling.samples_per_s)} samples/s."
     )
 
 
@@ -81,7 +82,7 @@ def _on_data(measured: Measurements) -> Iterator[str]:
         )
     if workload.baseline == "librosa" and not workload.sample_rate:
         yield "librosa was timed at the files' own rate. Unless you give it sr=None, add --sample-rate."
-    if dataset.unseekable_share:
+    if dataset.unseekable_share and workload.crop != str(Crop()):
         yield (
             f"{dataset.unseekable_share:.0%} of the items cannot seek, "
             "so a crop decodes all that lies before it."
@@ -106,13 +107,16 @@ def remarks(forecast: Forecast, now: Setup, last: Setup) -> list[str]:
     own = forecast.trial(Setup(now.contender, 0), "warm")
     if measured.rest_s_per_sample is not None and own:
         total_s = max(1 / own.samples_per_s, measured.rest_s_per_sample)
+        rest_s = measured.rest_s_per_sample
+        split = (
+            f"about {format_seconds(total_s - rest_s)} is reading. The other {format_seconds(rest_s)} "
+            "was added to every contender's time."
+            if rest_s > _NEGLIGIBLE_SHARE * total_s
+            else "nearly all of it is reading."
+        )
+        may_resample = bool(measured.dataset.sample_rates and not measured.workload.sample_rate)
         found.insert(
-            0,
-            f"Your function takes {format_seconds(total_s)} a sample: about "
-            f"{format_seconds(total_s - measured.rest_s_per_sample)} is reading, and "
-            f"{format_seconds(measured.rest_s_per_sample)} is the rest, which every contender was charged."
-            + _RESAMPLING
-            * bool(measured.dataset.sample_rates and not measured.workload.sample_rate),
+            0, f"Your function takes {format_seconds(total_s)} a sample: {split}{_RESAMPLING * may_resample}"
         )
     if now.workers and (shared := shared_memory_remark(measured, now.workers)) and "too little" in shared:
         found.append(shared)

@@ -8,9 +8,10 @@ def one_thread(worker):
     threadpoolctl.threadpool_limits(1)  # with OpenCV, also cv2.setNumThreads(0)
 """
 _SHARDING = """\
-# in __iter__, before any costly work:
+# in __iter__, before any costly work, split what it loops over (here: files):
 worker = torch.utils.data.get_worker_info()
 files = files[worker.id :: worker.num_workers] if worker else files
+# and where you make the loader:
 """
 
 

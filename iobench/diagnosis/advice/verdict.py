@@ -229,7 +229,8 @@ def _why_nothing(forecast: Forecast, now: Outlook) -> str:
 def _headline(forecast: Forecast, cause: Bottleneck, now: Outlook, steps: list[Step]) -> str:
     gain = f"{'at least ' * now.is_bound}{format_number(steps[-1].total_speedup)}x as fast" if steps else None
     if now.utilisation is not None:
-        busy = f"the accelerator {'at most ' * now.is_bound}{now.utilisation:.0%} busy"
+        hedge = "at most " if now.is_bound else "only " * (cause != "none")
+        busy = f"the accelerator {hedge}{now.utilisation:.0%} busy"
         if cause == "none":
             return f"No: loading keeps {busy}. Change nothing."
         cure = f"training can go {gain}" if gain else "nothing that was tried clearly helps"
@@ -239,8 +240,8 @@ def _headline(forecast: Forecast, cause: Bottleneck, now: Outlook, steps: list[S
         answer = f"Yes: loading a batch takes {batch}."
     else:
         answer = (
-            f"That depends on your step: loading a batch takes {batch}, which holds back a step of under "
-            f"{format_seconds(_matters_under_s(now))}."
+            f"That depends on your step: loading a batch takes {batch}, so a step of under "
+            f"{format_seconds(_matters_under_s(now))} waits over a tenth of its time."
         )
     if gain:
         return f"{answer} {subject.capitalize()} can go {gain}."
@@ -283,8 +284,8 @@ def _step(forecast: Forecast, candidate: Candidate, before: Outlook, earlier_spe
         plain = forecast.contenders[setup.contender]
         if plain.plain_of == contender.name:
             details.append(
-                f"Through {plain.reader} instead of iobench it gives {format_number(forecast.rate(setup))} "
-                f"samples/s with {setup.workers or 'no'} workers."
+                f"Read with the {plain.reader} library instead of iobench, it gives "
+                f"{format_number(forecast.rate(setup))} samples/s with {setup.workers or 'no'} workers."
             )
     return Step(
         action=candidate.action,

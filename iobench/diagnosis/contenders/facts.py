@@ -30,6 +30,7 @@ def dataset_facts(contenders: Contenders) -> DatasetFacts:
     return DatasetFacts(
         path=contenders.source.path,
         items=contenders.source.count // contenders.samples.fields,
+        fields=contenders.samples.fields,
         size_bytes=contenders.dataset_bytes,
         formats=survey.formats,
         dtypes=sorted({info.dtype.name for info in infos}),

@@ -121,13 +121,15 @@ def settle(
         map(math.prod, shapes)
     )
     is_drawn = crops_per_item > (64 if infos[0].sample_rate else 4) and typical.size_bytes > 2**20
+    epoch_samples = round(source.count // fields * (crops_per_item if is_drawn else 1))
+    batch_size = 2 if sample_bytes > 2**22 else 16 if sample_bytes > 2**20 else 64
     assumptions = {
         "crop": str(crop),
-        "batch_size": 2 if sample_bytes > 2**22 else 16 if sample_bytes > 2**20 else 64,
+        "batch_size": min(batch_size, flags.epoch_samples or epoch_samples),
         "workers": 0,
         "baseline": default_baseline,
         "sampler": "replacement" if is_drawn else "shuffle",
-        "epoch_samples": round(source.count // fields * (crops_per_item if is_drawn else 1)),
+        "epoch_samples": epoch_samples,
         "memory_bytes": cache_memory_bytes(),
         **known,
     }

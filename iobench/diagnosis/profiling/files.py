@@ -67,7 +67,7 @@ def _why_not_cold(paths: list[str], data: str | None) -> str:
     if not can_evict():
         return "this system cannot evict a file"
     if data is None:
-        return "give --data FOLDER, which lets iobench evict them"
+        return "give --data FOLDER before the script, which lets iobench evict them"
     return "" if any(is_below(path, data) for path in paths) else "none of them lies below --data"
 
 

@@ -72,6 +72,8 @@ def _source(place: Place) -> tuple[int, str]:
 
 def _function(code: CodeType) -> str:
     """A transform goes by its class, and a comprehension by the function around it."""
+    if code.co_name == "<lambda>":
+        return "lambda"
     parts = [part for part in code.co_qualname.split(".") if not part.startswith("<")] or ["<module>"]
     return parts[-2] if parts[-1] in ("__call__", "forward") and len(parts) > 1 else parts[-1]
 

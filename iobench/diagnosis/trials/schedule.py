@@ -19,6 +19,7 @@ from iobench.system.limits import usable_cpus
 
 Setup: TypeAlias = tuple[str, int]
 _FIRST_TRIAL_S = 60  # librosa compiles for 20 s on its first call
+_USUAL_START_S = 5
 _OVERSHOOT = 0.2
 _MOST_WORKERS_BYTES = 700 * 10**6
 _CURVE_SHARES = (1 / 16, 1 / 4)
@@ -83,11 +84,15 @@ class Schedule:
             is_probe=True,
             slow_from_s=max(0.25, self._budget_s / 120),
         )
+        started_s = time.perf_counter()
         answer = self._process.measure(self._sources[name], settings, _FIRST_TRIAL_S)
         if isinstance(answer, Failure):
             self._fail((name, 0), answer)
             return
         self._probes[name] = probed = answer["warm"]
+        if self._contenders[name].role == "baseline":  # its imports and compiling may outlast a budget
+            one_off_s = time.perf_counter() - started_s - 3 * probed.seconds
+            self._deadline_s += max(0, one_off_s - max(_USUAL_START_S, self._budget_s / 4))
         if is_slow(probed, settings):
             self._slow.add(name)
             workers = self.workload.workers * (self._contenders[name].role == "baseline")
