@@ -118,7 +118,10 @@ def measure(name, folder):
         if step["action"] == "convert":
             common.remove(Path(shlex.split(step["command"])[3]))
     cause = verdict["bottleneck"] + f" (wrong: {bottleneck})" * (verdict["bottleneck"] != bottleneck)
-    return name, cause, shares, "; ".join(gains) or "-", f"{profile['duration_s']:.0f} s"
+    today = f"{1e3 * (profile['loop']['wait_s'] + profile['loop']['step_s']):.0f}"
+    if afterwards_s := [periods_s[0] for periods_s in rounds]:
+        today += f" / {1e3 * min(afterwards_s):.0f}-{1e3 * max(afterwards_s):.0f}"
+    return name, cause, shares, "; ".join(gains) or "-", today, f"{profile['duration_s']:.0f} s"
 
 
 def main():
@@ -128,7 +131,8 @@ def main():
         os.environ["PLANTED_DATA"] = str(folder)
         with common.slow_mount("busy", folder / "records", folder / "busy"):
             rows = list(common.announced(measure(name, folder) for name in names))
-        header = ("Script", "Cause named", "Main line, found / true", "Steps, promised / delivered", "Took")
+        header = ("Script", "Cause named", "Main line, found / true", "Steps, promised / delivered")
+        header += ("Unchanged step in ms, profiled / afterwards", "Took")
         common.publish("planted", f"{common.table(header, rows)}\n\n{common.machine(root, 'torch')}")
 
 

@@ -187,3 +187,8 @@ def test_profiles_of_different_loaders_are_compared_with_a_warning():
     before = measured(0.2, 0.1, {"decode": 0.2})
     after = before.model_copy(update={"loader": facts(batch_size=16)})
     assert compare(before, after).warnings == ["the loaders differ: batch_size 8 -> 16"]
+
+
+def test_removing_a_line_leaves_the_time_that_receiving_a_batch_takes():
+    result = measured(0.03, 0.01, {"collate": 0.075, "hand-over": 0.005}, {TWO: [0.04] * 3})
+    assert result.verdict.steps[-1].speedup == pytest.approx(0.04 / 0.015)

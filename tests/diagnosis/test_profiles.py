@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -15,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import iobench
-from iobench.diagnosis.profiling import passes
+from iobench.diagnosis.profiling import passes, readers
 from iobench.diagnosis.profiling.places import Site
 from iobench.diagnosis.profiling.snapshot import Snapshot
 from iobench.storage.eviction import resident_share
@@ -187,3 +188,13 @@ def test_run_points_here_for_data_that_it_cannot_read(tmp_path):
     for source in (tmp_path, tmp_path / "clip.xyz"):
         with pytest.raises(iobench.Error, match=r"iobench profile train\.py"):
             iobench.run(source)
+
+
+@pytest.mark.parametrize(("samples", "sampler"), [(4, None), (400, "replacement")])
+def test_another_reader_keeps_the_length_of_an_epoch(samples, sampler, tmp_path):
+    for number in range(4):
+        np.save(tmp_path / f"{number}.npy", np.zeros(8))
+    measured = SimpleNamespace(loader=SimpleNamespace(samples=samples))
+    pipeline = SimpleNamespace(sample_shape=[8], batch_samples=2)
+    _, flags = readers._flags(list(map(str, tmp_path.iterdir())), measured, pipeline)
+    assert (flags.sampler, flags.epoch_samples) == (sampler, samples)

@@ -190,6 +190,8 @@ def _code_step(
     idle_s = measured.batch_s(*(work for work in ("wait", "idle") if work in works))
     cpu_s = measured.batch_s(*works, "hand-over") - idle_s
     before_s = _modelled_period_s(measured, setup, cpu_s, idle_s)
+    if setup.workers and measured.step_s:  # even a batch that is ready has to be received
+        most_gain /= 1 + measured.batch_s("hand-over") / measured.step_s
 
     def gain(error: float) -> float:
         saved_s = max(0, cost.seconds(*works) + error * (cpu_s + idle_s))

@@ -23,7 +23,7 @@ _LEAST_READING_SHARE = 0.25
 _SHARE = 0.25
 _LEAST_WAVEFORM = 2000
 _STORE_DEPTH = 8
-_CONVERT_FROM = 1.3
+_CONVERT_FROM, _REVISITS_FROM = 1.3, 1.5
 
 
 def _container_of(path: str) -> str | None:
@@ -84,9 +84,13 @@ def _flags(paths: list[str], measured: ProfileMeasurements, pipeline: Pipeline) 
         (array.info for array in source.describe(range(min(8, source.count)))), key=lambda i: i.size_bytes
     )
     crop, rows, mono = _read_pattern(info, pipeline)
-    return source.as_rows() if rows else source, Flags(
+    source = source.as_rows() if rows else source
+    # The printed code has to keep the epoch's length, or short epochs would eat its gain.
+    revisits = (measured.loader.samples or 0) > _REVISITS_FROM * source.count
+    return source, Flags(
         crop,
         max(1, round(pipeline.batch_samples)),
+        sampler="replacement" if revisits else None,
         epoch_samples=measured.loader.samples,
         sample_rate=pipeline.resamples_to if info.sample_rate else None,
         mono=mono,
