@@ -199,6 +199,9 @@ class StoreFormat(Format):
 class HeaderFormat(StoreFormat):
     """A format that starts with a header, so that a batch's headers can be fetched together."""
 
+    trailer_bytes = 0
+    """How much of a file's end `describe` usually reads too."""
+
     @abstractmethod
     def describe(self, blob: Blob) -> StoredArray: ...
 

@@ -103,7 +103,10 @@ class FileCatalog(Catalog):
         if not self._has_header[number]:
             return super().start_opening(position, fetch_header)
         blob = self.store.open(self._path(position), fetch_header=fetch_header)
-        describe = functools.partial(self.formats[number].describe, blob)
+        format: Any = self.formats[number]
+        if fetch_header and (size := format.trailer_bytes):
+            blob.fetch([max(0, blob.size_bytes - size)], min(size, blob.size_bytes))
+        describe = functools.partial(format.describe, blob)
         return describe if self.segments is None else lambda: self._cut(position, describe())
 
     def _listed_origin(self, position: int) -> Origin:

@@ -13,6 +13,7 @@ class AudioFormat(HeaderFormat):
     name: str
     suffixes: tuple[str, ...]
     magic: tuple[bytes, ...] = ()
+    trailer_bytes: int = 0
 
     def describe(self, blob: Blob) -> StoredArray:
         return describe_audio(blob)
@@ -23,7 +24,7 @@ class AudioFormat(HeaderFormat):
 
 AUDIO_FORMATS = (
     AudioFormat("wav", (".wav", ".wave", ".rf64", ".bwf", ".w64"), (b"RIFF", b"RIFX", b"RF64")),
-    AudioFormat("flac", (".flac",), (b"fLaC",)),
+    AudioFormat("flac", (".flac",), (b"fLaC",), trailer_bytes=16 * 1024),
     AudioFormat("ogg", (".ogg", ".oga"), (b"OggS",)),
     AudioFormat("opus", (".opus",)),
     AudioFormat("mp3", (".mp3",), (b"ID3",)),
