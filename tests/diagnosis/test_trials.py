@@ -11,7 +11,7 @@ from iobench.core.crops import Crop
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
 from iobench.diagnosis.trials.interface import Failure, TrialSettings
-from iobench.diagnosis.trials.passes import cold_check
+from iobench.diagnosis.trials.passes import Passes, cold_check
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
@@ -97,3 +97,11 @@ def test_a_first_sample_is_stopped_at_a_limit_on_time_or_memory(fault, limit_s, 
 )
 def test_a_pass_is_cold_only_if_the_device_or_the_residency_says_so(resident, disk_bytes, check):
     assert cold_check(resident, disk_bytes, 100) == check
+
+
+def test_workers_keep_one_batch_size_whatever_the_rate(numbers):
+    source = numbers()
+    source.batch_size, source.may_repeat = 1000, True
+    passes = Passes(source, TrialSettings("numbers", 1, 0, 0.05, cold=False))
+    passes.run()
+    assert passes._batch_size(10**6, 1) == passes._batch_size(10**6, 1e9) <= len(source) // 2

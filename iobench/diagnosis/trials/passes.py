@@ -15,6 +15,7 @@ from iobench.system.limits import disk_bytes_read, shared_memory_bytes
 _PROBED_FILES = 8
 _MOST_RESIDENT = 0.1
 _LEAST_BATCH = 16
+_BATCHES_IN_FLIGHT = 4
 _MOST_PASS_BYTES, _MOST_HELD_BYTES = 2**30, 2**29
 _LEAST_FROM_DISK = 0.25
 _SETTLED_SPREAD, _SETTLED_PASSES = 1.15, 3
@@ -67,6 +68,7 @@ class Passes:
         self._shared_memory_bytes = shared_memory_bytes()
         self._lanes = max(1, settings.workers)
         self._batches: list[Any] = []
+        self._kept_size: int | None = None
         # A trainer always holds a batch. With none, malloc gives its memory back between passes.
         self._held: Any = None
         served = _Served(source, settings)
@@ -85,6 +87,8 @@ class Passes:
         if settings.steady:
             return {"steady": self._steady(settings.steady)}
         rate = self._warm_up()
+        if settings.workers:  # a batch of a new size needs new shared memory, which training pays for once
+            self._kept_size = self._batch_size(int(len(self._source) * settings.share), rate)
         timings = {}
         if settings.cold:
             timings["cold"], requests = self._cold(rate)
@@ -94,13 +98,15 @@ class Passes:
             rate = max(rate, self._pass(requests, rate).rate)
         if settings.step_s_per_sample:
             return {"emulated": self._emulate(requests, rate)}
-        timings["warm"] = self._warm(requests, rate)
+        timings["warm"] = self._warm(requests, self._fill_queues(requests, rate))
         if cold := timings.get("cold"):
             cold.reclaim_s = self._freeing_s(requests) * cold.samples / len(requests)
         return timings
 
     def _batch_size(self, count: int, rate: float) -> int:
         """The user's batch, unless sample, time or shared memory is too small for two in each worker."""
+        if self._kept_size:
+            return max(1, min(self._kept_size, count // (2 * self._lanes)))
         source = self._source
         in_a_pass = rate / self._lanes * self._settings.seconds
         size = min(source.batch_size, int(max(min(_LEAST_BATCH, 2 * in_a_pass), in_a_pass / 2)))
@@ -212,6 +218,13 @@ class Passes:
         until_s = time.perf_counter() + 0.4 * self._settings.seconds
         while (left_s := until_s - time.perf_counter()) > 0.1 * self._settings.seconds:
             rate = max(rate, self._pass(self._repeated(requests, self._wanted(rate, left_s)), rate).rate)
+        return rate
+
+    def _fill_queues(self, requests: list[Any], rate: float) -> float:
+        """Discard a pass that makes all the shared batches which the workers will use in turn."""
+        count = _BATCHES_IN_FLIGHT * self._lanes * (self._kept_size or 0)
+        if self._source.may_repeat and 0 < count < rate * self._settings.seconds:
+            return max(rate, self._pass(self._repeated(requests, count), rate).rate)
         return rate
 
     def _warm(self, requests: list[Any], rate: float) -> Timing:
