@@ -344,7 +344,9 @@ def test_a_baseline_that_fails_is_named_with_what_does_read_the_data():
 def test_a_stock_trainer_keeps_its_reader_and_its_workers():
     whole = measured(SPEAKERS | {("zarr", 0): 110})
     dataset = whole.dataset.model_copy(update={"trainer": "nnU-Net"})
-    assert conclude(whole.model_copy(update={"dataset": dataset})).verdict.steps == []
+    verdict = conclude(whole.model_copy(update={"dataset": dataset})).verdict
+    assert verdict.steps == []
+    assert "Nothing that stock nnU-Net loads is clearly faster" in verdict.headline
 
 
 @pytest.mark.parametrize(("workers", "miss_s"), [(2, 0.1), (4, 0.2)])

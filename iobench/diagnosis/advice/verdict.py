@@ -245,7 +245,8 @@ def _headline(forecast: Forecast, cause: Bottleneck, now: Outlook, steps: list[S
         )
     if gain:
         return f"{answer} {subject.capitalize()} can go {gain}."
-    return f"{answer} Nothing that was tried is clearly faster{': change nothing' * (cause == 'none')}."
+    tried = f"stock {trainer} loads" if (trainer := forecast.measured.dataset.trainer) else "was tried"
+    return f"{answer} Nothing that {tried} is clearly faster{': change nothing' * (cause == 'none')}."
 
 
 def _code(forecast: Forecast, setup: Setup) -> str:
