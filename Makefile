@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CONSTRAINTS ?= -c constraints.txt
 
-.PHONY: demo test test-trainers lint bench test-newest test-lowest
+.PHONY: demo test test-trainers test-minio lint bench test-newest test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/iobench demo
@@ -17,6 +17,11 @@ test-trainers: $(VENV)/.installed
 	$(BIN)/pip install -q $(CONSTRAINTS) --group trainers
 	$(BIN)/python -c 'import torchvision' 2>/dev/null || $(BIN)/pip uninstall -qy torchvision
 	$(BIN)/pytest -q tests/trainers
+
+# The tests of URLs again, on a real S3 server: make test-minio MINIO=/path/to/minio
+MINIO ?= minio
+test-minio: $(VENV)/.installed
+	IOBENCH_MINIO="$(MINIO)" $(BIN)/pytest -q tests/storage/test_urls.py tests/storage/test_bucket_commands.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -44,5 +49,5 @@ test-lowest:
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q $(CONSTRAINTS) -e '.[medical,dask]' --group dev
+	$(BIN)/pip install -q $(CONSTRAINTS) -e '.[medical,dask,s3]' --group dev
 	touch $@

@@ -98,3 +98,19 @@ def slow_mount(profile, folder, mount):
         yield mount
     finally:
         subprocess.run(["fusermount3", "-uz", mount], check=True, timeout=60)
+
+
+@contextlib.contextmanager
+def slow_bucket(folder, *flags):
+    """Serve each subfolder as a bucket, and point every S3 client at it with dummy credentials."""
+    command = [sys.executable, Path(__file__).parent / "slow/bucket", folder, *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = server.stdout.readline().strip()
+            os.environ.update(
+                AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy", AWS_ENDPOINT_URL=address
+            )
+            os.environ.update(AWS_DEFAULT_REGION="us-east-1", AWS_EC2_METADATA_DISABLED="true")
+            yield address
+        finally:
+            server.kill()

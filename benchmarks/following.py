@@ -20,17 +20,17 @@ class UsersDataset(torch.utils.data.Dataset):
     """What people write: one file for each sample."""
 
     def __init__(self, folder, load):
-        self._paths = sorted(str(path) for path in Path(folder).rglob("*.*") if path.is_file())
+        self.paths = sorted(str(path) for path in Path(folder).rglob("*.*") if path.is_file())
         self._load = load
 
     def __len__(self):
-        return len(self._paths)
+        return len(self.paths)
 
     def __getitem__(self, index):
-        return torch.from_numpy(self._load(self._paths[index]))
+        return torch.from_numpy(self._load(self.paths[index]))
 
 
-def _two_seconds(samples):
+def two_seconds(samples):
     start = np.random.randint(len(samples) - 32000)
     return samples[start : start + 32000]
 
@@ -38,11 +38,11 @@ def _two_seconds(samples):
 def with_librosa(path):
     import librosa
 
-    return _two_seconds(librosa.load(path, sr=None)[0])
+    return two_seconds(librosa.load(path, sr=None)[0])
 
 
 def with_soundfile(path):
-    return _two_seconds(soundfile.read(path, dtype="float32")[0])
+    return two_seconds(soundfile.read(path, dtype="float32")[0])
 
 
 def with_memmap(path):
@@ -69,7 +69,7 @@ def follow(step, dataset, result):
     """Return the loader that a step leads to, running its command and its code as printed."""
     if step.action == "workers":
         return users_loader(dataset, result, step.after.workers)
-    if step.action == "convert":
+    if step.is_shell:
         run(step.command)
     names = {}
     exec(step.code or step.command, names)

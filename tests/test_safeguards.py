@@ -5,8 +5,10 @@ import errno
 import io
 import itertools
 import json
+import operator
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,7 +68,8 @@ def test_heavy_reads_on_threads_ask_for_all_of_their_ranges_first(monkeypatch):
             return Plan((), lambda fetched, out: log.append("wait"))
 
     monkeypatch.setattr(executor, "thread_count", lambda: 2)
-    executor.fill([(n, Heavy(), (slice(0, 1),), np.empty(1)) for n in range(4)], lambda _, error: error)
+    reads = [(n, Heavy(), (slice(0, 1),), np.empty(1)) for n in range(4)]
+    executor.fill(reads, lambda _, error: error, SimpleNamespace(map=operator.call))
     assert log == ["ask"] * 4 + ["wait"] * 4
 
 

@@ -31,7 +31,7 @@ def command(
         bool | None, typer.Option(help="Pack small items into one array. Default: if there are many.")
     ] = None,
     jobs: flags.Jobs = None,
-    scheduler: Annotated[str | None, text("Run on this dask.distributed scheduler.", "ADDRESS")] = None,
+    scheduler: flags.Scheduler = None,
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="List corrupt items and leave them out.")
     ] = False,
@@ -48,6 +48,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    storage_options: flags.StorageOptions = None,
 ) -> None:
     """Convert a dataset, and read the result back. After an interruption, the same command resumes."""
     arguments = dict(locals())

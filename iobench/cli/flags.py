@@ -20,11 +20,15 @@ Order = Annotated[str | None, text("Its order. Default: C.", "C|F")]
 Unpack = Annotated[
     bool, typer.Option("--unpack", help="Apply netCDF's scale_factor, add_offset and fill values.")
 ]
+StorageOptions = Annotated[
+    str | None, text("""For the fsspec driver of a URL, such as '{"anon": true}'.""", "JSON")
+]
+Scheduler = Annotated[str | None, text("Run on this dask.distributed scheduler.", "ADDRESS")]
 Crop = Annotated[
     str | None, text("What one sample reads: 2s, or 96,128,128 (':' takes an axis whole).", "CROP")
 ]
 Jobs = Annotated[int | None, text("The number of processes. Default: one for each CPU.", "N")]
-Source = Annotated[str, typer.Argument(help="A file, container, folder or file list.")]
+Source = Annotated[str, typer.Argument(help="A file, container, folder or file list, by path or URL.")]
 Budget = Annotated[str, typer.Option(help="How long to measure.", metavar="TIME")]
 Verbose = Annotated[
     bool,

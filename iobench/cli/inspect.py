@@ -7,7 +7,7 @@ import typer
 
 from iobench.cli import flags
 from iobench.cli.console import progress_bar, show
-from iobench.core.errors import DataWarning, Error
+from iobench.core.errors import DataWarning, Error, OutageError
 
 if TYPE_CHECKING:
     from iobench.survey.summary import Survey
@@ -67,6 +67,7 @@ def command(
     path: flags.Source,
     check: Annotated[bool, typer.Option("--check", help="Read everything, and list what is broken.")] = False,
     jobs: flags.Jobs = None,
+    scheduler: flags.Scheduler = None,
     pattern: flags.Pattern = None,
     root: flags.Root = None,
     column: flags.Column = None,
@@ -76,9 +77,12 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    storage_options: flags.StorageOptions = None,
 ) -> None:
     """Summarise a dataset, or find its broken files."""
-    options: Any = {name: value for name, value in locals().items() if name not in ("path", "check", "jobs")}
+    options: Any = {
+        name: value for name, value in locals().items() if name not in ("path", "check", "jobs", "scheduler")
+    }
     from iobench.core.units import format_count
     from iobench.reading.reader import source_of
     from iobench.survey.checking import broken_items
@@ -90,8 +94,10 @@ def command(
         with warnings.catch_warnings(action="ignore", category=DataWarning):
             survey = Survey.at_random(source, _MOST_ITEMS, _MOST_S)
             facts, errors = list(_facts(survey)), list(survey.errors.values())
-    except Error:
-        if not check:  # where no header can be read, the check still lists every file
+    except Error as error:
+        if not check or isinstance(
+            error, OutageError
+        ):  # where no header can be read, the check still lists every file
             raise
     facts += [("Labels", ", ".join(source.catalog.labels))] if source.catalog.labels else []
     facts += [("Skipped", line) for line in source.skipped.lines()]
@@ -103,7 +109,7 @@ def command(
         show(f"{title:<10} {text}")
     if check:
         with progress_bar() as progress:
-            broken = sorted(broken_items(source, jobs, progress))
+            broken = sorted(broken_items(source, jobs, progress, scheduler))
         for message in broken:
             show(f"{'Broken':<10} {message}")
         total = format_count(source.whole_arrays().count, "array")

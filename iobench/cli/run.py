@@ -30,7 +30,7 @@ def command(
         str | None, text("Memory that is free for caching, such as 64G. Default: here.", "SIZE")
     ] = None,
     budget: flags.Budget = "60s",
-    scratch: Annotated[str | None, text("Where trial conversions go (up to 2.5 GB).", "DIR")] = None,
+    scratch: Annotated[str | None, text("Where trial conversions go (up to 2.5 GB).", "DIR|URL")] = None,
     evict: Annotated[
         bool, typer.Option(help="Evict the sampled files from the cache for cold trials.")
     ] = True,
@@ -39,6 +39,9 @@ def command(
     ] = False,
     sizes: Annotated[
         str | None, text("Also measure at these sizes, on subsets or on copies, such as 1G,4G,16G.", "SIZES")
+    ] = None,
+    scheduler: Annotated[
+        str | None, text("Also read from 1, 2, 4... nodes of this dask scheduler at once.", "ADDRESS")
     ] = None,
     verbose: flags.Verbose = False,
     json: flags.Json = None,
@@ -54,6 +57,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    storage_options: flags.StorageOptions = None,
 ) -> None:
     """Measure how a dataset loads, and get the cheapest fix."""
     arguments = dict(locals())

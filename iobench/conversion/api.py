@@ -16,10 +16,9 @@ from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import Error, blame
 from iobench.formats.targets import target_name
 from iobench.reading.reader import Reader, source_of
-from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.storage.local import LOCAL
+from iobench.storage.remote.store import UrlStore, locate
 from iobench.system.workers import Workers
 
 
@@ -49,9 +48,11 @@ def convert(
     `to` defaults to the format that `dst`'s suffix names, and otherwise to zarr. `executor` is any
     `concurrent.futures.Executor`, or the address of a dask scheduler. docs/converting.md has the rest.
     """
-    destination = os.path.abspath(os.path.expanduser(dst))
-    if os.path.isdir(destination):  # noqa: TID251
-        destination = LOCAL.real_path(destination)
+    store, destination = locate(dst, SourceOptions.parse(options).storage_options)
+    if isinstance(store, UrlStore):
+        store.driver(destination)
+    elif os.path.isdir(destination):  # noqa: TID251
+        destination = store.real_path(destination)
     settings = Settings(
         target_name(to) if to else suggested_target(destination),
         Crop.parse(crop),
@@ -64,9 +65,11 @@ def convert(
     check_name(destination, settings.target)
     source, workers = source_of(src, options), Workers(jobs, executor)
     if dry_run:
-        return estimate(source, destination, settings, workers.jobs, skip_bad)
+        return estimate(source, store, destination, settings, workers.jobs, skip_bad)
     with workers:
-        return Job(source, destination, settings, workers, skip_bad, restart, progress or no_progress).run()
+        return Job(
+            source, destination, settings, workers, skip_bad, restart, progress or no_progress, store=store
+        ).run()
 
 
 def verify(
@@ -74,6 +77,7 @@ def verify(
     dst: PathLike | None = None,
     *,
     jobs: int | None = None,
+    executor: Executor | str | None = None,
     progress: Progress | None = None,
     **options: Unpack[SourceArguments],
 ) -> Verification:
@@ -82,7 +86,8 @@ def verify(
     Raises an `iobench.Error` whose `problems` names each item that differs.
     """
     report = progress or no_progress
-    result = source_of(src, {}).whole_arrays() if dst is None else Source.open(dst, SourceOptions())
+    access: SourceArguments = {"storage_options": options.get("storage_options")}
+    result = source_of(src if dst is None else dst, access).whole_arrays()
     converted = result.catalog if isinstance(result.catalog, ConvertedCatalog) else None
     if converted is None and dst is None:
         raise Error(
@@ -91,7 +96,7 @@ def verify(
     header = converted.manifest.header if converted else None
     request, left_out = (header.request, header.skipped) if header else ({}, {})
     problems: dict[str, str] = {}
-    with Workers(jobs) as workers:
+    with Workers(jobs, executor) as workers:
         if converted:
             try:
                 problems = merged(check_result(converted, workers, report)) | check_container(converted)
@@ -114,4 +119,5 @@ def verify(
 def _described_as_before(options: SourceArguments, request: dict[str, Any]) -> Any:
     """The source options of the conversion apply unless others are given."""
     earlier = {name: request[name] for name in SourceArguments.__annotations__ if name in request}
-    return {**earlier, **SourceOptions.parse(options).given()}
+    given = SourceOptions.parse(options)
+    return {**earlier, **given.given(), "root": given.root, "storage_options": given.storage_options}

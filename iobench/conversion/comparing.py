@@ -12,9 +12,10 @@ from iobench.conversion.chunking import grow
 from iobench.conversion.exact import ExactReader
 from iobench.conversion.outcomes import Progress
 from iobench.conversion.settings import Changes
-from iobench.core.errors import DamagedError, DataWarning, Error
+from iobench.core.errors import DamagedError, DataWarning, Error, OutageError
 from iobench.core.grid import tiles
 from iobench.core.items import Array, whole
+from iobench.reading.batching import each_item
 from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog
 from iobench.survey.checking import read_through
@@ -88,21 +89,27 @@ def compare_items(
 ) -> dict[str, str]:
     """A task: compare the items at equal positions, or a share of their slabs."""
     problems = {}
-    readers = ExactReader(source, changes), ExactReader(result, Changes())
+
+    def compare_one(position: int) -> dict[str, str]:
+        key, found = source.catalog.keys.at(position), {}
+        readers = ExactReader(source, changes), ExactReader(result, Changes())
+        try:
+            for difference in _compare_item(*readers, position, changes.cast is not None, share):
+                if isinstance(difference, str):
+                    found[key] = difference
+                elif by_rows:
+                    found.update({f"{key}/{row}": "differs" for row in np.unique(difference[:, 0]).tolist()})
+                else:
+                    found.setdefault(key, f"differs, first at {difference[0].tolist()}")
+        except OutageError:
+            raise
+        except Error as error:
+            found[key] = f"cannot be read: {error}"
+        return found
+
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        for position, key in enumerate(source.catalog.keys):
-            try:
-                for difference in _compare_item(*readers, position, changes.cast is not None, share):
-                    if isinstance(difference, str):
-                        problems[key] = difference
-                    elif by_rows:
-                        problems.update(
-                            {f"{key}/{row}": "differs" for row in np.unique(difference[:, 0]).tolist()}
-                        )
-                    else:
-                        problems.setdefault(key, f"differs, first at {difference[0].tolist()}")
-            except Error as error:
-                problems[key] = f"cannot be read: {error}"
+        for found in each_item(result if result.store.is_remote else source, compare_one):
+            problems.update(found)
     source.close()
     result.close()
     return problems

@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import PurePath
 
 from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
+from iobench.core.urls import is_url
 from iobench.formats import registry
 from iobench.formats.targets import DEFAULT_TARGET, TARGETS, target_name
 from iobench.formats.writing import Target
@@ -41,6 +43,10 @@ def check_name(destination: str, target: Target) -> None:
         is_misleading |= suffix in lists.SUFFIXES or (
             format is not None and format.name != target.format_name
         )
+    if is_url(destination) and not target.goes_into_buckets:
+        raise UsageError(
+            f"{destination}: only zarr is written into a bucket; convert to a folder, and upload that"
+        )
     if is_misleading:
         raise UsageError(f"{destination}: is named like a {suffix} file, but the target is {target.name}")
 
@@ -56,7 +62,7 @@ def _linked_folders(source: Source) -> Iterator[str]:
 
 
 def check_place(source: Source, destination: str) -> None:
-    real = PurePath(LOCAL.real_path(destination))
+    real = PurePath(destination if is_url(destination) else LOCAL.real_path(destination))
     parts = [PurePath(source.store.real_path(path)) for path in (source.path, *_linked_folders(source))]
     if PurePath(destination).is_relative_to(source.path) or any(
         real.is_relative_to(part) or part.is_relative_to(real) for part in parts
@@ -73,6 +79,9 @@ def is_free(destination: str) -> bool:
 
 
 def nearest_folder(destination: str) -> str:
+    """For a bucket, the one in which its objects are made."""
+    if is_url(destination):
+        return tempfile.gettempdir()
     return next(str(folder) for folder in PurePath(destination).parents if os.path.isdir(folder))
 
 

@@ -16,6 +16,8 @@ from iobench.conversion.sidecars import sidecar_files
 from iobench.core.errors import Error, blame
 from iobench.core.items import Array
 from iobench.reading.source import Source
+from iobench.storage.base import Store
+from iobench.storage.local import LOCAL
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 from iobench.system.signals import scratch_folder
@@ -37,10 +39,12 @@ class ConvertedSample:
     """The estimate that follows from it."""
 
 
-def estimate(source: Source, destination: str, settings: Settings, jobs: int, skip_bad: bool) -> Conversion:
+def estimate(
+    source: Source, store: Store, destination: str, settings: Settings, jobs: int, skip_bad: bool
+) -> Conversion:
     """A dry run: convert a sample on the destination's file system, and remove it again."""
     check_place(source, destination)
-    if not is_free(destination):
+    if store.find(destination) if store.is_remote else not is_free(destination):
         raise Error(f"{destination}: already exists")
     survey = Survey.at_random(settings.changes.applied_to(source), _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
     survey = dataclasses.replace(survey, source=source)
@@ -59,7 +63,10 @@ def estimate(source: Source, destination: str, settings: Settings, jobs: int, sk
     notes += [f"Cannot be read: {e}" for e in [*survey.errors.values(), *tried.sample.skipped.values()][:3]]
     if source.options.dtype:
         notes.append(_first_values(source))
-    check_room(destination, tried.whole.size_bytes * settings.target.space_factor, tried.whole.files)
+    if store.is_remote:
+        notes.append("The sample was converted on this machine, so the time leaves out the upload.")
+    else:
+        check_room(destination, tried.whole.size_bytes * settings.target.space_factor, tried.whole.files)
     return dataclasses.replace(tried.whole, notes=notes)
 
 
@@ -72,6 +79,7 @@ def convert_sample(
     destination: str,
     jobs: int,
     skip_bad: bool = False,
+    store: Store = LOCAL,
 ) -> ConvertedSample:
     """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
     options, count = survey.source.options, survey.arrays.count
@@ -92,6 +100,7 @@ def convert_sample(
         Workers(1),
         skip_bad,
         full_bytes=survey.data_bytes,
+        store=store,
     )
     converted = job.run()
     scale = survey.data_bytes / max(1, sample_bytes)
@@ -107,7 +116,7 @@ def convert_sample(
         files=files,
         duration_s=_START_UP_S + max(duration_s, min(converted.duration_s, converted.duration_s * scale)),
     )
-    result = Source.open(path, type(options)(rows=options.rows))
+    result = Source.open(path, type(options)(rows=options.rows), store)
     return ConvertedSample(result, converted, whole)
 
 

@@ -1,7 +1,6 @@
 """Making a staged result whole: its metadata, its sidecars and its manifest."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ import numpy as np
 
 from iobench.conversion.casting import Loss
 from iobench.conversion.plan import Plan
-from iobench.conversion.writing import file_checksum, make_durable
 from iobench.core.items import Array
 from iobench.formats import registry
 from iobench.formats.writing import Site
@@ -19,7 +17,6 @@ from iobench.sources import manifest
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
-from iobench.storage.local import LOCAL
 from iobench.survey.summary import pad_rows, stack_padded
 
 _METADATA_TASK = 2**31 - 1
@@ -82,7 +79,7 @@ def finish(
             shutil.copyfileobj(survey.source.store.open(original).file(), copy)
         extra.append(site.path(name))
     files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
-    files += [(_METADATA_TASK, path[len(site.result) + 1 :], file_checksum(path)) for path in extra]
+    files += [(_METADATA_TASK, path[len(site.result) + 1 :], site.checksum(path)) for path in extra]
 
     keys, former = plan.source_keys.take(kept), {}
     if plan.renames:
@@ -115,10 +112,12 @@ def finish(
         extra += target.embed(site, manifest.GROUP, manifest.VERSION, columns)
     else:
         # A trainer may refuse a folder with any other file in it.
-        is_beside = plan.keeps_files or not LOCAL.is_folder(site.result)
+        is_beside = plan.keeps_files or not site.store.is_folder(site.result)
         sidecar = f"{site.result}.{manifest.SIDECAR}" if is_beside else site.path(manifest.SIDECAR)
         with site.creating(sidecar) as temporary, open(temporary, "wb") as stream:
             np.savez(stream, **columns)  # type: ignore[arg-type]
         extra.append(sidecar)
-    make_durable(extra, os.path.dirname(site.result))
-    return ConvertedCatalog(ResultArrays(LOCAL, site.result, registry.by_name(target.format_name), sidecar))
+    site.make_durable(extra)
+    return ConvertedCatalog(
+        ResultArrays(site.store, site.result, registry.by_name(target.format_name), sidecar)
+    )

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from iobench.conversion.bucket import BucketStaging
 from iobench.conversion.codec_trial import try_codecs
 from iobench.conversion.comparing import compare, compare_names
-from iobench.conversion.destination import check_place, check_room, is_free
+from iobench.conversion.destination import check_place
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import losses_foreseen
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
@@ -31,12 +32,14 @@ from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog, is_listed
 from iobench.sources.manifest import Header
 from iobench.sources.options import SourceOptions
+from iobench.storage.base import Store
 from iobench.storage.local import LOCAL
+from iobench.storage.remote.store import UrlStore
 from iobench.survey.headers import Headers, read_headers
 from iobench.survey.summary import Survey
 from iobench.system.workers import Workers
 
-_SURVEY_ITEMS_RANGE = (16, 512)
+_SURVEY_ITEMS_RANGE = (64, 512)
 
 
 def _without_paths(source: Source, position: int, error: str) -> tuple[str, str]:
@@ -63,12 +66,19 @@ class Job:
     restart: bool = False
     progress: Progress = no_progress
     full_bytes: int | None = None
+    store: Store = LOCAL
+    """Of the destination."""
 
     def __post_init__(self) -> None:
         self._arrays = self.source.whole_arrays()
-        self._staging = Staging(self.destination, self.settings.target.suffix)
+        self._staging = (
+            BucketStaging(self.store, self.destination)
+            if isinstance(self.store, UrlStore)
+            else Staging(self.destination, self.settings.target.suffix)
+        )
         self._notes: list[str] = []
-        request = {**dataclasses.asdict(self.settings), **dataclasses.asdict(self.source.options)}
+        request = {**dataclasses.asdict(self.settings), **vars(self.source.options)}
+        del request["storage_options"]
         if not request["unpack"]:
             del request["unpack"]  # as in the results from before there was such an option
         self._request = json.loads(json.dumps({**request, "root": None}))  # data may move
@@ -77,15 +87,15 @@ class Job:
         started_s = time.perf_counter()
         check_place(self.source, self.destination)
         try:
-            header = None if is_free(self.destination) else self._earlier_result()
-            if header is None or self._staging.folder.exists():
+            header = None if self._staging.is_free() else self._earlier_result()
+            if header is None or self._staging.exists():
                 header = self._run_locked(header)
-            size_bytes, files = LOCAL.measure(self.destination)
+            size_bytes, files = self.store.measure(self.destination)
         except BadItemError as error:
             raise Error(f"{error}\nMend or remove it, or add --skip-bad to leave it out.") from error
         except Exception as error:
             failure = blame(self.destination, error)
-            if failure is not error and self._staging.folder.exists():
+            if failure is not error and self._staging.exists():
                 raise Error(f"{failure}\nThe same command resumes the conversion.") from error
             raise failure from failure.__cause__
         return Conversion(
@@ -104,7 +114,7 @@ class Job:
     def _run_locked(self, header: Header | None) -> Header:
         with self._staging.locked() as is_locked:
             try:
-                if header is None and is_free(self.destination):
+                if header is None and self._staging.is_free():
                     if not is_locked:
                         self._note("This file system cannot lock, so nothing keeps a second conversion out.")
                     return self._convert()
@@ -132,7 +142,7 @@ class Job:
             return Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
 
         try:
-            stored = Source.open(self.destination, SourceOptions())
+            stored = Source.open(self.destination, SourceOptions(), self.store)
         except UnavailableError:
             raise
         except Error:
@@ -221,9 +231,8 @@ class Job:
         plan.codec, size_ratio = journal.get("codec")
         sidecars = {} if plan.is_bare else sidecar_files(source, self.settings.target)
         self._note(*losses_foreseen(plan, len(sidecars)))
-        used_bytes, used_files = LOCAL.measure(str(self._staging.folder))
         needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
-        check_room(self.destination, needed_bytes - used_bytes, plan.file_count() - used_files)
+        self._staging.check_room(needed_bytes, plan.file_count())
         return plan, sidecars
 
     def _confirm_source(self, plan: Plan, stamp: Stamp, result: ConvertedCatalog) -> None:

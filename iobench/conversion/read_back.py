@@ -1,18 +1,20 @@
 """Reading a result back against the checksums in its manifest."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from iobench.conversion.outcomes import Progress
-from iobench.conversion.writing import file_checksum
-from iobench.core.errors import blame
+from iobench.core.errors import OutageError, blame
 from iobench.core.items import Array, Box, box_shape, shift
 from iobench.formats.base import StoredArray
-from iobench.formats.checksums import checksum
+from iobench.formats.checksums import checksum, file_checksum
 from iobench.formats.targets import TARGETS
+from iobench.reading.batching import in_batches
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.manifest import GROUP, OWN_ARRAY
 from iobench.storage.eviction import start_loading
@@ -31,6 +33,10 @@ class Piece(NamedTuple):
     dtype: str
     box: Box
     checksum: int
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(box_shape(self.box)) * np.dtype(self.dtype).itemsize
 
 
 def _read(array: StoredArray, box: Box) -> Array:
@@ -60,15 +66,24 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
 def check_pieces(arrays: ResultArrays, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
     """A task: return what is wrong, by item or file."""
     paths = [f"{arrays.path}/{name}" if name else arrays.path for name, _ in files]
-    start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
-    damaged_items, problems = _damaged_items(arrays, pieces), {}
-    for path, (name, expected) in zip(paths, files):
+    if not arrays.store.is_remote:
+        start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
+
+    def fault(number: int) -> str | None:
         try:
-            if file_checksum(path, arrays.store) != expected:
-                problems[f"file {name}".strip()] = _MISMATCH
+            return None if file_checksum(paths[number], arrays.store) == files[number][1] else _MISMATCH
         except (OSError, ValueError) as error:
-            problems[f"file {name}".strip()] = getattr(error, "strerror", None) or str(error)
-    return problems | damaged_items
+            return getattr(error, "strerror", None) or str(error)
+
+    # Memory stays bounded, as a task's files hold a bounded amount between them.
+    faults = arrays.store.pace(arrays.path, "checksums").each(fault, range(len(files)))
+    problems = {f"file {name}".strip(): text for (name, _), text in zip(files, faults) if text}
+    groups = [list(group) for _, group in itertools.groupby(pieces, lambda piece: piece.array_name)]
+    for batch in in_batches(groups, lambda group: sum(piece.size_bytes for piece in group)):
+        for found in arrays.store.pace(arrays.path, "pieces").each(partial(_damaged_items, arrays), batch):
+            problems.update(found)
+    arrays.close()
+    return problems
 
 
 def _damaged_items(arrays: ResultArrays, pieces: list[Piece]) -> dict[str, str]:
@@ -83,6 +98,8 @@ def _damaged_items(arrays: ResultArrays, pieces: list[Piece]) -> dict[str, str]:
             if name not in opened:
                 opened = {name: arrays.open(name, dtype)}
             values = _read(opened[name], box)
+        except OutageError:
+            raise
         except Exception as error:
             if len(span) > 1:
                 pending += [[piece] for piece in span[::-1]]
@@ -93,7 +110,6 @@ def _damaged_items(arrays: ResultArrays, pieces: list[Piece]) -> dict[str, str]:
             if checksum(values[shift(part, box)]) != expected:
                 where = ", ".join(f"{axis.start}:{axis.stop}" for axis in part)
                 problems.setdefault(key, f"{_MISMATCH} in {name or 'the array'}[{where}]")
-    arrays.close()
     return problems
 
 
@@ -150,7 +166,9 @@ def check_container(result: ConvertedCatalog) -> dict[str, str]:
     try:
         if arrays.sidecar is None:
             columns = ["header", "header_checksum", *header.checksums]
-            TARGETS[header.request["to"]].check_embedded(arrays.path, GROUP, columns)
+            TARGETS[header.request["to"]].check_embedded(arrays.store, arrays.path, GROUP, columns)
+    except OutageError:
+        raise
     except Exception as error:
         return {"the container": str(blame("is damaged or was changed", error))}
     return {}

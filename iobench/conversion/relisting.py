@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 
 from iobench.conversion.plan import Plan
-from iobench.conversion.writing import make_durable
+from iobench.core.urls import is_url, without_signatures
 from iobench.formats.writing import Site
 from iobench.sources import kaldi
 from iobench.sources.dialects import is_content
@@ -60,7 +60,7 @@ def write_list(plan: Plan, bad: set[int], site: Site, destination: str) -> str |
     data = text.encode(errors="surrogateescape")
     with site.creating(site.path(name)) as temporary, open(temporary, "wb") as stream:
         stream.write(gzip.compress(data) if name.lower().endswith(".gz") else data)
-    make_durable([site.path(name)], os.path.dirname(site.result))
+    site.make_durable([site.path(name)])
     return f"The list of the converted files is {destination}/{name}.{form}"
 
 
@@ -115,13 +115,16 @@ def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -
             for name, column in old.columns.items()
             if not (is_cut and name == "offset")
         ):
-            return "".join(lines)
+            text = "".join(lines)
+            return text if without_signatures(text) == text else None
     return None
 
 
 def _cell(old: str, implied_suffix: str, file: str, base: str, *, is_kaldi: bool) -> str:
     """Spell a path as the list did: as an id, absolute, after a placeholder, or without `clips/`."""
-    if is_kaldi or os.path.isabs(old):  # Kaldi's relative paths start wherever the trainer runs
+    if (
+        is_kaldi or os.path.isabs(old) or is_url(old)
+    ):  # Kaldi's relative paths start wherever the trainer runs
         return posixpath.join(base, file)
     if mark := PLACEHOLDER.match(old):
         return mark[0] + file

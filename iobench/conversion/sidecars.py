@@ -2,8 +2,8 @@
 
 import os
 
-from iobench.conversion.writing import file_checksum
 from iobench.formats import registry
+from iobench.formats.checksums import file_checksum
 from iobench.formats.targets import TARGETS
 from iobench.formats.writing import Target
 from iobench.reading.source import Source

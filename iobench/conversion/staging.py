@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from iobench.conversion.destination import is_free
+from iobench.conversion.destination import check_room, is_free
 from iobench.core.errors import Error
 from iobench.formats.writing import Site
-from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
+from iobench.sources.manifest import JOB, PARTIAL_SUFFIX, SIDECAR
+from iobench.storage.local import LOCAL
 from iobench.system.descriptors import sync
 
 
@@ -43,13 +44,26 @@ class Journal:
 
 
 class Staging:
+    journal: Journal
+
     def __init__(self, destination: str, suffix: str) -> None:
         self.destination = destination
         self.folder = Path(destination + PARTIAL_SUFFIX)
         self._work = self.folder / "work"
-        self.site = Site(str(self._work / f"result{suffix}"), str(self._work / "workshop"))
+        self.site = Site(str(self._work / f"result{suffix}"), str(self._work / "workshop"), LOCAL)
         self.lease = os.path.join(self.site.workshop, f"lease-{uuid.uuid4().hex}.tmp")
         self.journal = Journal(self._work / "journal")
+
+    def is_free(self) -> bool:
+        """Whether the destination holds nothing but, perhaps, unfinished work."""
+        return is_free(self.destination)
+
+    def exists(self) -> bool:
+        return self.folder.exists()
+
+    def check_room(self, size_bytes: float, files: int) -> None:
+        used_bytes, used_files = LOCAL.measure(str(self.folder))
+        check_room(self.destination, size_bytes - used_bytes, files - used_files)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[bool]:
@@ -82,7 +96,7 @@ class Staging:
 
     def begin(self, request: dict[str, Any], source_stamp: str, restart: bool) -> str | None:
         """Keep earlier work only if it is for the same request and source. Return a note if there was any."""
-        earlier, note = self.journal.get("job"), None
+        earlier, note = self.journal.get(JOB), None
         if earlier and self.journal.has_any("write-") and not restart:
             changed = [name for name, value in request.items() if earlier["request"].get(name) != value]
             if changed:
@@ -99,14 +113,17 @@ class Staging:
         job = {"request": request, "source": source_stamp}
         if restart or earlier != job:
             self.clear()
+        self._start(job)
+        return note
+
+    def _start(self, job: dict[str, Any]) -> None:
         for folder in (self._work / "journal", Path(self.site.workshop)):
             folder.mkdir(parents=True, exist_ok=True)
         for leftover in Path(self.site.workshop).glob("*.tmp"):
             leftover.unlink(missing_ok=True)
-        if self.journal.get("job") is None:
-            self.journal.put("job", job)
+        if self.journal.get(JOB) is None:
+            self.journal.put(JOB, job)
         Path(self.lease).touch()
-        return note
 
     def discard_tasks(self) -> None:
         self.journal.forget_all("write-")

@@ -1,23 +1,27 @@
 """Telling whether a source is still the one that was converted."""
 
+import itertools
 import os
 import time
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import xxhash
 
-from iobench.core.errors import DamagedError, DataWarning, blame
+from iobench.core.errors import DataWarning, blame
 from iobench.core.units import format_count
 from iobench.formats.checksums import checksum
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import text_column
+from iobench.storage.base import Status
 from iobench.system.limits import is_in_memory
 
 # A write through a mapping moves a file's time only if the page was clean, as all are after this long.
 _WRITTEN_BACK_NS = 600 * 10**9
+_FILES_AT_ONCE = 512
 
 
 def _listing_digest(catalog: Catalog) -> bytes:
@@ -40,6 +44,23 @@ def changes_in_listing(source: Source) -> str | None:
     return f"{source.path} has been edited meanwhile; the result has its items and labels from before."
 
 
+def _statuses(source: Source) -> Iterator[tuple[str, Status | None]]:
+    store = source.store
+
+    def find(file: str) -> Status | None:
+        try:
+            return store.find(file)
+        except OSError as error:
+            raise blame(file, error) from error
+
+    with store.remembering():
+        if store.is_remote and store.is_folder(source.path):
+            store.list_below(source.path)
+        files = source.files()
+        while block := list(itertools.islice(files, _FILES_AT_ONCE)):
+            yield from zip(block, store.pace(source.path, "status").each(find, block))
+
+
 @dataclass(frozen=True)
 class Stamp:
     contents: str
@@ -53,12 +74,8 @@ class Stamp:
     def of(cls, source: Source) -> "Stamp":
         contents, identity = xxhash.xxh3_128(_listing_digest(source.catalog)), xxhash.xxh3_128()
         changed_ns, examples = 0, {}
-        for file in source.files():
-            try:
-                status = source.store.status(file)
-            except OSError as error:
-                if not isinstance(failure := blame(file, error), DamagedError):
-                    raise failure from error
+        for file, status in _statuses(source):
+            if status is None:
                 contents.update(b"missing")  # the survey names it
                 continue
             contents.update(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-import os
+import operator
 import warnings
 from collections import deque
 from collections.abc import Iterator
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from iobench.conversion.casting import cast
 from iobench.conversion.exact import ExactReader, flat_request
@@ -25,13 +24,10 @@ from iobench.core.retries import retried
 from iobench.formats.checksums import checksum
 from iobench.formats.views import Stored
 from iobench.formats.writing import Site
+from iobench.reading.batching import in_batches
 from iobench.reading.source import Source
-from iobench.storage.base import Store
-from iobench.storage.eviction import evict
-from iobench.storage.local import LOCAL
-from iobench.system.descriptors import sync
 
-_BATCH_ITEMS = 32
+_BATCH_ITEMS = 64
 
 
 @dataclass
@@ -49,23 +45,9 @@ class WriteTask:
     """A file that is there while the work is wanted. Not every executor can stop a running task."""
 
 
-def file_checksum(path: str, store: Store = LOCAL) -> int:
-    digest, blob = xxhash.xxh3_64(), store.open(path)
-    for offset in range(0, blob.size_bytes, 2**20):
-        digest.update(blob.read(offset, min(2**20, blob.size_bytes - offset)))
-    return digest.intdigest()
-
-
-def make_durable(paths: list[str], top: str) -> None:
-    """Sync files and the folders that name them, then evict them so that the check reads the disk."""
-    folders = set()
-    for path in paths:
-        sync(path)
-        while (path := os.path.dirname(path)).startswith(top) and path not in folders:
-            folders.add(path)
-    for folder in folders:
-        sync(folder)
-    evict(paths, sync=False)
+def _is_one_read(block: Block) -> bool:
+    array = block.array
+    return block.starts is None and 0 not in array.shape and all(map(operator.le, array.shape, array.slab))
 
 
 class _Writer:
@@ -74,6 +56,7 @@ class _Writer:
         self.reader = ExactReader(task.source, task.settings.changes)
         self.checks: list[tuple[int, list[int], list[int], int]] = []
         self.bad: dict[int, str] = {}
+        self._ahead: dict[int, Array | None] = {}
 
     def _check(self, item: int, box: Box, values: Array) -> None:
         self.checks.append(
@@ -92,7 +75,7 @@ class _Writer:
         return self.reader.read(positions, boxes)
 
     def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
-        if not LOCAL.find(self.task.lease):
+        if not self.task.site.store.is_file(self.task.lease):
             raise Error(
                 f"{self.task.lease}: is gone, so the conversion has ended or this worker cannot see it"
             )
@@ -106,13 +89,22 @@ class _Writer:
                 return [None]
             return [self._read([item], [box])[0] for item, box in zip(items, boxes)]
 
+    def reading_ahead(self, blocks: list[Block]) -> Iterator[Block]:
+        """Blocks that are one small item each are read together, which far storage needs."""
+        for batch in in_batches(blocks, lambda block: block.size_bytes):
+            small = [b for b in batch if _is_one_read(b)]
+            if len(small) > 1:
+                items = [int(block.items[0]) for block in small]
+                self._ahead = dict(zip(items, self._read(items, [block.box for block in small])))
+            yield from batch
+
     def slabs(self, block: Block) -> Iterator[tuple[Box, Array]]:
         return self.own_slabs(block) if block.starts is None else self.pack_slabs(block, block.starts)
 
     def own_slabs(self, block: Block) -> Iterator[tuple[Box, Array]]:
         item, array = int(block.items[0]), block.array
         for slab in tiles(block.box, array.slab):
-            (values,) = self._read([item], [slab])
+            values = self._ahead.pop(item) if item in self._ahead else self._read([item], [slab])[0]
             if values is None:
                 raise BadItemError
             values = cast(values, array.dtype, self.reader.loss, is_audio=array.sample_rate > 0)
@@ -157,11 +149,11 @@ def source_checksums(task: WriteTask) -> list[int]:
 
 def write_blocks(task: WriteTask) -> dict[str, Any]:
     """Return, as plain JSON, the checksums taken from the source and those of the finished files."""
-    writer, site = _Writer(task), task.site
+    writer, site = _Writer(task), dataclasses.replace(task.site)
     touched: list[str] = []
     files = []
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the survey has noted them
-        for block in task.blocks:
+        for block in writer.reading_ahead(task.blocks):
             try:
                 written = task.settings.target.write(site, block.array, block.box, writer.slabs(block))
             except BadItemError:
@@ -171,10 +163,10 @@ def write_blocks(task: WriteTask) -> dict[str, Any]:
             touched += written
             finished = [path for path, is_finished in written.items() if is_finished]
             files += [
-                (block.array_number, path[len(site.result) + 1 :], file_checksum(path)) for path in finished
+                (block.array_number, path[len(site.result) + 1 :], site.checksum(path)) for path in finished
             ]
     task.source.close()
-    make_durable(touched, os.path.dirname(site.result))
+    site.make_durable(touched)
     loss = writer.reader.loss
     return {
         "checks": writer.checks,

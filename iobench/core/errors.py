@@ -5,6 +5,8 @@ import importlib
 import warnings
 from types import ModuleType
 
+from iobench.core.urls import redacted
+
 # The storage has answered, and what was asked for is not there.
 _FINAL_ANSWERS = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL}
 _WORTH_RETRYING = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno.EMFILE, errno.ENFILE}
@@ -12,6 +14,9 @@ _WORTH_RETRYING = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno
 
 class Error(Exception):
     """The root of every error that iobench raises on purpose."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(redacted(text) if isinstance(text, str) else text for text in arguments))
 
 
 class UsageError(Error, ValueError):
@@ -39,6 +44,10 @@ class NothingToReadError(Error):
 
 class UnavailableError(Error):
     """The bytes did not arrive, which says nothing against the item."""
+
+
+class OutageError(UnavailableError):
+    """A server has not answered for all retries, so trying the next item is no use."""
 
 
 class TransientError(UnavailableError):

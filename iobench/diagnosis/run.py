@@ -16,6 +16,7 @@ from iobench.reading.reader import Reader, source_of
 from iobench.report.display import Report
 from iobench.results import Sampler
 from iobench.sources.options import PathLike, SourceArguments
+from iobench.system.workers import dask_client
 
 
 @contextlib.contextmanager
@@ -47,6 +48,7 @@ def run(
     evict: bool = True,
     steady: bool = False,
     sizes: str | Sequence[str | int] | None = None,
+    scheduler: str | None = None,
     progress: Callable[[str, float, float], None] | None = None,
     **options: Unpack[SourceArguments],
 ) -> Report:
@@ -57,6 +59,8 @@ def run(
     sizes_bytes = list(map(parse_bytes, sizes.split(",") if isinstance(sizes, str) else sizes or ()))
     if steady and sizes_bytes:
         raise UsageError("--sizes does what --steady does, at each size: give one of them")
+    if scheduler and not evict:
+        raise UsageError("--scheduler measures cold reads, so it does not go with --no-evict")
     flags = Flags(
         None if crop is None else Crop.parse(crop),
         batch_size,
@@ -79,6 +83,7 @@ def run(
     asked = None if scratch is None else os.fspath(scratch)
     with (
         _pointing_to_profile(),
+        contextlib.closing(dask_client(scheduler)) if scheduler else contextlib.nullcontext() as client,
         staged(
             lambda: source_of(path, options), flags, started_s, budget_s, report, asked, steady, evict
         ) as stages,
@@ -95,6 +100,8 @@ def run(
             stages.settle()
         if sizes_bytes:
             stages.measure_sizes(sizes_bytes)
+        if client:
+            stages.measure_scaling(client)
         stages.add_caveats()
     measured = stages.measurements().model_copy(update={"duration_s": time.perf_counter() - started_s})
     return Report.of(conclude(measured))

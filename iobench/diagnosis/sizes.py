@@ -32,6 +32,13 @@ def announce_needs(
         raise Error("--sizes needs somewhere to write copies and a conversion; give --scratch")
     own_bytes, memory_bytes = contenders.dataset_bytes, contenders.workload.memory_bytes
     factor = max(sizes_bytes) / own_bytes
+    if contenders.source.store.is_remote:
+        raise Error("--sizes shows where data outgrows the cache, and nothing from a URL is cached")
+    if factor > 1 and contenders.source.whole_arrays().catalog.segments is not None:
+        raise Error(
+            f"{contenders.source.path}: lists stretches of files, which cannot be copied to make it larger; "
+            f"give --sizes of at most {format_bytes(own_bytes)}"
+        )
     converted_bytes = factor * max(contender.size_bytes for contender in contenders.records.values())
     disk_bytes = converted_bytes + (math.ceil(factor) * own_bytes if factor > 1 else 0)
     if disk_bytes > (free_bytes := shutil.disk_usage(folder).free):
@@ -93,6 +100,7 @@ def measure_sizes(
             )
             count = part.whole_arrays().count
             batching = dataclasses.replace(replay.batching, dataset_arrays=count, dataset_files=count)
+            points = len(schedule.curve)
             schedule.settle(
                 setup,
                 size_bytes,
@@ -100,7 +108,7 @@ def measure_sizes(
                 dataclasses.replace(replay, whole=part, batching=batching),
             )
             if is_held and not is_held():
-                schedule.curve.pop()
+                del schedule.curve[points:]
                 text = (
                     "Memory ran out and the kernel ended its holder, so the larger sizes were not measured."
                 )

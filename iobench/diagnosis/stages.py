@@ -1,37 +1,45 @@
 """The stages of a run. Each spends its rounds on what the figures so far favour."""
 
 import contextlib
+import dataclasses
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from iobench.core.errors import Error, TruncatedWarning, blame
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.ranking import CONFIRMING_ROUNDS, Ranking
 from iobench.diagnosis.contenders.contenders import CEILING, READER, Contenders
 from iobench.diagnosis.contenders.conversions import add_conversions
+from iobench.diagnosis.contenders.copies import add_copy
 from iobench.diagnosis.contenders.facts import dataset_facts, machine_facts
 from iobench.diagnosis.contenders.preparation import prepare
-from iobench.diagnosis.contenders.scratch import choose_scratch
+from iobench.diagnosis.contenders.scratch import choose_scratch, nearer_place, same_disk, scratch_in
 from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.nodes import measure_scaling
 from iobench.diagnosis.sizes import announce_needs, measure_sizes
 from iobench.diagnosis.trials.process import TrialProcess
 from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.source import Source
-from iobench.results import Caveat, CaveatKind, Measurements
+from iobench.results import Caveat, CaveatKind, Measurements, Scaling
 from iobench.storage.eviction import can_evict
-from iobench.system.signals import exiting_on_signals, scratch_folder
+from iobench.storage.local import LOCAL
+from iobench.storage.remote.store import locate
+from iobench.system.signals import exiting_on_signals
 
 _CONVERTING_SHARE = 0.3
 _EMULATED_STEPS = 8
 _STEADY_LIMIT_S = 600
 _MOST_FINAL_ROUNDS = 20
+_WAITS_BELOW, _MANY_WORKERS = 0.4, (4, 8, 16, 32)
 _CAVEATS: dict[CaveatKind, str] = {
     "reading-only": ("This covers reading only. iobench profile train.py times your whole loader."),
     "no-scratch": (
         "There was nowhere to write trial conversions, so only readers were compared; give --scratch."
     ),
     "cold-unverified": (
-        "Files were evicted, but no read from a device was counted, so cold figures are unverified."
+        "Files were evicted, but no read from the storage was seen, so cold figures are unverified."
     ),
     "lower-caches": (
         "Eviction cannot reach a hypervisor's or server's cache, and leaves file metadata cached."
@@ -57,6 +65,7 @@ class Stages:
             )
         self._start = Setup(contenders.workload.baseline, contenders.workload.workers)
         self._rest_s: float | None = None
+        self._scaling: list[Scaling] = []
 
     def measurements(self) -> Measurements:
         return Measurements(
@@ -67,6 +76,8 @@ class Stages:
             trials=self._schedule.trials(),
             curve=self._schedule.curve,
             emulations=self._schedule.emulations,
+            storage=self._contenders.storage,
+            scaling=self._scaling,
             rest_s_per_sample=self._rest_s,
             caveats=[*self._contenders.caveats, *self._schedule.caveats],
         )
@@ -157,9 +168,19 @@ class Stages:
         counts = [0, *counts[:: -(-len(counts) // 3)]]
         names = [self._start.contender, READER, *self._leaders(1, 1.3)]
         setups = [self._start, *(Setup(name, count) for name in names for count in counts)]
+        setups += self._more_in_flight(names)
         self._run_round(setups, "sweeping workers", keep=0.15)
         if self._schedule.left_s - self._schedule.cost_s(setups) > 0.35 * self._budget_s:
             self._run_round(setups, "sweeping workers", keep=0.15, cold=self._needs_cold())
+
+    def _more_in_flight(self, names: list[str]) -> Iterator[Setup]:
+        """A loader that waits for one request at a time can use more workers than there are cores."""
+        forecast, cpus, storage = self._ranking().forecast, self._machine.cpus, self._contenders.storage
+        for name in names if storage and storage.is_far and storage.overlaps else ():
+            busy_share = forecast.busy_share(Setup(name, 0))
+            if busy_share < _WAITS_BELOW and self._contenders.replays[name].is_far:
+                counts = [count for count in _MANY_WORKERS if cpus < count <= 2 * cpus / busy_share]
+                yield from (Setup(name, count) for count in counts[::-2][:2])
 
     def _through_own_library(self, converted: Setup) -> list[Setup]:
         """Enter a conversion as its format's library reads it, unless that has been done."""
@@ -225,6 +246,9 @@ class Stages:
             self._contenders, self._schedule, setups, sizes_bytes, self._folder, self._budget_s, self._report
         )
 
+    def measure_scaling(self, client: Any) -> None:
+        self._scaling = measure_scaling(client, self._contenders, self._budget_s / 30, self._report)
+
     def settle(self) -> None:
         self._schedule.settle(self._start, self._dataset.size_bytes, _STEADY_LIMIT_S)
         if reader := self._ranking().best(("reader",), self._start):
@@ -241,7 +265,7 @@ class Stages:
             )
         if "unverified" in checks:
             self._note("cold-unverified")
-        if checks - {"failed"}:
+        if checks - {"failed"} and not self._contenders.source.store.is_remote:
             self._note("lower-caches")
         if self._folder is None:
             self._note("no-scratch")
@@ -267,14 +291,27 @@ def staged(
         source = open_source()
         process = cleanup.enter_context(contextlib.closing(TrialProcess()))
         try:
-            contenders = prepare(source, flags, budget_s)
+            contenders = prepare(source, flags, budget_s, may_evict=evict)
+            if source.store.is_remote:
+                downloads = cleanup.enter_context(scratch_in(LOCAL, tempfile.gettempdir()))
+                contenders.batching = dataclasses.replace(contenders.batching, downloads=downloads)
             contenders.add_readers(steady=steady)
-            folder = None
-            if place := choose_scratch(source.path, contenders.data_file, scratch):
-                folder = cleanup.enter_context(scratch_folder("iobench-scratch-", place))
-                add_conversions(
-                    contenders, place, folder, started_s + _CONVERTING_SHARE * budget_s, report, evict
+            store, asked = locate(scratch, source.options.storage_options) if scratch else (LOCAL, None)
+            data_file, folder = contenders.data_file, None
+            place = choose_scratch(source.path, data_file, asked)
+            if place and not (store.is_remote or same_disk(place, data_file)):
+                near: str | None = place
+            else:
+                near = nearer_place(source.path, data_file) if contenders.is_far else None
+            if near:
+                report("copying a sample")
+                add_copy(contenders, near, cleanup.enter_context(scratch_in(LOCAL, near)))
+            if place:
+                folder, deadline_s = (
+                    cleanup.enter_context(scratch_in(store, place)),
+                    started_s + _CONVERTING_SHARE * budget_s,
                 )
+                add_conversions(contenders, place, folder, deadline_s, report, evict, store)
         except OSError as error:
             raise blame(error.filename or source.path, error) from error
         records, replays, workload = contenders.records, contenders.replays, contenders.workload

@@ -135,6 +135,8 @@ class Library:
     """Whether a competent loader keeps that object between samples."""
     usage: str = ""
     """The lines to show a user who should switch to this. Without them it is measured only on request."""
+    open_remote: Callable[[Any, str, str], Any] | None = None
+    """Like `open`, from an fsspec file system and a URL. Without it, each sample downloads its file."""
 
 
 class Format(ABC):

@@ -14,6 +14,7 @@ from iobench.core.items import Array, Box, DType, Shape, array_info
 from iobench.formats import codecs
 from iobench.formats.base import MERGE_GAP_BYTES, PlannedArray
 from iobench.storage.base import Blob
+from iobench.storage.overlap import MANNER, overlap
 from iobench.storage.plans import Fetch, ReadPlan
 
 MAX_CHUNK_BYTES = 2**32
@@ -69,6 +70,9 @@ class ChunkedArray(PlannedArray):
     def fill_value(self) -> Any:
         """Return what an absent chunk reads as."""
 
+    def _are_unopened(self, places: list[Shape]) -> bool:
+        return False
+
     def _plan_run(self, wanted: slice) -> ReadPlan | None:
         """Uncompressed chunks of a flat array that follow each other in a shard are one read."""
         (side,), (per_shard,), dtype = self.chunks, self.chunks_per_shard, self._stored_dtype
@@ -96,9 +100,14 @@ class ChunkedArray(PlannedArray):
         if len(box) == 1 and not self._pipeline and (plan := self._plan_run(box[0])):
             return plan
         fetches, reads, absent = [], [], list[Box]()
-        for covers in product(*map(cover_axis, box, self.chunks, self.chunks_per_shard)):
-            coordinates, within, sources, targets = zip(*covers)
-            shard = self.shard(coordinates)
+        covers = [tuple(zip(*c)) for c in product(*map(cover_axis, box, self.chunks, self.chunks_per_shard))]
+        places = [cover[0] for cover in covers]
+        shards = (
+            overlap(self.shard, places)
+            if MANNER.overlaps and self._are_unopened(places)
+            else map(self.shard, places)
+        )
+        for shard, (_, within, sources, targets) in zip(shards, covers):
             if shard is None:
                 absent += product(*targets)
                 continue

@@ -68,12 +68,25 @@ class ContiguousArray(PlannedArray):
                 blob.read_into(starts[0], out.reshape(-1).view(np.uint8))
             elif len(starts) == 1 and size <= _SMALL_SPAN_BYTES:
                 out[...] = np.ndarray(out.shape, dtype, blob.read(starts[0], size), 0, self._strides)
+            elif not blob.is_mappable:
+                self._read_in_parts(blob, box, out)
             elif blob.was_cold and len(starts) > 1 and _LEAST_READ_BYTES <= size <= _MOST_READ_BYTES:
                 self._read_ranges(blob, starts, size, out)
             else:
                 out[...] = np.ndarray(self._shape, dtype, blob.mapping(), self._offset)[box]
 
         return ReadPlan([(self._blob, starts, size)], decode)
+
+    def _read_in_parts(self, blob: Blob, box: Box, out: Array) -> None:
+        starts, size = self._ranges(box)
+        if size <= _MOST_READ_BYTES:
+            self._read_ranges(blob, starts, size, out)
+            return
+        axis = next(axis for axis, count in enumerate(out.shape) if count > 1)
+        start, half = box[axis].start, out.shape[axis] // 2
+        for low, high in ((0, half), (half, out.shape[axis])):
+            part = (*box[:axis], slice(start + low, start + high), *box[axis + 1 :])
+            self._read_in_parts(blob, part, out[(*[slice(None)] * axis, slice(low, high))])
 
     def _read_ranges(self, blob: Blob, starts: list[int], size: int, out: Array) -> None:
         """Faulting new pages into a mapping costs more than copying them, and so does reclaiming them."""
@@ -90,6 +103,12 @@ class ContiguousArray(PlannedArray):
             return None
 
         def decode(fetched: Sequence[Blob], out: None) -> Array:
+            if not fetched[0].is_mappable:
+                rows = np.empty((len(starts), length * row_bytes), np.uint8)
+                for place in np.argsort(starts).tolist():
+                    fetched[0].read_into(self._offset + int(starts[place]) * row_bytes, rows[place])
+                values = rows.view(self._dtype).reshape(len(starts), length, *self._shape[1:])
+                return values.astype(self.info.dtype, copy=False)
             shape = (self._shape[0] - length + 1, length, *self._shape[1:])
             mapping = fetched[0].mapping(small_reads=True)
             runs: Array = np.ndarray(shape, self._dtype, mapping, self._offset, (row_bytes, *self._strides))

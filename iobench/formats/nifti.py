@@ -42,8 +42,9 @@ def _image(header: Blob, voxels: Blob) -> Any:
     streams = {"header": _stream(header), "image": _stream(voxels), "mat": io.BytesIO()}
     if voxels is not header and header.store.is_file(matrix := f"{header.path[:-4]}.mat"):  # SPM's affine
         streams["mat"] = header.store.open(matrix).file()
+    name = os.path.basename(header.path)
     for kind in nibabel.all_image_classes:
-        if kind.path_maybe_image(header.path, (start, header.path))[0]:
+        if kind.path_maybe_image(name, (start, name))[0]:
             return kind.from_file_map(kind.make_file_map(streams), mmap=False)
     raise ValueError("has no NIfTI header")
 

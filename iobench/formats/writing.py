@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from iobench.core.items import Array, Box, DType, Shape
+from iobench.formats.sites import Site as Site
+from iobench.storage.base import Store
 
 Slabs = Iterable[tuple[Box, Array]]
 """The contents of a block, piece by piece: each a box of the stored array, with its values."""
@@ -37,42 +38,6 @@ class ArrayPlan:
     """The CF conventions' `_FillValue`, as a plain number."""
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where a result is built."""
-
-    result: str
-    workshop: str
-    """A folder on the same file system for files that are not part of the result."""
-
-    def path(self, name: str) -> str:
-        return os.path.join(self.result, name) if name else self.result
-
-    @contextlib.contextmanager
-    def creating(self, path: str) -> Iterator[str]:
-        """Yield a temporary path that becomes `path`, so that a task which runs twice does no harm."""
-        temporary = os.path.join(self.workshop, f"{uuid.uuid4().hex}.tmp")
-        try:
-            yield temporary
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            os.replace(temporary, path)
-        finally:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(temporary)
-
-    @contextlib.contextmanager
-    def creating_by_library(self, path: str) -> Iterator[str]:
-        """C libraries hide why a write failed, or that it did. Writing one more block tells."""
-        with self.creating(path) as temporary:
-            try:
-                yield temporary
-            finally:
-                with open(temporary, "ab") as stream:
-                    size_bytes = stream.tell()
-                    stream.write(bytes(4096))
-                    stream.truncate(size_bytes)
-
-
 class Target(ABC):
     name: str
     format_name: str
@@ -81,6 +46,7 @@ class Target(ABC):
     is_container = False
     """Whether the result is one store. Otherwise it is a file for each array."""
     is_single_file = False
+    goes_into_buckets = False
     is_chunked = False
     has_shards = False
     is_audio = False
@@ -126,5 +92,5 @@ class Target(ABC):
         """Store the manifest inside a container, and return the files written."""
         raise NotImplementedError
 
-    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:  # noqa: B027
+    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:  # noqa: B027
         """Raise if a container is damaged where the checksums in its manifest cannot reach."""

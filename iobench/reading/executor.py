@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 from iobench.core.items import Array, Box
 from iobench.formats.base import StoredArray
 from iobench.reading.threads import spread, thread_count
+from iobench.storage.overlap import MANNER
+from iobench.storage.pace import Pace
 from iobench.storage.plans import ReadPlan
 from iobench.storage.pools import DESCRIPTORS
 
@@ -19,14 +21,14 @@ Failure: TypeAlias = Callable[[int, Exception], Exception]
 _WINDOW_BYTES = 128 * 2**20
 
 
-def run(plan: ReadPlan) -> Array:
+def run(plan: ReadPlan, pace: Pace) -> Array:
     """Carry out a plan that covers a whole batch."""
-    batch: Array = plan.decode(plan.fetch(), None)
+    batch: Array = pace.map(lambda _: [plan.decode(plan.fetch(), None)], [plan])[0]
     return batch
 
 
-def fill(reads: Iterable[Read], failure: Failure) -> None:
-    most_reads = DESCRIPTORS.capacity // 2
+def fill(reads: Iterable[Read], failure: Failure, pace: Pace) -> None:
+    most_reads, work = DESCRIPTORS.capacity // 2, partial(_fill_window, failure)
     window: list[Read] = []
     window_bytes = 0
     for read in reads:
@@ -34,9 +36,9 @@ def fill(reads: Iterable[Read], failure: Failure) -> None:
             window.append(read)
             window_bytes += size_bytes
         if len(window) >= most_reads or window_bytes >= _WINDOW_BYTES:
-            _fill_window(window, failure)
+            pace.map(work, window)
             window, window_bytes = [], 0
-    _fill_window(window, failure)
+    pace.map(work, window)
 
 
 def _start(array: StoredArray, box: Box, out: Array) -> Callable[[], Any]:
@@ -44,25 +46,33 @@ def _start(array: StoredArray, box: Box, out: Array) -> Callable[[], Any]:
     return partial(plan.decode, plan.fetch(), out)
 
 
-def _fill_window(window: list[Read], failure: Failure) -> None:
+def _disk_order(plan: ReadPlan) -> tuple[int, int]:
+    return next(((blob.disk_order, starts[0]) for blob, starts, _ in plan.fetches if len(starts)), (0, 0))
+
+
+def _fill_window(failure: Failure, window: Sequence[Read]) -> list[None]:
     is_heavy = len(window) > 1 and all(out.nbytes >= array.threads_from_bytes for _, array, _, out in window)
-    if is_heavy and thread_count() > 1:
+    if is_heavy and thread_count() > 1 and not MANNER.is_ordered:
         _on_threads(
             window, _on_threads(window, [partial(_start, *read[1:]) for read in window], failure), failure
         )
-        return
-    started, position = [], 0
+        return []
+    planned, started, position = [], [], 0
     try:
         for position, array, box, out in window:
-            plan = array.plan(box)
+            planned.append((position, array.plan(box), out))
+        if MANNER.is_ordered:
+            planned.sort(key=lambda read: _disk_order(read[1]))
+        for position, plan, out in planned:
             started.append((position, plan.decode, plan.fetch(), out))
         for position, decode, fetched, out in started:  # noqa: B007 (names the item in an error)
             decode(fetched, out)
     except Exception as error:
         raise failure(position, error) from error
+    return []
 
 
-def _on_threads(window: list[Read], jobs: Sequence[Callable[[], Any]], failure: Failure) -> list[Any]:
+def _on_threads(window: Sequence[Read], jobs: Sequence[Callable[[], Any]], failure: Failure) -> list[Any]:
     results = spread(jobs)
     for (position, *_), result in zip(window, results):
         if isinstance(result, Exception):

@@ -1,7 +1,6 @@
 """`iobench.open` and `iobench.array`."""
 
 import functools
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias, Unpack, cast
 
@@ -10,14 +9,16 @@ import numpy as np
 from iobench.core.errors import Error, IndexingError, UsageError
 from iobench.core.items import Array, Info, Region, resolve
 from iobench.core.retries import retried
+from iobench.core.urls import absolute, is_url, parents, public
 from iobench.formats import registry
 from iobench.reading.lazy import LazyArray
 from iobench.reading.source import Source
 from iobench.sources.converted import find_sidecar
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.storage.base import Kind, Status
+from iobench.storage.base import Kind, Status, Store
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import LISTED_ITEMS, Slot
+from iobench.storage.remote.store import locate
 from iobench.system.forks import READING
 
 Item: TypeAlias = SupportsIndex | str
@@ -143,7 +144,7 @@ def open(path: PathLike, **options: Unpack[SourceArguments]) -> Reader:
 def source_of(source: PathLike | Reader, options: SourceArguments) -> Source:
     if not isinstance(source, Reader):
         return Source.open(source, SourceOptions.parse(options))
-    if SourceOptions.parse(options).given():
+    if SourceOptions.parse(options).given():  # storage options may be meant for a destination
         raise UsageError("source options describe a path; give them to iobench.open when you pass a reader")
     return source._source
 
@@ -153,20 +154,35 @@ def array(path: PathLike, item: Item | None = None, **options: Unpack[SourceArgu
 
     An array inside a container is named by `item`, or by a longer path such as `scans.h5/case7`.
     """
-    outer = absolute = os.path.abspath(os.path.expanduser(path))
+    parsed = SourceOptions.parse(options) if options else None
+    if is_url(outer := absolute(path)):
+        return _remote_view(outer, parsed, cast(Any, item))
     try:
-        while item is None and not LOCAL.find(outer) and outer != os.path.dirname(outer):
-            outer = os.path.dirname(outer)
-        inner = absolute[len(outer) + 1 :]
-        if inner and not (
-            LOCAL.is_file(outer) or registry.by_content(LOCAL, outer) or find_sidecar(LOCAL, outer)
-        ):
-            outer, inner = absolute, ""
+        outer, inner = (outer, "") if item is not None else _split(LOCAL, outer)
         stamp = _stamp(outer)
     except OSError:  # opening it tries again, and says what is wrong
-        outer, inner, stamp = absolute, "", None
+        outer, inner, stamp = absolute(path), "", None
     wanted: Any = inner or item
-    return _view(outer, stamp, SourceOptions.parse(options) if options else None, wanted)
+    return _view(outer, stamp, parsed, wanted)
+
+
+def _split(store: Store, path: str) -> tuple[str, str]:
+    """Return the container that a path leads into, and the name inside; or else the path alone."""
+    if store.find(path):
+        return path, ""
+    outer = next(filter(store.find, parents(path)), None)
+    if outer and (store.is_file(outer) or registry.by_content(store, outer) or find_sidecar(store, outer)):
+        return outer, path[len(outer) + 1 :]
+    return path, ""
+
+
+@functools.lru_cache(maxsize=8192)
+def _remote_view(url: str, options: SourceOptions | None, item: Any) -> LazyArray:
+    """A stamp would cost a request for each call. A view notices a change when it reads."""
+    if item is None and public(url) == url:
+        url, inner = _split(*locate(url, options.storage_options if options else None))
+        item = inner or None
+    return _view(url, None, options, item)
 
 
 def _stamp(path: str) -> Status | None:

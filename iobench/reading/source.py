@@ -27,10 +27,10 @@ from iobench.core.errors import (
 from iobench.core.items import Array, Box, allocate, box_shape, whole
 from iobench.core.retries import retried
 from iobench.formats.audio.adapted import adapt
-from iobench.formats.base import StoredArray
+from iobench.formats.base import HeaderFormat, StoredArray
 from iobench.formats.unpacking import Unpacked, in_effect, packing_caveat, without_packing
 from iobench.reading import executor
-from iobench.sources.catalog import Catalog, RowCatalog, Skipped
+from iobench.sources.catalog import Catalog, Origin, RowCatalog, Skipped
 from iobench.sources.conventions import item_id
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.file_catalog import FileCatalog
@@ -39,13 +39,15 @@ from iobench.sources.keys import HashIndex
 from iobench.sources.opening import open_catalog
 from iobench.sources.options import PathLike, SourceOptions
 from iobench.storage.base import Store
-from iobench.storage.local import LOCAL
+from iobench.storage.overlap import MANNER
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.storage.remote.store import locate
 from iobench.system.forks import READING
 
 MAX_DESCRIBED = 32768
 """Sources up to this size keep every header. Larger ones revisit too rarely for that to pay."""
 _RECENTLY_DESCRIBED = 2048
+_LISTED_AT_ONCE = 128
 
 
 def _list_version(store: Store, path: str) -> tuple[int, int, int]:
@@ -74,15 +76,20 @@ class Source:
         self._described: dict[int, StoredArray] = {}
         self._ids: HashIndex | None = None
         self._listed_ids: HashIndex | None = None
+        self._opening, self._reading_data, self._gathering = (
+            self.store.pace(self.path, activity) for activity in ("headers", "data", "rows")
+        )
 
     @classmethod
-    def open(cls, path: PathLike, options: SourceOptions, store: Store = LOCAL) -> "Source":
+    def open(cls, path: PathLike, options: SourceOptions, store: Store | None = None) -> "Source":
+        """With a store, the path is what that calls it."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(f"a source is a path or a reader, not {path!r}")
-        absolute, skipped = os.path.abspath(os.path.expanduser(path)), Skipped()
-        with READING:
+        store, absolute = (store, os.fspath(path)) if store else locate(path, options.storage_options)
+        skipped = Skipped()
+        with READING, store.remembering():
             source = cls(absolute, options, retried(open_catalog, store, absolute, options, skipped), skipped)
-        if isinstance(source.catalog, FileCatalog) and source.catalog.labels:
+        if isinstance(source.catalog, FileCatalog) and source.catalog.labels and not store.is_remote:
             source.list_version = _list_version(store, absolute)
         source._check_description()
         return source.as_rows() if options.rows else source
@@ -105,7 +112,7 @@ class Source:
 
     def as_rows(self) -> "Source":
         options = dataclasses.replace(self.options, rows=True)
-        return dataclasses.replace(self, options=options, catalog=RowCatalog.of(self.catalog, self.array))
+        return dataclasses.replace(self, options=options, catalog=RowCatalog.of(self.catalog, self.describe))
 
     def whole_arrays(self) -> "Source":
         if not isinstance(self.catalog, RowCatalog):
@@ -174,20 +181,14 @@ class Source:
             self._check_same_list(self.list_version)
         missing = list(dict.fromkeys([position for position, array in zip(positions, arrays) if not array]))
         opened: dict[int, StoredArray] = {}
-        start_opening, window = self.catalog.start_opening, DESCRIPTORS.capacity // 2
-        position = 0
-        try:
-            with READING:
-                for first in range(0, len(missing), window):
-                    started = []
-                    for position in missing[first : first + window]:
-                        started.append((position, start_opening(position, len(missing) > 1)))
-                    for position, finish_opening in started:
-                        array = opened[position] = finish_opening()
-                        if array.packing or array.caveats:
-                            opened[position] = self._as_meant(position, array)
-        except Exception as error:
-            raise self.failure(position, error) from error
+        window = DESCRIPTORS.capacity // 2
+        with READING:
+            for first in range(0, len(missing), window):
+                opened.update(self._opening.map(self._open, missing[first : first + window]))
+        for position, array in opened.items():
+            if array.packing or array.caveats:
+                with self._reading(position):
+                    opened[position] = self._as_meant(position, array)
         if self.sample_rate or self.mono:
             opened = {
                 position: adapt(array, self.sample_rate, self.mono) for position, array in opened.items()
@@ -196,6 +197,22 @@ class Source:
             described.clear()
         described.update(opened)
         return [array or opened[position] for position, array in zip(positions, arrays)]
+
+    def _open(self, positions: Sequence[int]) -> list[tuple[int, StoredArray]]:
+        start_opening, position = self.catalog.start_opening, 0
+        if MANNER.is_ordered:
+            positions = sorted(positions, key=self.catalog.disk_order)
+        # After a hint for a header, the kernel does not read ahead.
+        fetches_header = len(positions) > 1 or MANNER.overlaps or MANNER.is_ordered
+        started, opened = [], []
+        try:
+            for position in positions:
+                started.append((position, start_opening(position, fetches_header)))
+            for position, finish_opening in started:
+                opened.append((position, finish_opening()))
+        except Exception as error:
+            raise self.failure(position, error) from error
+        return opened
 
     def _check_same_list(self, before: tuple[int, int, int]) -> None:
         """A list may be edited under its reader. In another folder its old labels would meet new files."""
@@ -228,22 +245,30 @@ class Source:
     def files(self, positions: Iterable[int] | None = None) -> Iterator[str]:
         """Yield all the files behind the items. One that a list names in several places may come again."""
         previous, containers = None, set()
-        for position in range(self.count) if positions is None else positions:
-            format, path, name = self.catalog.origin(position)
-            if path == previous or path in containers:
-                continue
-            previous = path
-            if name or format.holds_many:
-                containers.add(path)
-            try:
-                yield from self.store.walk(path)
-                with READING:
-                    linked = format.linked_files(self.store, path)
-            except Exception as error:
-                if kind_of(error) is not DamagedError:
-                    raise self.failure(position, error) from error
-            else:
-                yield from sorted(linked)
+        remaining = iter(range(self.count) if positions is None else positions)
+        finding, listing = (self.store.pace(self.path, activity) for activity in ("origins", "files"))
+        while block := list(itertools.islice(remaining, _LISTED_AT_ONCE)):
+            fresh = []
+            with READING:
+                for position, origin in zip(block, finding.each(self.catalog.origin, block)):
+                    if origin.path != previous and origin.path not in containers:
+                        fresh.append((position, origin))
+                        previous = origin.path
+                        if origin.name or origin.format.holds_many:
+                            containers.add(origin.path)
+                found = listing.each(self._files_of, fresh)
+            yield from itertools.chain.from_iterable(found)
+
+    def _files_of(self, item: tuple[int, Origin]) -> list[str]:
+        position, (format, path, _) = item
+        files: list[str] = []
+        try:
+            files += [path] if isinstance(format, HeaderFormat) else self.store.walk(path)
+            files += sorted(format.linked_files(self.store, path))
+        except Exception as error:
+            if kind_of(error) is not DamagedError:
+                raise self.failure(position, error) from error
+        return files
 
     @contextlib.contextmanager
     def _reading(self, position: int) -> Iterator[None]:
@@ -267,7 +292,7 @@ class Source:
         outs: Sequence[Array],
     ) -> None:
         with READING:
-            executor.fill(zip(positions, arrays, boxes, outs), self.failure)
+            executor.fill(zip(positions, arrays, boxes, outs), self.failure, self._reading_data)
 
     def read(
         self, positions: Sequence[int], arrays: Sequence[StoredArray], boxes: Sequence[Box]
@@ -298,7 +323,7 @@ class Source:
         starts = positions if rows.chosen is None else rows.chosen[positions]
         with self._reading(int(positions[0])):
             plan = rows.base(0).plan_runs(starts, 1)
-            return executor.run(plan)[:, 0] if plan else None
+            return executor.run(plan, self._gathering)[:, 0] if plan else None
 
     def gather_windows(self, position: int, starts: Array, length: int) -> Array | None:
         """Return equal runs along axis 0 of one item in one copy, or `None` where that does not apply."""
@@ -309,4 +334,4 @@ class Source:
             return None
         with self._reading(position):
             plan = array.plan_runs(starts, length)
-            return executor.run(plan) if plan else None
+            return executor.run(plan, self._gathering) if plan else None

@@ -21,6 +21,7 @@ WEIGHTY_CAVEATS = (
     "unsettled",
     "sample",
     "outliers",
+    "credentials",
 )
 
 
@@ -160,9 +161,10 @@ def cold_status(result: Result) -> str:
     checks = [trial.cache_check for trial in selection.trials_of(result) if trial.cache == "cold"]
     if not checks:
         return "No cold trials were run: every figure is from a warm cache."
+    is_remote = result.storage and result.storage.is_remote
     meanings = {
-        "verified": "verified (evicted, and read from the device)",
-        "unverified": "unverified (evicted, but no read from a device was counted)",
+        "verified": f"verified ({'requested, or ' if is_remote else ''}evicted and read from the storage)",
+        "unverified": "unverified (evicted, but no read from the storage was seen)",
         "failed": "failed (the data stayed cached, so there is no figure)",
     }
     counts = (f"{checks.count(check)} {text}" for check, text in meanings.items() if check in checks)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from iobench.core.errors import Error, blame
 
 SCHEMA = 1
+_FAR_FROM_S = 0.9e-3
 
 Cache = Literal["cold", "warm"]
 CacheCheck = Literal["verified", "unverified", "failed"]
@@ -35,6 +36,7 @@ CaveatKind = Literal[
     "outliers",
     "noisy",
     "unsettled",
+    "credentials",
 ]
 
 
@@ -50,6 +52,36 @@ class Machine(Record):
     shared_memory_bytes: int | None
     file_system: str
     versions: dict[str, str]
+
+
+class Storage(Record):
+    """Measured on the dataset's own files, cold."""
+
+    latency_s: float
+    """Of one small read."""
+    requests_per_s: float
+    """Small reads, with many in flight."""
+    bytes_per_s: float
+    """Large reads, with many in flight."""
+    is_remote: bool = False
+
+    @property
+    def is_far(self) -> bool:
+        return self.is_remote or self.latency_s > _FAR_FROM_S
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether it serves several requests at a time, as a spinning disk does not."""
+        return self.requests_per_s * self.latency_s > 2
+
+
+class Scaling(Record):
+    """iobench's reader on several nodes at once, cold."""
+
+    nodes: int
+    samples_per_s: float
+    """Of all of them together."""
+    machines: int
 
 
 class DatasetFacts(Record):
@@ -115,6 +147,8 @@ class Contender(Record):
     dropped: str | None = None
     losses: list[str] = []
     """What the user no longer has after taking this step."""
+    is_remote: bool = False
+    """Whether it reads from a URL. No cache stands between, so it has a cold figure alone."""
 
 
 class Repeat(Record):
@@ -150,6 +184,8 @@ class Trial(Record):
     """Not even that one was finished, so the rate is an upper bound."""
     reclaim_s_per_sample: float = 0
     """What it takes to free the pages that a cold sample loaded, as a full cache would have to."""
+    requests_per_sample: float | None = None
+    """To a bucket. `disk_bytes_per_sample` is then what those brought."""
 
 
 class CurvePoint(Record):
@@ -307,6 +343,8 @@ class Measurements(Stored):
     trials: list[Trial]
     curve: list[CurvePoint] = []
     emulations: list[Emulation] = []
+    storage: Storage | None = None
+    scaling: list[Scaling] = []
     rest_s_per_sample: float | None = None
     """What the user's own function spends beyond reading. Every contender was charged the same."""
     caveats: list[Caveat] = []

@@ -14,10 +14,12 @@ from iobench.formats.base import Format, StoredArray
 from iobench.formats.views import Row, Stretch
 from iobench.sources.keys import Keys, Strings
 from iobench.storage.base import Store
+from iobench.storage.overlap import taking_turns
 
 _EXAMPLES = 3
 _MAX_SKIPPED_ARRAYS = 1000
 _MAX_OPEN_BASES = 4096
+_DESCRIBED_AT_ONCE = 256
 
 
 class Labels(dict[str, Array]):
@@ -110,6 +112,9 @@ class Catalog(ABC):
         """Start fetching an item's header, and return the function that opens it."""
         return lambda: self.open(position)
 
+    def disk_order(self, position: int) -> int:
+        return position
+
     def attrs(self, position: int) -> dict[str, Any]:
         return self.open(position).attrs()
 
@@ -154,13 +159,14 @@ class RowCatalog(Catalog):
             self.labels = self.arrays.labels.take(self.ends.searchsorted(rows, "right"))
 
     @classmethod
-    def of(cls, arrays: Catalog, describe: Callable[[int], StoredArray]) -> "RowCatalog":
-        counts = []
-        for position in range(len(arrays.keys)):
-            info = describe(position).info
-            if not info.shape or info.sample_rate:
-                raise Error(f"{arrays.where(position)}: {'audio' if info.shape else 'a scalar'} has no rows")
-            counts.append(info.shape[0])
+    def of(cls, arrays: Catalog, describe: Callable[[range], Sequence[StoredArray]]) -> "RowCatalog":
+        counts, positions = [], range(len(arrays.keys))
+        for first in positions[::_DESCRIBED_AT_ONCE]:
+            for position, array in enumerate(describe(positions[first : first + _DESCRIBED_AT_ONCE]), first):
+                shape, _, sample_rate = array.info
+                if not shape or sample_rate:
+                    raise Error(f"{arrays.where(position)}: {'audio' if shape else 'a scalar'} has no rows")
+                counts.append(shape[0])
         return cls(arrays, np.cumsum(counts))
 
     def locate(self, position: int) -> tuple[int, int]:
@@ -169,13 +175,14 @@ class RowCatalog(Catalog):
         return array, row - int(self.ends[array - 1]) if array else row
 
     def base(self, array: int) -> StoredArray:
-        base = self._bases.get(array)
-        if base is None:
-            if len(self._bases) >= _MAX_OPEN_BASES:
-                self._bases.clear()
-            base = self.arrays.open(array)
+        if base := self._bases.get(array):
+            return base
+        with taking_turns((id(self), array)):
+            base = self._bases.get(array) or self.arrays.open(array)
             if base.info.shape[:1] != (self.ends[array] - (self.ends[array - 1] if array else 0),):
                 raise ValueError("has another number of rows than when it was opened")
+            if len(self._bases) >= _MAX_OPEN_BASES:
+                self._bases.clear()
             self._bases[array] = base
         return base
 

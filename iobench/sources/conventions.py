@@ -8,6 +8,7 @@ import numpy as np
 
 from iobench.core.errors import Error
 from iobench.core.items import Array
+from iobench.core.urls import is_web
 from iobench.formats.registry import suffix_pattern
 from iobench.sources.keys import Keys, Strings
 from iobench.storage.base import Store
@@ -107,7 +108,9 @@ def _some(ids: Iterable[str]) -> str:
 
 
 def conversion_remarks(store: Store, folder: str) -> list[str]:
-    if not any(store.find(f"{folder}/{name}") for name in ("nnUNetPlans.json", "gt_segmentations")):
+    if is_web(folder) or not any(
+        store.find(f"{folder}/{name}") for name in ("nnUNetPlans.json", "gt_segmentations")
+    ):
         return []
     return [
         "nnU-Net needs this folder's JSON files and gt_segmentations as they are. For nnU-Net, "

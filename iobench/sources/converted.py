@@ -9,7 +9,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePath, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from numpy.lib.npyio import NpzFile
 
 from iobench.core.errors import UnavailableError, warn
 from iobench.core.items import Array, Box, whole
+from iobench.core.urls import parents
 from iobench.formats import registry
 from iobench.formats.base import Container, Format, StoredArray
 from iobench.formats.packing import XARRAY_ATTRIBUTES, packing_in
@@ -35,6 +36,7 @@ from iobench.sources.manifest import (
     check_version,
 )
 from iobench.storage.base import Store
+from iobench.storage.overlap import overlap, taking_turns
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
 _ARRAYS_SEEN = 32
@@ -104,28 +106,34 @@ class ConvertedCatalog(Catalog):
     def __init__(self, stored: ResultArrays) -> None:
         self.stored, self.store = stored, stored.store
         self.manifest = Manifest(stored.column)
-        self.renamed = self.manifest.header.renamed
-        self.keys = self.manifest.strings("keys")
-        self.labels = self.manifest.labels()
-        self.array_names = self.manifest.strings("array_names")
-        self.array_dtypes = self.manifest.strings("array_dtypes")
-        self.columns = {name: self.manifest.column(name) for name in _ITEM_COLUMNS}
-        self._attrs = self.manifest.strings("attrs")
-        self.listing, self.segments = self.manifest.listing()
-        self._load_checksums()
+        manifest, self._witness = self.manifest, stored.sidecar or stored.path
+        if self.store.is_remote and not stored.sidecar:  # each column is several requests
+            names = [name for name in manifest.header.checksums if not name.startswith(("file_", "former_"))]
+            manifest = copy.copy(manifest)
+            manifest.load = dict(zip(names, overlap(stored.column, names))).__getitem__
+            # A folder in a bucket has no version.
+            chunks = (f"{stored.path}/{GROUP}/header_checksum/{key}" for key in ("c/0", "0"))
+            self._witness = next(filter(self.store.is_optional_file, chunks), stored.path)
+        self.renamed = manifest.header.renamed
+        self.keys = manifest.strings("keys")
+        self.labels = manifest.labels()
+        self.array_names = manifest.strings("array_names")
+        self.array_dtypes = manifest.strings("array_dtypes")
+        self.columns = {name: manifest.column(name) for name in _ITEM_COLUMNS}
+        self._attrs = manifest.strings("attrs")
+        self.listing, self.segments = manifest.listing()
+        self._load_checksums(manifest)
         self.close()
 
-    def _load_checksums(self) -> None:
+    def _load_checksums(self, manifest: Manifest) -> None:
         """Most items have one checksum, which goes into a column. Those of the others are kept by item."""
-        items, hashes = (self.manifest.column(f"check_{name}") for name in ("item", "hash"))
+        items, hashes = (manifest.column(f"check_{name}") for name in ("item", "hash"))
         counts = np.bincount(items, minlength=len(self.keys))
         self.columns["hash"] = np.zeros(len(self.keys), np.uint64)
         self.columns["hash"][items] = hashes
         self._pieces: dict[int, list[tuple[Box | None, int]]] = {}
         if len(rows := np.flatnonzero(counts[items] > 1)):
-            starts, stops = (
-                self.manifest.column(f"check_{name}")[rows].tolist() for name in ("start", "stop")
-            )
+            starts, stops = (manifest.column(f"check_{name}")[rows].tolist() for name in ("start", "stop"))
             for item, start, stop, expected in zip(
                 items[rows].tolist(), starts, stops, hashes[rows].tolist()
             ):
@@ -134,25 +142,33 @@ class ConvertedCatalog(Catalog):
 
     def _check_same_result(self) -> None:
         """The places of one result's items must never be used in another that has taken its name."""
-        status = self.store.status(self.stored.sidecar or self.stored.path)
-        if (version := (status.inode, status.modified_ns)) != self._version:
-            self.close()
-            if self.stored.column("header_checksum")[0] != self.manifest.checksum:
-                raise UnavailableError(
-                    f"{self.stored.path}: has been replaced by another conversion; open it again"
-                )
-            self._version = version
+        status = self.store.status(self._witness)
+        if (version := (status.inode, status.modified_ns)) == self._version:
+            return
+        with taking_turns(id(self)):
+            if version != self._version:
+                self.close()
+                if self.stored.column("header_checksum")[0] != self.manifest.checksum:
+                    raise UnavailableError(
+                        f"{self.stored.path}: has been replaced by another conversion; open it again"
+                    )
+                self._version = version
+
+    def _open_base(self, number: int, *, is_pack: bool) -> StoredArray:
+        with taking_turns((id(self), number)):
+            if (base := self._packs.get(number)) is None:
+                self._check_same_result()
+                base = self.stored.open(self.array_names.at(number), self.array_dtypes.at(number))
+                if is_pack:
+                    self._packs[number] = base
+        return base
 
     def open(self, position: int) -> StoredArray:
         array, start, ndim, shapes, rate, pcm_bits, hashes = self.columns.values()
         number, first = array.item(position), start.item(position)
-        base = self._packs.get(number)
-        if base is None:
-            self._check_same_result()
-            base = self.stored.open(self.array_names.at(number), self.array_dtypes.at(number))
+        base = self._packs.get(number) or self._open_base(number, is_pack=first != OWN_ARRAY)
         shape = tuple(shapes[position, : ndim.item(position)].tolist())
         if first != OWN_ARRAY:
-            self._packs[number] = base
             if first + math.prod(shape) > base.info.shape[0]:
                 raise ValueError("is damaged: its pack is too short")
         elif base.info.shape != shape:
@@ -211,15 +227,22 @@ class ConvertedCatalog(Catalog):
     def _added_attrs(self, most_arrays: int | None) -> Iterator[str]:
         if not TARGETS[self.manifest.header.request["to"]].is_container:
             return
-        for item in np.unique(self.columns["array"], return_index=True)[1][:most_arrays].tolist():
-            array, indexed = self.array_names.at(self.columns["array"].item(item)), self._attrs.at(item)
-            known = json.loads(indexed) if indexed and self.columns["start"][item] == OWN_ARRAY else {}
-            with contextlib.suppress(Exception):
-                stored = self.stored.open(array)
-                respelled = () if stored.dimensions is None else XARRAY_ATTRIBUTES
-                for name, value in stored.attrs().items():
-                    if name not in respelled and _is_new(name, value, known):
-                        yield f"the attribute {name} of /{array}"
+        items = np.unique(self.columns["array"], return_index=True)[1][:most_arrays].tolist()
+        for added in self.store.pace(self.stored.path, "attrs").each(self._attrs_added_to, items):
+            yield from added
+
+    def _attrs_added_to(self, item: int) -> list[str]:
+        array, indexed = self.array_names.at(self.columns["array"].item(item)), self._attrs.at(item)
+        known = json.loads(indexed) if indexed and self.columns["start"][item] == OWN_ARRAY else {}
+        with contextlib.suppress(Exception):
+            stored = self.stored.open(array)
+            respelled = () if stored.dimensions is None else XARRAY_ATTRIBUTES
+            return [
+                f"the attribute {name} of /{array}"
+                for name, value in stored.attrs().items()
+                if name not in respelled and _is_new(name, value, known)
+            ]
+        return []
 
     def former_keys(self) -> Strings:
         """Return the keys that all of the result's items had in the source, where those were kept."""
@@ -257,7 +280,7 @@ def is_listed(path: str, catalog: Catalog) -> bool:
 
 
 def find_sidecar(store: Store, path: str) -> str | None:
-    return next(filter(store.is_file, (os.path.join(path, SIDECAR), f"{path}.{SIDECAR}")), None)
+    return next(filter(store.is_optional_file, (os.path.join(path, SIDECAR), f"{path}.{SIDECAR}")), None)
 
 
 def open_sidecar(store: Store, path: str, sidecar: str) -> ConvertedCatalog:
@@ -276,9 +299,11 @@ def _version_of(container: Container) -> Any:
     return version
 
 
-def open_with_manifest(store: Store, format: Format, path: str) -> StoredArray | Container | ConvertedCatalog:
+def open_with_manifest(
+    store: Store, format: Format, path: str, *, lacks_sidecar: bool = False
+) -> StoredArray | Container | ConvertedCatalog:
     """Open a file or container, through its manifest if a conversion wrote it."""
-    if sidecar := find_sidecar(store, path):
+    if not lacks_sidecar and (sidecar := find_sidecar(store, path)):
         return open_sidecar(store, path, sidecar)
     opened = format.open_in(store, path)
     if isinstance(opened, Container) and (version := _version_of(opened)) is not None:
@@ -291,7 +316,7 @@ def open_with_manifest(store: Store, format: Format, path: str) -> StoredArray |
 
 def conversion_of_audio_above(store: Store, path: str) -> str | None:
     """Return the result that this file or array lies in, if only that one's index makes it audio."""
-    for folder in map(str, PurePath(path).parents):
+    for folder in parents(path):
         if sidecar := find_sidecar(store, folder):
             manifest = Manifest(functools.partial(_sidecar_column, store, sidecar))
         elif store.is_folder(f"{folder}/{GROUP}/header_checksum") and (

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from iobench.core.urls import split_query
 from iobench.formats import registry
 from iobench.formats.npy.reader import RawFormat
 
@@ -43,6 +44,8 @@ def is_data_path(cell: str) -> bool:
     """A suffix alone, as in a column of formats, is no path."""
     if span := SPAN.search(cell):
         cell = cell[: span.start()]
+    if "?" in cell:
+        cell = split_query(cell)[0]
     if "." not in cell[1:] or cell.lower().lstrip(".") == "nii.gz":
         return False
     suffixes = (*RawFormat.suffixes, ".zip") if span else RawFormat.suffixes
@@ -260,7 +263,7 @@ def _settle_by_files(layouts: list[tuple[Layout, list[str]]], exists: Exists) ->
 
     def merit(fit: tuple[Layout, list[str]]) -> tuple[int, int]:
         found = [path for path in fit[1][:_PROBED_ROWS] if exists(path)]
-        return len(found), sum(map(len, found))
+        return len(found), sum(len(split_query(path)[0]) for path in found)  # a query would swallow a row
 
     best = max(layouts, key=merit, default=None)
     return best[0] if best and merit(best)[0] else None

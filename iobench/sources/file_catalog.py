@@ -5,19 +5,24 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from iobench.core.errors import DamagedError, blame, kind_of
 from iobench.core.items import Array
+from iobench.core.urls import is_url
+from iobench.formats import base
 from iobench.formats.base import Container, Format, HeaderFormat, StoredArray, StoreFormat
 from iobench.sources.catalog import Catalog, Labels, Listing, Origin, Skipped
 from iobench.sources.converted import ConvertedCatalog, open_with_manifest
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.segments import cut
 from iobench.storage.base import Store
+from iobench.storage.overlap import MANNER, taking_turns
 
+Opened: TypeAlias = StoredArray | Container | ConvertedCatalog
+Members: TypeAlias = base.Listing | list[str] | Exception
 _MAX_OPEN_CONTAINERS = 1024
 
 
@@ -53,25 +58,38 @@ class FileCatalog(Catalog):
 
     def _path(self, position: int) -> str:
         file = self.files.at(position)
-        return file if file[0] == "/" or file[1:3] == ":/" else self._prefix + file
+        return (
+            file if file[0] == "/" or (":/" in file and _has_drive_or_scheme(file)) else self._prefix + file
+        )
 
     def _name(self, position: int) -> str:
         return self.names.at(position) if self.names is not None else ""
 
-    def _opened(self, position: int) -> StoredArray | Container | ConvertedCatalog:
+    def _opened(self, position: int) -> Opened:
         format, path = self.formats[self.format_numbers.item(position)], self._path(position)
         if (container := self._containers.get(path)) is not None:
             return container
-        opened = (
-            open_with_manifest(self.store, format, path)
-            if format.holds_many
-            else format.open_in(self.store, path)
-        )
+        if not format.holds_many:
+            return self._kept(path, format.open_in(self.store, path))
+        with taking_turns((id(self), path)):
+            if (container := self._containers.get(path)) is not None:
+                return container
+            # A folder's listing has shown the sidecars, and looking again would cost two requests.
+            is_known = self.store.is_remote and self.listing is None and not isinstance(format, SidecarFormat)
+            return self._kept(path, open_with_manifest(self.store, format, path, lacks_sidecar=is_known))
+
+    def _kept(self, path: str, opened: Opened) -> Opened:
         if not isinstance(opened, StoredArray):
             if len(self._containers) >= _MAX_OPEN_CONTAINERS:
                 self._containers.clear()
             self._containers[path] = opened
         return opened
+
+    def disk_order(self, position: int) -> int:
+        try:
+            return self.store.status(self._path(position)).inode
+        except (OSError, ValueError):  # opening it says what is wrong
+            return 0
 
     def _inside(self, converted: ConvertedCatalog, position: int) -> int:
         name = self._name(position)
@@ -104,16 +122,16 @@ class FileCatalog(Catalog):
             return super().start_opening(position, fetch_header)
         blob = self.store.open(self._path(position), fetch_header=fetch_header)
         format: Any = self.formats[number]
-        if fetch_header and (size := format.trailer_bytes):
+        if fetch_header and (size := format.trailer_bytes) and not MANNER.overlaps:
             blob.fetch([max(0, blob.size_bytes - size)], min(size, blob.size_bytes))
         describe = functools.partial(format.describe, blob)
         return describe if self.segments is None else lambda: self._cut(position, describe())
 
-    def _listed_origin(self, position: int) -> Origin:
+    def listed_origin(self, position: int) -> Origin:
         return Origin(self.formats[self.format_numbers[position]], self._path(position), self._name(position))
 
     def origin(self, position: int) -> Origin:
-        origin = self._listed_origin(position)
+        origin = self.listed_origin(position)
         try:
             opened = self._opened(position) if origin.format.holds_many else None
             if isinstance(opened, ConvertedCatalog):
@@ -125,7 +143,7 @@ class FileCatalog(Catalog):
         return origin
 
     def where(self, position: int) -> str:
-        return str(self._listed_origin(position))
+        return str(self.listed_origin(position))
 
     def attrs(self, position: int) -> dict[str, Any]:
         opened = self._opened(position)
@@ -154,6 +172,10 @@ class FileCatalog(Catalog):
         return {**vars(self), "_containers": {}}
 
 
+def _has_drive_or_scheme(file: str) -> bool:
+    return file[1:3] == ":/" or is_url(file)
+
+
 def _only_name(container: Container) -> str:
     names = container.listing().names
     if len(names) != 1:
@@ -165,6 +187,11 @@ def _raise_if_unavailable(path: str, error: Exception) -> None:
     """Damage and a missing library last, so reading the item reports them. A storage failure may pass."""
     if kind_of(error) is not DamagedError and not isinstance(error, ImportError):
         raise blame(path, error) from error
+
+
+def _names_in(opened: StoredArray | ConvertedCatalog) -> list[str]:
+    """Return none where the file is one array."""
+    return [] if isinstance(opened, StoredArray) or list(opened.array_names) == [""] else list(opened.keys)
 
 
 class FileCollector:
@@ -182,37 +209,43 @@ class FileCollector:
         self.keys.append(file)
         self._formats.append(format)
 
-    def add_members(self, file: str, format: Format, *, bare_keys: bool = False) -> None:
-        """Add the arrays of a container. One that is damaged stays an item, and fails when read."""
-        prefix = "" if bare_keys else f"{file}/"
-        hints: dict[str, str] = {}
-        repeated = None
+    def members(self, file: str, format: Format, *, is_whole_source: bool = False) -> Members:
+        """List a container, on any thread. Damage is returned, for the item to fail when it is read."""
         try:
             opened = open_with_manifest(self.store, format, os.path.join(self.root, file))
-            if isinstance(opened, ConvertedCatalog):
-                names = [] if list(opened.array_names) == [""] else list(opened.keys)
-                if len(set(names)) < len(names):
-                    repeated = distinct(opened.keys, [np.arange(len(names))])
-            elif isinstance(opened, Container):
-                listing = opened.listing()
-                names, hints = listing.names, listing.hints
-                for name, reason in listing.skipped.items():
-                    self.skipped.add(prefix + name, reason, is_array=True)
-                if not names:
-                    return
-            else:
-                names = []
+            return opened.listing() if isinstance(opened, Container) else _names_in(opened)
         except Exception as error:
-            if bare_keys:
+            if is_whole_source:
                 raise
             _raise_if_unavailable(os.path.join(self.root, file), error)
-            names, self.unlisted[file] = [], str(error)
-        if not names:
-            self.add(file, format)
-        for place, name in enumerate(names):
-            # A name that a conversion holds twice is told apart by its place.
-            self._inner[len(self.keys)] = (file, name, str(place) if repeated else hints.get(name, ""))
-            self.add(prefix + (repeated.at(place) if repeated else name), format)
+            return error
+
+    def add_members(
+        self, file: str, format: Format, members: Members | None = None, *, bare_keys: bool = False
+    ) -> None:
+        if members is None:
+            members = self.members(file, format, is_whole_source=bare_keys)
+        prefix = "" if bare_keys else f"{file}/"
+        if isinstance(members, Exception):
+            members, self.unlisted[file] = [], str(members)
+        if isinstance(members, base.Listing):
+            names = keys = members.names
+            hints = [members.hints.get(name, "") for name in names]
+            for name, reason in members.skipped.items():
+                self.skipped.add(prefix + name, reason, is_array=True)
+        else:
+            names = keys = members
+            hints = [""] * len(names)
+            if len(set(names)) < len(
+                names
+            ):  # a name that a conversion holds twice is told apart by its place
+                keys = list(distinct(Strings.of(names), [np.arange(len(names))]))
+                hints = list(map(str, range(len(names))))
+            if not names:
+                self.add(file, format)
+        for key, name, hint in zip(keys, names, hints):
+            self._inner[len(self.keys)] = (file, name, hint)
+            self.add(prefix + key, format)
 
     def catalog(self, *, sort: bool) -> FileCatalog:
         count = len(self.keys)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
+from iobench.core.urls import without_signatures
 from iobench.sources.dialects import SPAN, is_data_path
 
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}", re.ASCII)
@@ -42,6 +43,8 @@ def label_column(cells: list[Any]) -> Array:
         return np.array([np.nan if text in _MISSING else float(text.replace(",", ".")) for text in texts])
     if any("\0" in text for text in texts):
         raise ValueError("has a label with a zero byte in it")
+    if any("://" in text for text in texts):  # labels are stored with a conversion
+        texts = list(map(without_signatures, texts))
     return np.array(texts, np.dtypes.StringDType())
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from iobench.core.errors import warn
+from iobench.core.urls import absolute, is_url, is_web
 from iobench.formats import registry
 from iobench.formats.base import Format
 from iobench.sources import kaldi
@@ -22,6 +23,7 @@ from iobench.sources.segments import Extent, segments_of
 from iobench.sources.stretches import Stretches
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
 from iobench.storage.base import Kind, Store
+from iobench.storage.remote.store import UrlStore
 
 _PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
 SUFFIXES = (*_PLAIN_SUFFIXES, *(f"{suffix}.gz" for suffix in _PLAIN_SUFFIXES))
@@ -41,7 +43,8 @@ def _clean(cells: list[str], folder: str, suffix: str, root: str) -> Strings:
     text = text.replace("\\", "/")
     if "./" in text or "//" in text:  # `..` stays: through a link it leads elsewhere
         text = "\0".join(
-            posixpath.normpath(path) if path and ".." not in path else path for path in text.split("\0")
+            posixpath.normpath(path) if path and ".." not in path and not is_url(path) else path
+            for path in text.split("\0")
         )
     text = text.replace("\0" + os.path.join(root, "").replace("\\", "/"), "\0")
     return Strings(text[1:].encode("utf-8", "surrogateescape"))
@@ -69,7 +72,10 @@ def _catalog(store: Store, root: str, files: Strings, options: SourceOptions) ->
 
 def locate(store: Store, cell: str, places: list[_Place]) -> _Place | None:
     for place in places:
-        found = store.kind(os.path.join(*place, SPAN.sub("", cell).replace("\\", "/")))
+        path = SPAN.sub("", cell).replace("\\", "/")
+        if is_url(path):  # no server is asked about a cell that may only be a label
+            return place if is_data_path(path) else None
+        found = store.kind(os.path.join(*place, path))
         if found is Kind.FILE or (found is Kind.FOLDER and is_data_path(cell)):
             return place
     return None
@@ -90,7 +96,11 @@ def _place(store: Store, path: str, table: Table, places: list[_Place], *, has_r
     if has_root or not table.root_line:
         return first_found(places) or places[0]
     line = table.root_line.replace("\\", "/")
-    named = [(os.path.abspath(os.path.join(base, line)), "") for base, folder in places if not folder]
+    named = [
+        (absolute(line if is_url(line) else os.path.join(base, line)), "")
+        for base, folder in places
+        if not folder
+    ]
     if place := first_found(named):
         return place
     place = first_found(places)
@@ -128,15 +138,26 @@ def _lines_beside(store: Store, path: str, name: str) -> list[str] | None:
     return None
 
 
+def _with_urls(store: Store, options: SourceOptions) -> UrlStore:
+    return store if isinstance(store, UrlStore) else UrlStore(options.storage_options)
+
+
+def _admitted(store: UrlStore, cell: str) -> str:
+    return store.admit(absolute(cell)) if is_url(cell) else cell
+
+
 def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
     if store.status(path).size_bytes > MAX_LIST_BYTES:
         raise ValueError("is in an unknown format, and over the limit of 4 GiB for a file list")
-    if options.root is not None and not store.is_folder(options.root):
+    root = absolute(options.root or os.path.dirname(path))
+    if is_url(root) and options.root:
+        store = _with_urls(store, options)
+        root = store.admit(root)
+    if options.root is not None and not is_web(root) and not store.is_folder(root):
         raise ValueError(f"its root {options.root} is not a folder")
     if os.path.basename(path) == kaldi.SEGMENTS:
         recordings = os.path.join(os.path.dirname(path), kaldi.RECORDINGS)
         path = recordings if store.is_file(recordings) else path
-    root = os.path.abspath(options.root or os.path.dirname(path))
     places = [(root, ""), *((root, folder) for folder in AUDIO_FOLDERS)]
     places += [] if options.root else [(os.getcwd(), "")]  # where Kaldi's paths start
 
@@ -147,6 +168,9 @@ def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
     _take_spans(table)
     if is_scp:
         kaldi.join(path, table, lambda name: _lines_beside(store, path, name))
+    if any("://" in cell for cell in (table.root_line, *table.paths)):
+        store = _with_urls(store, options)
+        table.root_line, *table.paths = (_admitted(store, cell) for cell in (table.root_line, *table.paths))
     root, folder = _place(store, path, table, places, has_root=bool(options.root))
     catalog = _catalog(store, root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels({name: label_column(cells) for name, cells in table.columns.items()})

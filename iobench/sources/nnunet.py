@@ -39,7 +39,7 @@ def loaded_patch(patch: list[int]) -> tuple[int, ...]:
 def find_plans(store: Store, path: str) -> Plans | None:
     """`path` is a dataset's folder, or that of one of its configurations."""
     for dataset in (path, os.path.dirname(path)) if store.is_folder(path) else ():
-        if store.is_file(file := f"{dataset}/nnUNetPlans.json"):
+        if store.is_optional_file(file := f"{dataset}/nnUNetPlans.json"):
             blob = store.open(file)
             try:
                 configurations = json.loads(blob.read(0, blob.size_bytes))["configurations"]

@@ -9,6 +9,7 @@ import numpy as np
 
 from iobench.core.errors import Error, NothingToReadError, blame, warn
 from iobench.formats import registry
+from iobench.formats.audio import AudioFormat
 from iobench.formats.base import Container
 from iobench.formats.npy.reader import RawFormat
 from iobench.sources import lists
@@ -23,24 +24,25 @@ from iobench.sources.converted import (
 )
 from iobench.sources.file_catalog import FileCatalog, FileCollector
 from iobench.sources.folders import format_of, list_folder, matcher, walk
-from iobench.sources.manifest import PARTIAL_SUFFIX
+from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
 from iobench.sources.options import SourceOptions
 from iobench.storage.base import Kind, Store
 
 
 def open_catalog(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
     """Return the whole arrays at an absolute path, before they are split into rows."""
+    unfinished = f"{path}: is an unfinished conversion; run the same convert command again to finish it"
     if any(part.endswith(PARTIAL_SUFFIX) for part in PurePath(path).parts):
-        raise Error(f"{path}: is an unfinished conversion; run the same convert command again to finish it")
+        raise Error(unfinished)
     try:
         store.status(path)
     except (FileNotFoundError, NotADirectoryError):
-        unfinished = store.find(path + PARTIAL_SUFFIX) is not None
-        raise Error(
-            f"{path}: no such file or folder" + "; its conversion is unfinished" * unfinished
-        ) from None
+        is_begun = not store.is_remote and store.find(path + PARTIAL_SUFFIX) is not None
+        raise Error(f"{path}: no such file or folder" + "; its conversion is unfinished" * is_begun) from None
     except (OSError, ValueError) as error:
         raise blame(path, error) from error
+    if store.is_remote and store.is_optional_file(f"{path}/{PARTIAL_SUFFIX}/{JOB}"):
+        raise Error(unfinished)
     try:
         catalog = _open(store, path, options, skipped)
     except Exception as error:
@@ -135,9 +137,11 @@ def _warn_of_additions(converted: ConvertedCatalog, skipped: Skipped) -> None:
 
 
 def _warn_of_raw_audio(path: str, catalog: FileCatalog) -> None:
-    result = None
+    result, (format, file, _) = None, catalog.listed_origin(0)
+    if isinstance(format, AudioFormat):
+        return
     with contextlib.suppress(Exception):  # a damaged index is a reason to open the arrays alone
-        result = conversion_of_audio_above(catalog.store, os.path.join(catalog.root, catalog.files.at(0)))
+        result = conversion_of_audio_above(catalog.store, file)
     if result:
         warn(
             f"{path}: is a part of the conversion {result}, and alone its audio reads as stored samples "

@@ -1,10 +1,11 @@
 """How a source is described: the same options for every function and command."""
 
 import dataclasses
+import json
 import operator
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypedDict
 
@@ -12,7 +13,9 @@ import numpy as np
 
 from iobench.core.errors import UsageError
 from iobench.core.items import Shape
+from iobench.core.urls import public
 from iobench.formats.npy.reader import RawFormat
+from iobench.storage.remote.store import StorageOptions
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -27,6 +30,7 @@ class SourceArguments(TypedDict, total=False):
     offset: int
     order: str
     unpack: bool
+    storage_options: Mapping[str, Any] | str | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ class SourceOptions:
     offset: int = 0
     order: Literal["C", "F"] = "C"
     unpack: bool = False
+    storage_options: StorageOptions | None = None
 
     @classmethod
     def parse(cls, arguments: SourceArguments) -> "SourceOptions":
@@ -52,7 +57,8 @@ class SourceOptions:
                 if name in given:
                     given[name] = parse(given[name])
             except (TypeError, ValueError):
-                raise UsageError(f"{name} {given[name]!r} is not valid; {_EXAMPLES[name]}") from None
+                shown = "" if name == "storage_options" else f" {given[name]!r}"
+                raise UsageError(f"{name}{shown} is not valid; {_EXAMPLES[name]}") from None
         options = cls(**given)
         if options.dtype is None and (options.shape or options.offset or options.order != "C"):
             raise UsageError(
@@ -61,8 +67,10 @@ class SourceOptions:
         return options
 
     def given(self) -> dict[str, Any]:
+        """Return those that may be shown and stored."""
+        shown = dataclasses.replace(self, root=self.root and public(self.root), storage_options=None)
         return {
-            f.name: value for f in dataclasses.fields(self) if (value := getattr(self, f.name)) != f.default
+            f.name: value for f in dataclasses.fields(self) if (value := getattr(shown, f.name)) != f.default
         }
 
     def flags(self) -> list[str]:
@@ -116,6 +124,9 @@ _PARSERS: dict[str, Any] = {
     "shape": _shape,
     "offset": _offset,
     "order": _order,
+    "storage_options": lambda value: StorageOptions(
+        **(json.loads(value) if isinstance(value, str) else value)
+    ),
 }
 _EXAMPLES = {
     "pattern": "give a glob such as '*.wav'",
@@ -124,4 +135,5 @@ _EXAMPLES = {
     "shape": "give sizes such as 1000,80, with at most one -1",
     "offset": "give a count of bytes",
     "order": "give C or F",
+    "storage_options": """give a dict, or a JSON object such as '{"anon": true}'""",
 }

@@ -1,6 +1,8 @@
 """What a kind of storage provides. It fails with an `OSError`, whose errno tells absence from an outage."""
 
+import contextlib
 import errno
+import functools
 import io
 import os
 from abc import ABC, abstractmethod
@@ -12,10 +14,12 @@ import numpy as np
 
 from iobench.core.errors import DamagedError, kind_of
 from iobench.core.items import Array
+from iobench.storage.pace import FAR, Pace
 
 Starts: TypeAlias = Sequence[int] | Array
 Sizes: TypeAlias = int | Sequence[int]
 """One for all of the starts, or one for each."""
+_COPIED_BYTES = 16 * 2**20
 
 
 class Kind(Enum):
@@ -47,6 +51,9 @@ class Blob(ABC):
     version: tuple[Any, ...]
     was_cold: bool = False
     """Whether the last fetch of many ranges had to go to the storage."""
+    is_mappable: bool = True
+    disk_order: int = 0
+    """Files that lie near each other on a disk are near in this."""
 
     @abstractmethod
     def head(self, size: int, offset: int = 0) -> bytes:
@@ -71,7 +78,9 @@ class Blob(ABC):
 
     def read_into(self, offset: int, buffer: Array) -> None:
         """Fill a flat uint8 array."""
-        buffer.data[:] = self.read(offset, len(buffer))
+        for done in range(0, len(buffer), _COPIED_BYTES):
+            part = buffer.data[done : done + _COPIED_BYTES]
+            part[:] = self.read(offset + done, len(part))
 
     def mapping(self, *, small_reads: bool = False) -> Any:
         """Return a buffer as long as the file, for scattered copies. Only fetched ranges need be in it."""
@@ -113,12 +122,34 @@ class _Stream(io.RawIOBase):
         return position
 
 
+@functools.lru_cache(maxsize=256)
+def _pace(dataset: str, activity: str) -> Pace:
+    return Pace()
+
+
 class Store(ABC):
     """Files and folders by path. It is pickled into workers, so it holds no connection."""
+
+    is_remote = False
+    """Whether each question is a request over the network, and no cache stands between."""
 
     @abstractmethod
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:
         """`fetch_header` asks for the file's first bytes without waiting for them."""
+
+    def open_at(self, path: str, offset: int, size: int) -> Blob:
+        """Open a file of which this range is needed first. A negative offset counts from the end."""
+        return self.open(path)
+
+    def pace(self, dataset: str, activity: str) -> Pace:
+        return FAR if self.is_remote else _pace(dataset, activity)
+
+    def remembering(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile, a store may answer from the listings that it has made."""
+        return contextlib.nullcontext()
+
+    def list_below(self, folder: str) -> None:  # noqa: B027
+        """While it is remembering: all that lies below this folder will be asked for."""
 
     @abstractmethod
     def status(self, path: str) -> Status: ...
@@ -152,6 +183,10 @@ class Store(ABC):
     def is_file(self, path: str) -> bool:
         return self.kind(path) is Kind.FILE
 
+    def is_optional_file(self, path: str) -> bool:
+        """Look for a file that most datasets lack."""
+        return self.is_file(path)
+
     def is_folder(self, path: str) -> bool:
         return self.kind(path) is Kind.FOLDER
 
@@ -160,6 +195,7 @@ class Store(ABC):
         if not self.is_folder(path):
             yield path
             return
+        self.list_below(path)
         folders, visited = [path], set()
         while folders:
             if (real := self.real_path(folder := folders.pop())) not in visited:
@@ -171,5 +207,8 @@ class Store(ABC):
 
     def measure(self, path: str) -> tuple[int, int]:
         """Return the bytes and the number of files at and below a path."""
-        sizes = [self.status(file).size_bytes for file in self.walk(path)]
+        with self.remembering():
+            sizes = self.pace(path, "status").each(
+                lambda file: self.status(file).size_bytes, [*self.walk(path)]
+            )
         return sum(sizes), len(sizes)

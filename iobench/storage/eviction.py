@@ -5,11 +5,16 @@ import ctypes
 import mmap
 import os
 from collections.abc import Iterable
+from typing import TypeVar
 
 import numpy as np
 
+from iobench.core.urls import is_url
+from iobench.storage.pace import Pace
 from iobench.system.descriptors import READ_ONLY, will_need
 from iobench.system.limits import file_system
+
+T = TypeVar("T")
 
 
 def can_evict() -> bool:
@@ -20,17 +25,18 @@ def evict(paths: Iterable[str], *, sync: bool = True) -> None:
     """Drop whole files from the cache. Dirty pages stay unless synced, and mapped pages stay regardless."""
     if not can_evict():
         return
-    for path in paths:
+
+    def evict_one(path: str) -> None:
         descriptor = os.open(path, READ_ONLY)
         try:
             if sync:
-                try:  # noqa: SIM105
+                with contextlib.suppress(OSError):  # read-only file systems have nothing to sync
                     os.fdatasync(descriptor)
-                except OSError:  # read-only file systems have nothing to sync
-                    pass
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
             os.close(descriptor)
+
+    Pace().each(evict_one, [path for path in paths if not is_url(path)])
 
 
 def start_writing_back(descriptor: int, offset: int, size: int) -> None:
@@ -48,28 +54,35 @@ def start_loading(paths: Iterable[str], most_bytes: int) -> None:
             most_bytes -= size_bytes
 
 
-def resident_share(paths: Iterable[str]) -> float | None:
-    """Return the share of these files' pages in the cache, or `None` if the kernel will not tell."""
-    if not can_evict():
+def _residency(path: str) -> tuple[int, int] | None:
+    status = os.stat(path)
+    # For anyone else, mincore calls every page resident.
+    if status.st_uid != os.geteuid() and not os.access(path, os.W_OK):
         return None
-    mincore = ctypes.CDLL(None).mincore
-    resident = total = 0
-    for path in paths:
-        status = os.stat(path)
-        # For anyone else, mincore calls every page resident.
-        if status.st_uid != os.geteuid() and not os.access(path, os.W_OK):
+    if not status.st_size:
+        return 0, 0
+    pages = np.empty(-(-status.st_size // mmap.PAGESIZE), np.uint8)
+    with open(path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
+        address = np.frombuffer(mapping, np.uint8).ctypes.data
+        if ctypes.CDLL(None).mincore(
+            ctypes.c_void_p(address), ctypes.c_size_t(status.st_size), ctypes.c_void_p(pages.ctypes.data)
+        ):
             return None
-        if not total and file_system(path) == "zfs":  # it has a cache of its own, which mincore does not see
-            return None
-        if not status.st_size:
-            continue
-        pages = np.empty(-(-status.st_size // mmap.PAGESIZE), np.uint8)
-        with open(path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapping:
-            address = np.frombuffer(mapping, np.uint8).ctypes.data
-            if mincore(
-                ctypes.c_void_p(address), ctypes.c_size_t(status.st_size), ctypes.c_void_p(pages.ctypes.data)
-            ):
-                return None
-        resident += int(np.count_nonzero(pages & 1))
-        total += len(pages)
-    return resident / total if total else None
+    return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE, len(pages) * mmap.PAGESIZE
+
+
+def residency(paths: Iterable[str]) -> tuple[int, int] | None:
+    """Return the bytes of these files in the cache and in all, or `None` if the kernel will not tell."""
+    paths = list(paths)
+    # ZFS has a cache of its own, which mincore does not see.
+    if not can_evict() or not paths or file_system(paths[0]) == "zfs":
+        return None
+    found = list(filter(None, Pace().each(_residency, paths)))
+    return (
+        (sum(part for part, _ in found), sum(size for _, size in found)) if len(found) == len(paths) else None
+    )
+
+
+def resident_share(paths: Iterable[str]) -> float | None:
+    found = residency(paths)
+    return found[0] / found[1] if found and found[1] else None

@@ -1,4 +1,4 @@
-"""Files that the operating system has mounted. Fetching is a hint to the kernel, which loads meanwhile."""
+"""Mounted files. Nearby, fetching is a hint to the kernel; far away, threads read."""
 
 import mmap
 import os
@@ -9,6 +9,8 @@ from threading import get_ident
 from iobench.core.errors import FileChangedError
 from iobench.core.items import Array
 from iobench.storage.base import Blob, Kind, Sizes, Starts, Status, Store
+from iobench.storage.fetched import Fetched, pieces
+from iobench.storage.overlap import MANNER
 from iobench.storage.pools import DESCRIPTORS, Slot
 from iobench.system.descriptors import (
     READ_ONLY,
@@ -23,6 +25,9 @@ from iobench.system.forks import READING
 _HEADER_BYTES = 4096
 # A file this small is fetched whole with its header, which saves a second trip to the disk.
 _SMALL_FILE_BYTES = 32 * 1024
+_SEEK_BYTES = 512 * 1024
+"""A spinning disk reads this much in half the time of a seek."""
+_GAP_BYTES, _PIECE_BYTES = 16 * 1024, 2**20
 # Further into one long range, the kernel's own read-ahead does as well.
 _AHEAD_BYTES = 4 * 2**20
 _PROBES = 6
@@ -34,7 +39,7 @@ class LocalStore(Store):
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:
         blob = LocalBlob(path)
         if fetch_header and (handle := blob.value):
-            is_small = blob.size_bytes <= _SMALL_FILE_BYTES
+            is_small = blob.size_bytes <= (_SEEK_BYTES if MANNER.is_ordered else _SMALL_FILE_BYTES)
             will_need(handle.descriptor, 0, blob.size_bytes if is_small else _HEADER_BYTES)
         return blob
 
@@ -140,6 +145,8 @@ class LocalBlob(Slot[_Handle], Blob):
         elif call is None or call is not self._checked_in:  # once is enough for a batch
             self.check()
         self._checked_in = call
+        if MANNER.overlaps:
+            return Fetched(self, pieces(starts, sizes, _GAP_BYTES, _PIECE_BYTES), self._read_piece)
         if not isinstance(sizes, int):
             for start, size in zip(starts, sizes):
                 will_need(handle.descriptor, start, size)
@@ -151,6 +158,16 @@ class LocalBlob(Slot[_Handle], Blob):
             for start in () if is_there else sorted(map(int, starts)):
                 will_need(handle.descriptor, start, sizes)
         return self
+
+    def _read_piece(self, offset: int, size: int) -> bytes:
+        """After a hint, the kernel does not read ahead into what nobody wants."""
+        handle = self.value or self._reopen()
+        will_need(handle.descriptor, offset, size)
+        return self.read(offset, size)
+
+    @property
+    def disk_order(self) -> int:  # type: ignore[override]
+        return int(self.version[2])
 
     def head(self, size: int, offset: int = 0) -> bytes:
         handle = self.value or self._reopen()

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from iobench.storage.overlap import taking_turns
 from iobench.system.descriptors import after_fork, descriptor_limit
 
 T = TypeVar("T")
@@ -68,9 +69,11 @@ class Held(Slot[T]):
     def get(self) -> T:
         value = self.value
         if value is None:
-            value = self._make()
-            self._pool.admit(self, self._weight)
-            self.value = value
+            with taking_turns(self):
+                if (value := self.value) is None:
+                    value = self._make()
+                    self._pool.admit(self, self._weight)
+                    self.value = value
         return value
 
 
@@ -80,3 +83,4 @@ LIBRARY_HANDLES = Pool(max(4, min(descriptor_limit() // 16, 64)))
 CHUNK_INDEX_BYTES = Pool(256 * 2**20, survives_fork=True)
 DECODED_BYTES = Pool(256 * 2**20)
 LISTED_ITEMS = Pool(4_000_000, survives_fork=True)
+READ_AHEAD_BYTES = Pool(256 * 2**20)

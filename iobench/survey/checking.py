@@ -4,11 +4,12 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 
-from iobench.core.errors import DamageWarning, DataWarning, Error
+from iobench.core.errors import DamageWarning, DataWarning, Error, OutageError
 from iobench.core.grid import tiles
 from iobench.core.items import Shape, whole
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
+from iobench.reading.batching import each_item
 from iobench.reading.source import Source
 from iobench.system.workers import Workers
 
@@ -43,25 +44,32 @@ def read_through(source: Source, position: int, share: int = 0, shares: int = 1)
 
 
 def _errors_in(source: Source, share: int, shares: int) -> dict[int, str]:
-    broken = {}
+    def error_of(position: int) -> str | None:
+        try:
+            retried(read_through, source, position, share, shares)
+        except OutageError:
+            raise
+        except Error as error:
+            return str(error)
+        return None
+
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         warnings.simplefilter("error", DamageWarning)
-        for position in range(source.count):
-            try:
-                retried(read_through, source, position, share, shares)
-            except Error as error:
-                broken[position] = str(error)
+        broken = {position: text for position, text in enumerate(each_item(source, error_of)) if text}
     source.close()
     return broken
 
 
 def broken_items(
-    source: Source, jobs: int | None = None, progress: Callable[[str, float, float], None] | None = None
+    source: Source,
+    jobs: int | None = None,
+    progress: Callable[[str, float, float], None] | None = None,
+    scheduler: str | None = None,
 ) -> Iterator[str]:
     """Read everything, and yield one message for each array that is broken or ends early."""
     arrays = source.whole_arrays()
     arrays.close()  # a file warns of truncation only as it is opened
-    with Workers(jobs) as workers:
+    with Workers(jobs, scheduler) as workers:
         wanted_tasks = 8 * workers.jobs
         step = min(_TASK_ITEMS, -(-arrays.count // wanted_tasks))
         shares = max(1, wanted_tasks // arrays.count)

@@ -1,6 +1,5 @@
 """Reading the headers of some items, as a task whose result can be journalled."""
 
-import contextlib
 import json
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from iobench.core.errors import DataWarning, Error, TruncatedWarning
+from iobench.core.errors import DataWarning, Error, OutageError, TruncatedWarning
 from iobench.core.items import Shape
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
 from iobench.formats.unpacking import in_effect
 from iobench.reading.source import Source, caveats_of
 from iobench.sources.manifest import BACKGROUND, DIMENSIONS, PACKING
+from iobench.system.forks import READING
 
 
 class Headers(NamedTuple):
@@ -74,16 +74,28 @@ def read_headers(items: Source, positions: Sequence[int], tolerated: tuple[type[
         array = items.array(item)
         return array, "" if array.info.sample_rate else attrs_as_json(items, item, lost, array)
 
+    def describe_or_fail(item: int) -> tuple[StoredArray, str] | Error:
+        try:
+            return retried(describe, item)
+        except OutageError:
+            raise
+        except tolerated as error:
+            return error
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", DataWarning)
-        with contextlib.suppress(Error):  # together for speed, and then one by one to find the culprit
+        try:  # together for speed, and then one by one to find the culprit
             items.describe(range(items.count))
-        for item, position in enumerate(positions):
-            try:
-                array, attrs = retried(describe, item)
-            except tolerated as error:
-                headers.errors.append((position, str(error)))
+        except Error as error:
+            if isinstance(error, OutageError):
+                raise
+        with READING:
+            described = items.store.pace(items.path, "attrs").each(describe_or_fail, range(len(positions)))
+        for item, (position, found) in enumerate(zip(positions, described)):
+            if isinstance(found, Error):
+                headers.errors.append((position, str(found)))
                 continue
+            array, attrs = found
             lost += array.other_metadata
             for caveat in caveats_of(array):
                 headers.caveats.setdefault(caveat, items.catalog.where(item))

@@ -20,7 +20,8 @@ from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.keys import Strings
 from iobench.survey.headers import Headers, read_headers
 
-_ITEMS_AT_ONCE = 32
+_ITEMS_AT_ONCE = 64
+_LISTED_UP_TO_SCALE = 10
 _COUNTED_FILES = 20_000
 _FACTS = np.dtype(
     [
@@ -168,11 +169,18 @@ class Survey:
     def size_on_disk_bytes(self) -> int:
         """Count each file once: all of them where there are few, and otherwise those seen, scaled up."""
         catalog = self.arrays.catalog
-        paths = {catalog.origin(position).path: position for position in self.positions.tolist()}
-        files = self.arrays.files(paths.values())
-        found = map(self.source.store.find, set(itertools.islice(files, _COUNTED_FILES)))
-        sizes = [status.size_bytes for status in found if status]
-        seen_bytes = sum(sizes) * (1 + sum(1 for _ in files) / max(1, len(sizes)))
+        store, path, positions = self.arrays.store, self.arrays.path, self.positions.tolist()
+        origins = store.pace(path, "origins").each(catalog.origin, positions)
+        paths = {origin.path: position for origin, position in zip(origins, positions)}
+        with store.remembering():
+            if self.scale < _LISTED_UP_TO_SCALE and store.is_remote and store.is_folder(path):
+                store.list_below(path)
+            files = self.arrays.files(paths.values())
+            found = store.pace(path, "status").each(
+                store.find, [*set(itertools.islice(files, _COUNTED_FILES))]
+            )
+            sizes = [status.size_bytes for status in found if status]
+            seen_bytes = sum(sizes) * (1 + sum(1 for _ in files) / max(1, len(sizes)))
         if self.scale == 1:
             return math.ceil(seen_bytes)
         if isinstance(catalog, FileCatalog):

@@ -13,7 +13,7 @@ READER_THREADS = "iobench-reader"
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 # Linux cuts a hint down to the device's largest request, which can be this small.
-_HINT_BYTES = 256 * 1024
+_HINT_BYTES = 128 * 1024
 _fadvise = getattr(os, "posix_fadvise", None)
 _WILLNEED = getattr(os, "POSIX_FADV_WILLNEED", 0)
 _NOWAIT = getattr(os, "RWF_NOWAIT", 0)

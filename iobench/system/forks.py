@@ -36,6 +36,11 @@ class _Reading:
         else:
             del self._depths[thread], self.calls[thread]
 
+    def help(self, call: object) -> None:
+        """Enter for another thread's call. The door may be shut by a fork that waits for that very call."""
+        thread = get_ident()
+        self._depths[thread], self.calls[thread] = 1, call
+
     def _stay_first(self) -> None:
         """The latest hook runs first. A library's own takes its lock, which the awaited read may need."""
         if len(sys.modules) != self._module_count and hasattr(os, "register_at_fork"):

@@ -4,8 +4,12 @@ import math
 import os
 import re
 import shutil
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from iobench.core.urls import is_url
 
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 _OCTAL_ESCAPE = re.compile(r"\\([0-7]{3})")
@@ -82,6 +86,8 @@ def free_inodes(folder: str) -> int | None:
 
 def file_system(path: str) -> str:
     """Return the type of the last of the innermost mounts above a path. Only Linux is asked."""
+    if is_url(path):
+        return path.partition(":")[0]
     real, mounts = Path(os.path.realpath(path)), []
     for line in _lines(Path("/proc/self/mounts")):
         if len(fields := line.split(" ")) > 2:  # the source may be empty, and options may hold spaces
@@ -107,3 +113,11 @@ def disk_bytes_read() -> int | None:
 def bytes_read() -> int | None:
     """Return what this process has read through system calls, from the cache too."""
     return _io_counter("rchar:")
+
+
+def times_blocked() -> int:
+    """Count how often this thread has had to wait. Where the system does not tell, each count differs."""
+    resource = sys.modules.get("resource")  # `descriptor_limit` has imported it, if there is one
+    if resource is None or not hasattr(resource, "RUSAGE_THREAD"):
+        return time.perf_counter_ns()
+    return int(resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw)

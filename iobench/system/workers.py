@@ -43,6 +43,13 @@ def _become_worker(parent_id: int) -> None:
     threading.Thread(target=watch_parent, daemon=True).start()
 
 
+def dask_client(scheduler: str) -> Any:
+    try:
+        return require("distributed", "dask").Client(scheduler, timeout=10, set_as_default=False)
+    except (ImportError, OSError, ValueError) as error:
+        raise Error(f"cannot use the scheduler at {scheduler}: {error}") from error
+
+
 class Workers:
     def __init__(self, jobs: int | None = None, executor: Executor | str | None = None) -> None:
         if jobs is not None and jobs < 1:
@@ -57,12 +64,7 @@ class Workers:
 
     def __enter__(self) -> "Workers":
         if self._scheduler:
-            try:
-                client = require("distributed", "dask").Client(
-                    self._scheduler, timeout=10, set_as_default=False
-                )
-            except (ImportError, OSError, ValueError) as error:
-                raise Error(f"cannot use the scheduler at {self._scheduler}: {error}") from error
+            client = dask_client(self._scheduler)
             self._executor, self._stop = client.get_executor(pure=False), client.close
             self.jobs = max(self.jobs, sum(client.nthreads().values()))
         return self

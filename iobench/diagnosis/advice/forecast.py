@@ -66,9 +66,10 @@ class Forecast:
     @functools.cached_property
     def _trials(self) -> dict[tuple[Setup, str], Trial]:
         return {
-            (Setup(trial.contender, trial.workers), trial.cache): trial
+            (Setup(trial.contender, trial.workers), cache): trial
             for trial in self.measured.trials
             if trial.contender in self.contenders and trial.cache_check != "failed"
+            for cache in (("cold", "warm") if self.contenders[trial.contender].is_remote else (trial.cache,))
         }
 
     def trial(self, setup: Setup, cache: str) -> Trial | None:
@@ -81,6 +82,8 @@ class Forecast:
 
     def cached_share(self, contender: str, growth: float = 1) -> float:
         candidate = self.contenders[contender]
+        if candidate.is_remote:
+            return 0
         is_source = candidate.role not in ("convert", "copy", "plain")
         if self.assumes_cached or (self.measured.dataset.in_memory and is_source):
             return 1
@@ -88,6 +91,8 @@ class Forecast:
 
     def _hits(self, setup: Setup, growth: float) -> float:
         if self.is_slow(setup):  # it has no cold figure, and the disk would hardly matter
+            return 1
+        if self.contenders[setup.contender].is_remote:  # its one figure holds at any size
             return 1
         cold = self.trial(setup, "cold")
         item_bytes = self.contenders[setup.contender].size_bytes / self.measured.dataset.items
@@ -102,6 +107,12 @@ class Forecast:
         lengths, shape = Crop.parse(self.measured.workload.crop).lengths, self.measured.dataset.typical_shape
         sides = list(zip(lengths[::-1], shape[::-1]))[::-1]
         return next((length / size for length, size in sides if length and length < size), 1)
+
+    def busy_share(self, setup: Setup) -> float:
+        """Return how much of its time a loading process computes at the full size, rather than waits."""
+        trial = self.trial(setup, "warm" if self._hits(setup, 1) == 1 else "cold")
+        cpu_s = trial.cpu_s_per_sample if trial else 0
+        return min(1, self.rate(setup) * cpu_s / max(1, setup.workers)) or 1
 
     def is_slow(self, setup: Setup) -> bool:
         return bool((warm := self.trial(setup, "warm")) and warm.is_slow)
@@ -199,7 +210,7 @@ class Forecast:
         for growth in sorted(growths):
             if (rate := self._modelled(setup, growth)) and not self.is_slow(setup):
                 rate, warm = rate * self._correction(setup.contender), self._trials[setup, "warm"]
-                fits = self.cached_share(setup.contender, growth) == 1
+                fits = self._hits(setup, growth) == 1
                 points.append(
                     CurvePoint(
                         contender=contender.name,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from iobench.core.crops import Crop
 from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.diagnosis.advice.forecast import Forecast, Setup
+from iobench.diagnosis.advice.storage import storage_remarks
 from iobench.results import Measurements
 
 _CEILING_SHARE, _NEGLIGIBLE_SHARE = 0.7, 0.02
@@ -36,6 +37,8 @@ def _on_memory(forecast: Forecast, now: Setup) -> str | None:
     dataset, workload = forecast.measured.dataset, forecast.measured.workload
     warm = forecast.trial(now, "warm")
     if warm is None or warm.is_slow or dataset.in_memory or forecast.assumes_cached:
+        return None
+    if forecast.contenders[now.contender].is_remote:
         return None
     memory = format_bytes(workload.memory_bytes)
     if forecast.cached_share(now.contender) == 1:
@@ -103,7 +106,12 @@ def _on_data(measured: Measurements) -> Iterator[str]:
 
 def remarks(forecast: Forecast, now: Setup, last: Setup) -> list[str]:
     measured = forecast.measured
-    found = [_on_memory(forecast, now), _on_ceiling(forecast, last), *_on_data(measured)]
+    found = [
+        *storage_remarks(forecast, now, last),
+        _on_memory(forecast, now),
+        _on_ceiling(forecast, last),
+        *_on_data(measured),
+    ]
     own = forecast.trial(Setup(now.contender, 0), "warm")
     if measured.rest_s_per_sample is not None and own:
         total_s = max(1 / own.samples_per_s, measured.rest_s_per_sample)

@@ -10,6 +10,7 @@ from iobench.diagnosis.advice.ranking import (
     Ranking,
 )
 from iobench.diagnosis.advice.remarks import remarks, shared_memory_remark
+from iobench.diagnosis.advice.storage import far_cause, storage_remarks
 from iobench.results import Bottleneck, Caveat, Measurements, Outlook, Result, Step, Verdict, Workload
 
 _DISK_SHARE = 1 / 3
@@ -108,7 +109,9 @@ def _verdict(forecast: Forecast) -> Verdict:
     ranking, workload = Ranking(forecast), forecast.measured.workload
     start = ranking.start
     if start is None or (len(forecast.rounds(start)) < CONFIRMING_ROUNDS and not ranking.advised):
-        return _with_failed_baseline(forecast) or _unknown(_why_unknown(forecast))
+        verdict = _with_failed_baseline(forecast) or _unknown(_why_unknown(forecast))
+        today = Setup(workload.baseline, workload.workers)
+        return verdict.model_copy(update={"remarks": storage_remarks(forecast, today, today)})
     now = before = forecast.outlook(start)
     steps: list[Step] = []
     for candidate in ranking.advised:
@@ -182,11 +185,12 @@ def _cause(forecast: Forecast, start: Setup, steps: list[Step]) -> tuple[Bottlen
             if warm.is_bound
             else f"takes {format_seconds(warm.repeats[0].seconds)} for"
         )
-        return (
-            "decode",
-            f"{workload.baseline} {took} one sample of {format_bytes(workload.sample_bytes)}, "
-            "even from the cache.",
-        )
+        slow = f"{workload.baseline} {took} one sample of {format_bytes(workload.sample_bytes)}"
+        if forecast.contenders[start.contender].is_remote:
+            return "disk", f"{slow} from this storage."
+        return "decode", f"{slow}, even from the cache."
+    if reason := far_cause(forecast, start):
+        return "disk", reason
     disk_share = 1 - forecast.rate(start) / _warm_rate(forecast, start)
     cold = forecast.trial(start, "cold")
     if cold and forecast.cached_share(start.contender) < 1 and disk_share >= _DISK_SHARE:
@@ -262,6 +266,7 @@ def _step(forecast: Forecast, candidate: Candidate, before: Outlook, earlier_spe
     details = [shared_memory_remark(measured, workers) if workers > before.workers else None]
     if candidate.action == "workers":
         title = f"Set num_workers={per_rank} in your DataLoader"
+        title += ", for more requests in flight" * (workers > measured.machine.cpus)
     else:
         how = {
             "reader": f"Read the same files with {contender.reader}",

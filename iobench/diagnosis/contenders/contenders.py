@@ -15,7 +15,7 @@ from iobench.diagnosis.contenders.workload import Batching
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import Library
 from iobench.reading.source import Source
-from iobench.results import Caveat, Contender, Role, Workload
+from iobench.results import Caveat, Contender, Role, Storage, Workload
 from iobench.storage.eviction import evict
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.survey.summary import Survey
@@ -34,7 +34,11 @@ CEILING = "nothing (the DataLoader's ceiling)"
 
 
 def libraries_of(survey: Survey) -> list[Library]:
-    formats = [survey.arrays.catalog.origin(position).format for position in survey.positions[:200].tolist()]
+    arrays, positions = survey.arrays, survey.positions[:200].tolist()
+    formats = [
+        origin.format
+        for origin in arrays.store.pace(arrays.path, "origins").each(arrays.catalog.origin, positions)
+    ]
     names = [format.name for format in formats]
     formats.sort(key=lambda format: -names.count(format.name))
     distinct = {format.name: format for format in formats}.values()
@@ -62,6 +66,7 @@ class Contenders:
     caveats: list[Caveat] = field(default_factory=list)
     conversions: dict[str, Settings] = field(default_factory=dict)
     is_size_estimated: bool = False
+    storage: Storage | None = None
 
     def __post_init__(self) -> None:
         self.source, self.crop = self.survey.source, self.batching.crop
@@ -75,6 +80,10 @@ class Contenders:
         self.changes_audio = any(
             adapt(array, changes.sample_rate, changes.mono) is not array for array in stored
         )
+
+    @property
+    def is_far(self) -> bool:
+        return bool(self.storage and self.storage.is_far)
 
     def as_read(self, arrays: Source) -> Source:
         return arrays.as_rows() if self.source.options.rows else arrays
@@ -104,9 +113,11 @@ class Contenders:
             "format": self.format,
             "reader": replay.reader or "iobench",
             "size_bytes": self.dataset_bytes,
+            "is_remote": replay.is_remote,
         }
         self.records[name] = Contender.model_validate({"name": name, "role": role, **defaults, **facts})
         self.replays[name] = replay
+        replay.is_far = self.is_far and role not in ("copy", "ceiling")
         # Audio is delivered as float32, whatever is stored.
         widths = np.where(
             self.survey.facts["sample_rate"], 4 * self.survey.elements(), self.survey.sizes_bytes()
@@ -165,7 +176,7 @@ class Contenders:
         if is_function:
             self.add(f"{names[0]} alone", "reading", Replay(self.batching, "library", file_cells, names[0]))
         for library in libraries:
-            if library.usage and library.name != baseline:
+            if library.usage and library.name != baseline and not replay.is_remote:
                 self.add(
                     library.name,
                     "library",
@@ -202,7 +213,8 @@ class Contenders:
     def evict_sample(self) -> None:
         """Dirty pages cannot be evicted, and data that was just written has them."""
         replay = self.replays[READER]
-        evict(replay.files(replay.draw(len(replay), np.random.default_rng(0))))
+        if not replay.is_remote:
+            evict(replay.files(replay.draw(len(replay), np.random.default_rng(0))))
 
     def close(self) -> None:
         """Mapped pages cannot be evicted either, whichever process maps them."""

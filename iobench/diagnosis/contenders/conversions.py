@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import shlex
 import shutil
 import time
@@ -14,13 +13,12 @@ from iobench.conversion.losses import is_loss
 from iobench.conversion.settings import Settings
 from iobench.core.crops import Crop
 from iobench.core.errors import Error
-from iobench.diagnosis.contenders.contenders import SAMPLE_BYTES, Contenders, best_library
-from iobench.diagnosis.contenders.growth import copy_files, open_copies
+from iobench.diagnosis.contenders.contenders import Contenders, best_library
 from iobench.diagnosis.contenders.replay import Replay
-from iobench.diagnosis.contenders.samples import samples_of
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
 from iobench.formats.targets import DEFAULT_TARGET, target_that
 from iobench.results import Caveat, Quote
+from iobench.storage.base import Store
 from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory, usable_cpus
 
@@ -72,11 +70,13 @@ def add_conversions(
     deadline_s: float,
     report: Callable[[str], None],
     may_evict: bool = False,
+    store: Store = LOCAL,
 ) -> None:
     survey, first = contenders.survey, None
     data_file = contenders.data_file
     if not same_disk(folder, data_file):
-        _add_copy(contenders, place, folder)
+        text = "Scratch is on other storage than the data, so a conversion there is a copy as well."
+        contenders.caveats.append(Caveat(kind="other-disk", text=text))
     if is_in_memory(place) and not is_in_memory(data_file):
         text = "Scratch is in memory, so conversions were measured warm only; give --scratch on a disk."
         contenders.caveats.append(Caveat(kind="no-cold", text=text))
@@ -85,7 +85,9 @@ def add_conversions(
     for number, settings in enumerate(_candidates(contenders)):
         if first and time.perf_counter() + first.sample.duration_s / 2 > deadline_s:
             return
-        if shutil.disk_usage(folder).free < 4 * contenders.sample_bytes:
+        if store.is_remote and not settings.target.goes_into_buckets:
+            continue
+        if not store.is_remote and shutil.disk_usage(folder).free < 4 * contenders.sample_bytes:
             contenders.caveats.append(
                 Caveat(kind="no-scratch", text="Scratch space ran out; give --scratch.")
             )
@@ -98,7 +100,7 @@ def add_conversions(
             if target.is_container or contenders.whole_survey.arrays.count == 1
             else f"-{target.name}"
         )
-        destination = destination_for(contenders.source.path, place, suffix)
+        destination = destination_for(contenders.source.path, place, suffix, store)
         report(f"converting a sample to {target.name}")
         # Slow decoding is paid once: later candidates are made from the first.
         is_slow = first and (contenders.changes_audio or not survey.facts["seekable"].all())
@@ -114,6 +116,7 @@ def add_conversions(
                 f"{folder}/{number}",
                 destination,
                 usable_cpus(),
+                store=store,
             )
         except Error as error:
             contenders.caveats.append(
@@ -181,61 +184,11 @@ def _add_conversion(
         batching = dataclasses.replace(contenders.batching, dataset_files=whole.files)
         ways[name] = Replay(batching, "iobench", cells, original=original), code
     for way, (replay, code) in ways.items():
+        is_near = not same_disk(trial.sample.destination, contenders.data_file) and not replay.is_remote
         losses = [
             *filter(is_loss, trial.sample.notes),
             *contenders.dataset_losses * (replay.kind == "iobench"),
         ]
         contenders.add(way, "convert", replay, code=code, losses=losses, **facts)
         contenders.conversions[way] = settings
-
-
-def _add_copy(contenders: Contenders, place: str, folder: str) -> None:
-    """On another disk a conversion must be told apart from the disk, so a plain copy there competes too."""
-    catalog = contenders.sample.catalog
-    paths = sorted({catalog.origin(position).path for position in range(contenders.sample.count)})
-    size_bytes = sum(LOCAL.measure(path)[0] for path in paths)
-    contenders.caveats.append(
-        Caveat(
-            kind="other-disk",
-            text="Scratch is on another file system; conversions are held against a copy there.",
-        )
-    )
-    started_s = time.perf_counter()
-    os.mkdir(copies := f"{folder}/copy")
-    if size_bytes <= 2 * SAMPLE_BYTES and catalog.segments is None:
-        copy_files(contenders.sample, copies)
-        copied = samples_of(open_copies(contenders.source, copies)).source
-    else:  # a file too large to copy is stood in for by its cut sample, uncompressed and in one piece
-        survey, size_bytes = contenders.survey, contenders.sample_bytes
-        copied = convert_sample(
-            survey,
-            contenders.sample,
-            size_bytes,
-            Settings(target_that(is_chunked=False).name, pack=False),
-            copies,
-            f"{copies}/x",
-            1,
-        ).source
-    duration_s = (time.perf_counter() - started_s) * contenders.dataset_bytes / max(1, size_bytes)
-    root = getattr(contenders.source.whole_arrays().catalog, "root", "")
-    is_list = not LOCAL.is_folder(contenders.source.path) and not all(
-        path == contenders.source.path for path in paths
-    )
-    original = root if is_list else contenders.source.path
-    destination = destination_for(
-        original, place, "" if LOCAL.is_folder(original) else os.path.splitext(original)[1]
-    )
-    given = contenders.source.options.given()
-    contenders.add(
-        "a copy on the scratch disk",
-        "copy",
-        Replay(contenders.batching, "iobench", contenders.cells(copied)),
-        code=contenders.code(contenders.source.path, {**given, "root": destination})
-        if is_list
-        else contenders.code(destination, given),
-        quote=Quote(
-            command=shlex.join(["cp", "-RL", original, destination]),
-            files=round(len(paths) * contenders.source.whole_arrays().count / contenders.sample.count),
-            duration_s=duration_s,
-        ),
-    )
+        replay.is_far &= not is_near

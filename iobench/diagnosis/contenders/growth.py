@@ -4,10 +4,10 @@ import dataclasses
 import math
 import os
 import shutil
+import time
 
 import numpy as np
 
-from iobench.core.errors import Error
 from iobench.diagnosis.contenders.samples import samples_of
 from iobench.reading.source import Source
 from iobench.sources.catalog import CutCatalog
@@ -15,6 +15,7 @@ from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 
 _LEAST_SAMPLES, _SHORT_AXIS = 4, 8
+_TIMED_S = 0.5
 
 
 def part_of(source: Source, fields: int, share: float) -> Source:
@@ -30,23 +31,39 @@ def part_of(source: Source, fields: int, share: float) -> Source:
     return dataclasses.replace(source, catalog=CutCatalog(source.catalog, axes, lengths))
 
 
-def copy_files(source: Source, folder: str) -> None:
-    """Copy the files behind a source's items, and write them to the disk."""
-    arrays = source.whole_arrays()
-    if arrays.catalog.segments is not None:
-        raise Error(f"{source.path}: lists stretches of files, which cannot be copied to make it larger")
-    paths = sorted({arrays.catalog.origin(position).path for position in range(arrays.count)})
-    root = os.path.commonpath([os.path.dirname(path) for path in paths])
-    for path in paths:
-        os.makedirs(os.path.dirname(copy := f"{folder}/{os.path.relpath(path, root)}"), exist_ok=True)
-        (shutil.copytree if LOCAL.is_folder(path) else shutil.copyfile)(path, copy)
+def copy_files(source: Source, folder: str) -> float:
+    """Copy the files behind a source's items to the disk. Return how long that takes one at a time."""
+    source, store = source.whole_arrays(), source.store
+    with store.remembering():
+        paths = sorted(set(source.files()))
+    origins = (source.catalog.origin(position).path for position in range(source.count))
+    root = os.path.dirname(os.path.commonprefix([*paths, *origins]))  # noqa: RUF071 (keeps ://)
+
+    def copy(path: str) -> None:
+        os.makedirs(os.path.dirname(target := folder + path.removeprefix(root.rstrip("/"))), exist_ok=True)
+        if local_path := store.local_path(path):
+            shutil.copyfile(local_path, target)
+            return
+        with open(target, "wb") as stream:
+            shutil.copyfileobj(store.open(path).file(), stream, 2**24)
+
+    started_s, timed = time.perf_counter(), 0
+    while timed < len(paths) and (timed < 2 or time.perf_counter() - started_s < _TIMED_S):
+        copy(paths[timed])
+        timed += 1
+    each_s = (time.perf_counter() - started_s) / timed
+    store.pace(source.path, "copying").each(copy, paths[timed:])
     evict(LOCAL.walk(folder))
+    return each_s * len(paths)
 
 
 def open_copies(source: Source, folder: str) -> Source:
     options = source.options
     return Source.open(
-        folder, dataclasses.replace(options, pattern=options.dtype and "*", root=None, column=None)
+        folder,
+        dataclasses.replace(
+            options, pattern=options.dtype and "*", root=None, column=None, storage_options=None
+        ),
     )
 
 

@@ -4,6 +4,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.data import default_collate
 from iobench.conversion.settings import Changes
 from iobench.core.crops import clip, place
 from iobench.core.items import FLOAT32, Array, Box, Info, box_shape, whole
+from iobench.core.urls import is_url
 from iobench.diagnosis.contenders.requests import Request
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Batching
 from iobench.formats.audio.samples import copy_samples
@@ -22,6 +24,7 @@ from iobench.reading.reader import Reader
 from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.catalog import Origin, RowCatalog
 from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
+from iobench.storage.remote.store import UrlStore
 from iobench.training.collation import collate, new_batch, pad_collate
 from iobench.training.dataset import Dataset, Draws
 from iobench.training.fields import SampleTable
@@ -121,10 +124,8 @@ class LibraryLoader(Loader):
         self._lengths: dict[tuple[int, int | None], Any] = {}
         self._adapts = batching.changes != Changes()
         arrays = source.whole_arrays()
-        self._has_views = source.options.rows or any(
-            isinstance(arrays.array(position), View)
-            for position in range(arrays.count if arrays.count <= SURVEYED_ITEMS else 8)
-        )
+        described = arrays.describe(range(arrays.count if arrays.count <= SURVEYED_ITEMS else 8))
+        self._has_views = source.options.rows or any(isinstance(array, View) for array in described)
 
     def prepare(self) -> None:
         if not self.source.options.rows:
@@ -170,11 +171,22 @@ class LibraryLoader(Loader):
             ).T[:, :frames]
         return samples, Info(samples.shape, FLOAT32, to_rate)
 
+    def _open_remote(self, library: Library, origin: Origin) -> Any:
+        assert isinstance(self.source.store, UrlStore)
+        file_system, url = self.source.store.for_library(origin.path)
+        if library.open_remote:
+            return self._open.setdefault(origin[1:], library.open_remote(file_system, url, origin.name))
+        path = f"{self.batching.downloads}/{os.getpid()}{''.join(PurePath(origin.path).suffixes[-2:])}"
+        file_system.get_file(url, path)
+        return library.open(path, origin.name)
+
     def _sample(self, position: int, fractions: list[float]) -> torch.Tensor:
         route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
         origin, library, views = route
         stored = self._open.get(origin[1:])
-        if stored is None:
+        if stored is None and is_url(origin.path):
+            stored = self._open_remote(library, origin)
+        elif stored is None:
             stored = library.open(origin.path, origin.name)
             if self._is_worth_keeping(library, stored):
                 self._open[origin[1:]] = stored

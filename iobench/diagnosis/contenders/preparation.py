@@ -1,6 +1,7 @@
 """From a source and flags to a sample that fits the budget."""
 
 import dataclasses
+import itertools
 import math
 import time
 
@@ -12,9 +13,11 @@ from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
 from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, libraries_of
 from iobench.diagnosis.contenders.samples import samples_of
+from iobench.diagnosis.contenders.storage import measure_storage
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Flags, settle
 from iobench.reading.source import Source
 from iobench.results import Caveat
+from iobench.storage.remote.store import UrlStore
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 
@@ -22,9 +25,10 @@ _DEFAULT_BUDGET_S = 60
 _LEAST_SAMPLE_BYTES, _TIMED_BYTES = 8 * 10**6, 4 * 10**6
 _HUGE_BYTES, _HUGE_FACTOR = 50 * 10**6, 20
 _MOST_SAMPLE_BYTES = 200 * 10**6
+_LISTED_ITEMS = 20_000
 
 
-def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
+def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = False) -> Contenders:
     samples = samples_of(source)
     source, fields = samples.source, samples.fields
 
@@ -57,6 +61,11 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
     most_bytes = min(
         SAMPLE_BYTES * min(1, budget_s / _DEFAULT_BUDGET_S), _convertible_bytes(survey, budget_s / 25)
     )
+    storage = measure_storage(survey, budget_s / 240) if may_evict or source.store.is_remote else None
+    if storage and storage.is_far:  # the sample is read many times, and written several times
+        item_bytes = float(np.mean(sizes))
+        rate = min(storage.bytes_per_s / 3, item_bytes * storage.requests_per_s)
+        most_bytes = min(most_bytes, max(_LEAST_SAMPLE_BYTES, rate * budget_s / 40))
     sample, sample_bytes = take_sample(survey, int(most_bytes), batching.crop, fields, cuts=not is_whole)
     size_bytes = _size_on_disk(samples.whole, max(2, budget_s / 20))
     contenders = Contenders(
@@ -70,6 +79,12 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
         size_bytes or survey.size_on_disk_bytes,
     )
     contenders.is_size_estimated, contenders.caveats = size_bytes is None and survey.scale > 1, caveats
+    contenders.storage = storage
+    if isinstance(source.store, UrlStore) and source.store.has_secrets:
+        text = (
+            "Commands and code leave out your storage options and the signatures of URLs; add them yourself."
+        )
+        contenders.caveats.append(Caveat(kind="credentials", text=text))
     if survey.errors:
         text = (
             f"{len(survey.errors)} of the items seen cannot be read and "
@@ -82,10 +97,15 @@ def prepare(source: Source, flags: Flags, budget_s: float) -> Contenders:
 def _size_on_disk(source: Source, seconds: float) -> int | None:
     """Count every file if there is time: one huge item among small ones would escape a sample."""
     deadline_s, sizes = time.perf_counter() + seconds, {}
-    for path in source.whole_arrays().files():
-        sizes[path] = status.size_bytes if (status := source.store.find(path)) else 0
-        if time.perf_counter() > deadline_s:
-            return None
+    store, files = source.store, source.whole_arrays().files()
+    with store.remembering():
+        if store.is_remote and source.whole_arrays().count < _LISTED_ITEMS and store.is_folder(source.path):
+            store.list_below(source.path)
+        while block := list(itertools.islice(files, 256)):
+            for path, status in zip(block, store.pace(source.path, "status").each(store.find, block)):
+                sizes[path] = status.size_bytes if status else 0
+            if time.perf_counter() > deadline_s:
+                return None
     return sum(sizes.values())
 
 

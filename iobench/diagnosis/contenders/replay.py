@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from iobench.core.urls import is_url
 from iobench.diagnosis.contenders.requests import Cells, Footprint, Request
 from iobench.diagnosis.contenders.workload import Batching
 from iobench.diagnosis.trials.batches import arrays_in
@@ -47,7 +48,9 @@ class Replay(BatchSource):
     def __post_init__(self) -> None:
         batching, source = self.batching, self.cells.source
         self.batch_size, self.sample_bytes = batching.batch_size, batching.sample_bytes
-        self.can_be_cold = self.kind != "nothing" and not is_in_memory(source.catalog.origin(0).path)
+        path = source.catalog.origin(0).path
+        self.is_remote, self.overlaps = self.kind != "nothing" and is_url(path), self.kind == "iobench"
+        self.can_be_cold = not (self.kind == "nothing" or self.is_remote or is_in_memory(path))
         self.may_repeat = batching.dataset_files <= DESCRIPTORS.capacity  # then all would stay open
         # The user's function is given a sample's first item, and finds the others itself.
         self._is_single = self.cells.fields == 1 or self.kind in ("function", "nothing")
@@ -61,6 +64,8 @@ class Replay(BatchSource):
     def prepare(self) -> None:
         self._loader = self._loader_of(self.kind, self.cells.source, self.reader)
         self._loader.prepare()
+        if self.is_far and self.can_be_cold:  # so that no trial has to look the files up
+            self._footprint.look_up(self.draw(len(self), np.random.default_rng(0)))
         self.release(mappings=True)
 
     def warm_up(self) -> None:

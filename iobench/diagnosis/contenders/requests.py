@@ -14,7 +14,7 @@ from iobench.formats.base import StoredArray
 from iobench.formats.chunked import ChunkedArray
 from iobench.formats.views import View
 from iobench.reading.source import Source
-from iobench.sources.catalog import RowCatalog
+from iobench.sources.catalog import Origin, RowCatalog
 
 # A page fault reads this far around itself on common systems.
 _READ_AHEAD_BYTES = 2**20
@@ -121,17 +121,26 @@ class Footprint:
         self._source, self._crop = source, crop
         self._listed: dict[str, list[str]] = {}
 
+    def _files_of(self, origin: Origin, position: int) -> list[str]:
+        store = self._source.store
+        inner = list(itertools.islice(store.walk(str(origin)), _MOST_LISTED_FILES + 1))
+        if inner == [str(origin)]:  # not a folder
+            inner = self._listed.get(origin.path) or list(filter(store.find, self._source.files([position])))
+            self._listed[origin.path] = inner
+        return inner
+
+    def look_up(self, requests: list[Request]) -> list[Origin]:
+        source = self._source
+        origins = [source.catalog.origin(request.position) for request in requests]
+        new = {str(o): (o, r.position) for o, r in zip(origins, requests) if str(o) not in self._listed}
+        pace = source.store.pace(source.path, "footprint")
+        self._listed.update(zip(new, pace.each(lambda item: self._files_of(*item), list(new.values()))))
+        return origins
+
     def files(self, requests: list[Request]) -> list[str]:
         files, store = set[str](), self._source.store
-        for request in requests:
-            origin = self._source.catalog.origin(request.position)
-            listed = self._listed.get(str(origin))
-            if listed is None:
-                inner = list(itertools.islice(store.walk(str(origin)), _MOST_LISTED_FILES + 1))
-                if inner == [str(origin)]:  # not a folder
-                    inner = self._listed.get(origin.path) or list(self._source.files([request.position]))
-                    self._listed[origin.path] = inner = list(filter(store.find, inner))
-                listed = self._listed[str(origin)] = inner
+        for request, origin in zip(requests, self.look_up(requests)):
+            listed = self._listed[str(origin)]
             is_many = len(listed) > _MOST_LISTED_FILES and store.is_folder(origin.path)
             files.update(self._chunk_files(request) or store.walk(str(origin)) if is_many else listed)
         return sorted(files)

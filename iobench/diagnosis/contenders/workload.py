@@ -64,6 +64,8 @@ class Batching:
     dataset_files: int
     """With `dataset_arrays`, of the whole dataset: they decide what a loader can keep open."""
     changes: Changes = field(default_factory=Changes)
+    downloads: str = ""
+    """A folder for the libraries that read only local files."""
 
 
 def assumed_crop(infos: list[Info], typical: Info, count: int) -> Crop:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import Error
+from iobench.core.urls import redacted
 from iobench.results import CacheCheck, Sampler
 
 
@@ -24,6 +25,11 @@ class BatchSource(ABC):
     batch_size: int
     sample_bytes: int
     can_be_cold = False
+    is_remote = False
+    """Whether every read is a request, so that a pass is neither warm nor can be made colder."""
+    is_far = False
+    overlaps = False
+    """Whether a batch's requests are in flight together. On far storage its size then decides the rate."""
     stored_share: float = 1
     """What a sample takes on the disk, as a share of `sample_bytes`."""
     may_repeat = True
@@ -100,12 +106,14 @@ class Timing:
     growth_bytes: int = 0
     is_bound: bool = False
     reclaim_s: float = 0
+    requests: int = 0
 
     def add(self, other: "Timing") -> None:
         self.samples += other.samples
         self.seconds += other.seconds
         self.cpu_s += other.cpu_s
         self.reclaim_s += other.reclaim_s
+        self.requests += other.requests
         self.disk_bytes = None if other.disk_bytes is None else (self.disk_bytes or 0) + other.disk_bytes
         self.waits_s += other.waits_s
         self.is_bound |= other.is_bound
@@ -129,7 +137,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        last_line = ["no message", *filter(None, str(error).strip().splitlines())][-1]
+        last_line = ["no message", *filter(None, redacted(str(error)).strip().splitlines())][-1]
         if isinstance(error, WrongOutputError):
             return cls(last_line, is_wrong=True)
         return cls(f"{type(error).__name__}: {last_line}")

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 
 from iobench.diagnosis.trials.interface import BatchSource, Timing, TrialSettings
+from iobench.diagnosis.trials.traffic import count_drivers_requests
 from iobench.results import CacheCheck, Sampler
-from iobench.storage.eviction import evict, resident_share
+from iobench.storage.eviction import evict, residency, resident_share
+from iobench.storage.remote.exchange import TRAFFIC
 from iobench.system.limits import disk_bytes_read, shared_memory_bytes
 
 _PROBED_FILES = 8
@@ -17,7 +19,7 @@ _MOST_RESIDENT = 0.1
 _LEAST_BATCH = 16
 _BATCHES_IN_FLIGHT = 4
 _MOST_PASS_BYTES, _MOST_HELD_BYTES = 2**30, 2**29
-_LEAST_FROM_DISK = 0.25
+_LEAST_FROM_DISK, _PROVEN_BY_SLOWNESS = 0.25, 3
 _SETTLED_SPREAD, _SETTLED_PASSES = 1.15, 3
 _STEADY_PASS_S = 2.0
 
@@ -32,6 +34,12 @@ class CounterQuery(NamedTuple):
 class Counters(NamedTuple):
     cpu_s: float
     disk_bytes: int | None
+    requests: int
+
+    @classmethod
+    def now(cls, source: BatchSource) -> "Counters":
+        size_bytes = TRAFFIC.size_bytes if source.is_remote else disk_bytes_read()
+        return cls(time.process_time(), size_bytes, TRAFFIC.requests)
 
 
 def spend(cpu_s: float, idle_s: float) -> None:
@@ -52,7 +60,7 @@ class _Served(torch.utils.data.Dataset[Any]):
             if requests.releases:
                 self._source.release(mappings=requests.mappings)
             # A child's bytes reach its parent only once it has exited, so each worker reports its own.
-            return Counters(time.process_time(), disk_bytes_read())
+            return Counters.now(self._source)
         samples = self._source.load(requests)
         spend(self._settings.rest_cpu_s * len(requests), self._settings.rest_idle_s * len(requests))
         return samples
@@ -69,6 +77,9 @@ class Passes:
         self._lanes = max(1, settings.workers)
         self._batches: list[Any] = []
         self._kept_size: int | None = None
+        self._needs_whole_batches = source.is_far and source.overlaps
+        self._is_unseen = False
+        """Whether neither counters nor the cache tell what a cold pass has read."""
         # A trainer always holds a batch. With none, malloc gives its memory back between passes.
         self._held: Any = None
         served = _Served(source, settings)
@@ -82,6 +93,8 @@ class Passes:
 
     def run(self) -> dict[str, Timing]:
         settings = self._settings
+        if self._source.is_remote:
+            count_drivers_requests()
         if settings.check:
             self._source.check()
         if settings.steady:
@@ -91,6 +104,10 @@ class Passes:
             self._kept_size = self._batch_size(int(len(self._source) * settings.share), rate)
         timings = {}
         if settings.cold:
+            if self._needs_whole_batches:  # the reader has yet to see the latency
+                self._evict(requests := self._source.draw(2 * self._lanes * _LEAST_BATCH, self._generator))
+                for part in (requests[::2], requests[1::2]):
+                    self._pass(part or requests, rate)
             timings["cold"], requests = self._cold(rate)
             rate = self._recover(requests, max(rate, timings["cold"].rate))
         else:
@@ -100,7 +117,10 @@ class Passes:
             return {"emulated": self._emulate(requests, rate)}
         timings["warm"] = self._warm(requests, self._fill_queues(requests, rate))
         if cold := timings.get("cold"):
-            cold.reclaim_s = self._freeing_s(requests) * cold.samples / len(requests)
+            if not self._source.is_far:  # there it is lost in the cost of opening the files
+                cold.reclaim_s = self._freeing_s(requests) * cold.samples / len(requests)
+            if self._is_unseen and _PROVEN_BY_SLOWNESS * cold.rate < timings["warm"].rate:
+                cold.check = "verified"
         return timings
 
     def _batch_size(self, count: int, rate: float) -> int:
@@ -110,6 +130,7 @@ class Passes:
         source = self._source
         in_a_pass = rate / self._lanes * self._settings.seconds
         size = min(source.batch_size, int(max(min(_LEAST_BATCH, 2 * in_a_pass), in_a_pass / 2)))
+        size = source.batch_size if self._needs_whole_batches else size
         if self._settings.workers:
             room = (self._shared_memory_bytes or 2**62) // (4 * self._lanes * source.sample_bytes)
             size = min(size, room, count // (2 * self._lanes))
@@ -130,9 +151,9 @@ class Passes:
         self._batches[:] = [query] * self._lanes
         counters = list(self._data_loader)
         if self._settings.workers:
-            counters.append(Counters(time.process_time(), disk_bytes_read()))
-        cpu_s, disk_bytes = zip(*counters)
-        return Counters(sum(cpu_s), None if None in disk_bytes else sum(disk_bytes))
+            counters.append(Counters.now(self._source))
+        cpu_s, disk_bytes, requests = zip(*counters)
+        return Counters(sum(cpu_s), None if None in disk_bytes else sum(disk_bytes), sum(requests))
 
     def _pass(self, requests: list[Any], rate: float, step_s_per_sample: float = 0) -> Timing:
         size = self._batch_size(len(requests), rate)
@@ -153,7 +174,7 @@ class Passes:
             asked_s = time.perf_counter()
         timing.seconds = asked_s - started_s
         after = self._ask_workers(CounterQuery(False, False))
-        timing.cpu_s = after.cpu_s - before.cpu_s
+        timing.cpu_s, timing.requests = after.cpu_s - before.cpu_s, after.requests - before.requests
         timing.disk_bytes = None if after.disk_bytes is None else after.disk_bytes - (before.disk_bytes or 0)
         return timing
 
@@ -186,9 +207,9 @@ class Passes:
         files, seconds = self._source.files(requests), []
         self._ask_workers(CounterQuery(True, True))
         for _ in range(2):  # the second only opens and closes
-            started_s = time.thread_time()
+            started_s = time.process_time()
             evict(files, sync=False)
-            seconds.append(time.thread_time() - started_s)
+            seconds.append(time.process_time() - started_s)
         return max(0, seconds[0] - seconds[1])
 
     def _cold(self, rate: float) -> tuple[Timing, list[Any]]:
@@ -200,13 +221,23 @@ class Passes:
             )
             residents.append(self._evict(requests))
             timing = self._pass(requests, rate)
+            if (
+                not timing.disk_bytes and residents[-1] is not None
+            ):  # network and FUSE file systems count none
+                timing.disk_bytes = self._entered_bytes(requests[: timing.samples], residents[-1])
             total.add(timing)
             if total.seconds > 0.6 * seconds or time.perf_counter() > deadline_s:
                 break
         stored_bytes = total.samples * self._source.sample_bytes * self._source.stored_share
         known = [resident for resident in residents if resident is not None]
         total.check = cold_check(max(known, default=None), total.disk_bytes, stored_bytes)
+        self._is_unseen = not known and not total.disk_bytes and self._source.is_far
         return total, requests[: timing.samples]
+
+    def _entered_bytes(self, requests: list[Any], share_before: float) -> int:
+        """Return what these requests have brought into the cache."""
+        resident_bytes, all_bytes = residency(self._source.files(requests)) or (0, 0)
+        return max(0, round(resident_bytes - share_before * all_bytes))
 
     def _repeated(self, requests: list[Any], count: int) -> list[Any]:
         if not self._source.may_repeat:
@@ -234,7 +265,7 @@ class Passes:
             self._ask_workers(CounterQuery(True, False))
             total.add(self._pass(self._repeated(requests, self._wanted(rate, seconds - total.seconds)), rate))
             rate = total.rate
-        is_warm = (
+        is_warm = self._source.is_remote or (
             total.disk_bytes is not None
             and total.disk_bytes < 0.05 * total.samples * self._source.sample_bytes
         )
@@ -283,7 +314,6 @@ class Passes:
 
 
 def cold_check(resident: float | None, disk_bytes: float | None, stored_bytes: float) -> CacheCheck:
-    """Network and FUSE file systems count no disk bytes, so there only residency can speak."""
     if resident is not None and resident > _MOST_RESIDENT:
         return "failed"
     if disk_bytes and disk_bytes >= _LEAST_FROM_DISK * stored_bytes:

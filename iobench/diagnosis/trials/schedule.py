@@ -82,7 +82,7 @@ class Schedule:
             0,
             max(1.5, self._budget_s / 12),
             is_probe=True,
-            slow_from_s=max(0.25, self._budget_s / 120),
+            slow_from_s=max(0.25, self._budget_s / (40 if self._sources[name].is_far else 120)),
         )
         started_s = time.perf_counter()
         answer = self._process.measure(self._sources[name], settings, _FIRST_TRIAL_S)
@@ -129,6 +129,7 @@ class Schedule:
         is_today = self._contenders[name].role == "baseline" and workers == self.workload.workers
         if workers * self._probes[name].growth_bytes > _MOST_WORKERS_BYTES and not is_today:
             return {}
+        is_far = self._sources[name].is_far
         is_first = name not in self._checked
         self._checked.add(name)
         cpu_s, idle_s = (0, 0) if self._is_own(name) or sum(self.rest) > self._seconds / 8 else self.rest
@@ -138,7 +139,7 @@ class Schedule:
         )
         # Workers need longer passes, or filling and draining their queues would weigh too much.
         settings = dataclasses.replace(
-            settings, **{"seconds": self._seconds * (1.5 if workers else 1), **details}
+            settings, **{"seconds": self._seconds * (1.5 if workers or is_far else 1), **details}
         )
         settings = dataclasses.replace(settings, cold=settings.cold and self._can_be_cold(name))
         allowed_s, left_s = max(10, self._budget_s / 3), max(3, self.left_s + _OVERSHOOT * self._budget_s)
@@ -226,7 +227,7 @@ class Schedule:
     def grow(self, setup: Setup, full_bytes: float, keep_s: float) -> None:
         """Measure on growing parts of the data that the contender is tried on, which has `full_bytes`."""
         source = self._sources[setup[0]]
-        for share in _CURVE_SHARES:
+        for share in () if source.is_remote else _CURVE_SHARES:
             # A part too small for whole batches would seem slow for that reason alone.
             if self.left_s > keep_s and share * len(source) >= max(1, 2 * setup[1]) * source.batch_size:
                 timings = self._measure(
@@ -292,7 +293,7 @@ class Schedule:
             format=contender.format,
             reader=contender.reader,
             baseline=contender.role == "baseline",
-            cache=cache,
+            cache="cold" if contender.is_remote else cache,
             workers=workers,
             samples_per_s=rate.value,
             low=rate.low,
@@ -304,6 +305,7 @@ class Schedule:
             cache_check=total.check,
             is_slow=name in self._slow,
             is_bound=total.is_bound,
+            requests_per_sample=total.requests / total.samples or None,
             reclaim_s_per_sample=statistics.median(t.reclaim_s / t.samples for t in by_round.values()),
             repeats=[
                 Repeat(

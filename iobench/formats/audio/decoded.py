@@ -1,18 +1,22 @@
 """What the audio decoders share."""
 
+import copy
 import functools
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 
 from iobench.core.items import Array, Box
 from iobench.formats.audio.samples import Audio, copy_samples
 from iobench.storage.base import Blob
-from iobench.storage.plans import ReadPlan
+from iobench.storage.overlap import MANNER
+from iobench.storage.plans import Fetch, ReadPlan
 from iobench.storage.pools import DECODED_BYTES, Slot
 
 _MAX_KEPT_BYTES = 64 * 2**20
 _FETCHED_BYTES = 2 * 2**20
+_HEADER_BYTES, _SMALL_BYTES = 64 * 1024, 256 * 1024
 
 
 class DecodedAudio(Audio):
@@ -58,14 +62,23 @@ class DecodedAudio(Audio):
         margin = 16 * 1024 + size_bytes // 50
         low = max(0, size_bytes * start // frames - margin)
         high = min(size_bytes, size_bytes * stop // frames + margin, low + _FETCHED_BYTES)
-        starts = (low,) if margin < _FETCHED_BYTES else ()
-        return ReadPlan([(self._blob, starts, high - low)], functools.partial(self._fill, box))
+        fetch: Fetch = self._blob, (low,) if margin < _FETCHED_BYTES else (), high - low
+        if MANNER.overlaps and self._kept.value is None:  # decoders read the header again, and search
+            is_small = size_bytes <= _SMALL_BYTES
+            fetch = self._blob, (0, low), (size_bytes if is_small else _HEADER_BYTES, high - low)
+        return ReadPlan([fetch], functools.partial(self._fill, box))
+
+    def _reading_from(self, blob: Blob) -> Self:
+        twin = copy.copy(self)
+        twin._blob = blob
+        return twin
 
     def _fill(self, box: Box, fetched: Sequence[Blob], out: Array) -> None:
         channels, frames = box
         kept, self._kept.value = self._kept.value, None
         if kept is None:
-            samples = self._decode(frames.start, frames.stop, exact=out.dtype != self.info.dtype)
+            decoder = self if fetched[0] is self._blob else self._reading_from(fetched[0])
+            samples = decoder._decode(frames.start, frames.stop, exact=out.dtype != self.info.dtype)
         else:
             samples = kept[:, frames]
         if samples.shape != (self.info.shape[0], out.shape[1]):

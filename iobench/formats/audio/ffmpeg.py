@@ -12,6 +12,7 @@ from iobench.core.items import FLOAT32, Array, Info
 from iobench.formats.audio.decoded import DecodedAudio
 from iobench.formats.audio.extents import UNSTATED
 from iobench.formats.audio.streaminfo import Signature, StreamInfo
+from iobench.formats.audio.window import Window, raise_failure
 from iobench.storage.base import Blob
 
 # No playlists or other formats that would open further files or hosts.
@@ -26,42 +27,17 @@ _DAMAGE_TOLERANCE_S = 0.25
 CHANGES_MIDWAY = "changes its sample rate, channels or encoding midway; split it, or encode it again"
 
 
-class _Window:
-    """A range of a file. A failed read waits in `failure`, as FFmpeg would take it for the end."""
-
-    def __init__(self, blob: Blob, part: range) -> None:
-        self._blob, self._part, self._position = blob, part, 0
-        self.failure: BaseException | None = None
-
-    def read(self, size: int) -> bytes:
-        wanted = self._part[self._position : self._position + size]
-        try:
-            data = self._blob.read(wanted.start, len(wanted))
-        except BaseException as error:
-            self.failure, data = error, b""
-        self._position += len(data)
-        return data
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, len(self._part))[whence])
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-
 @contextlib.contextmanager
 def _open_part(blob: Blob, part: range, format_name: str | None) -> Iterator[Any]:
     """We do the reading, because FFmpeg reports corrupt data with the errno of failed storage too."""
     is_small = len(part) <= _READ_AT_ONCE_BYTES
-    source: Any = io.BytesIO(blob.read(part.start, len(part))) if is_small else _Window(blob, part)
+    source: Any = io.BytesIO(blob.read(part.start, len(part))) if is_small else Window(blob, part)
     source.name = ascii(os.path.splitext(blob.path)[1])[1:-1]  # a hint at the format
     try:
         with open_stream(source, format_name) as stream:
             yield stream
     finally:
-        if not is_small and source.failure:
-            raise source.failure
+        raise_failure(source)
 
 
 @contextlib.contextmanager

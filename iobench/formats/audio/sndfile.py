@@ -7,14 +7,16 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from iobench.core.items import FLOAT32, Array, Info
 from iobench.formats.audio.channels import wav_order
 from iobench.formats.audio.decoded import DecodedAudio
+from iobench.formats.audio.window import Window, raise_failure
 from iobench.storage.base import Blob
+from iobench.storage.overlap import MANNER
 from iobench.storage.pools import DESCRIPTORS, Slot
 from iobench.system.descriptors import after_fork
 
@@ -23,6 +25,7 @@ _LOSSLESS = {*PCM_BITS, "FLOAT", "DOUBLE"}
 _BLOCK_SAMPLES = 2**20
 _UNKNOWN_FRAMES_FROM = 2**40
 _SYSTEM_ERROR = 2
+_OPENING_BYTES = 16 * 1024
 
 
 def _release_lock() -> None:
@@ -49,9 +52,16 @@ def _forward_sound_class() -> Any:
 
 
 def _open_for_one_read(blob: Blob) -> Any:
-    if (path := blob.local_path) is None:
-        return _forward_sound_class()(blob.file())
-    return _forward_sound_class()(path if os.name == "nt" else os.fsencode(path))
+    if (path := blob.local_path) and not MANNER.overlaps:
+        return _forward_sound_class()(path if os.name == "nt" else os.fsencode(path))
+    # What opening reads is fetched first, as soundfile holds one lock for all threads meanwhile.
+    if blob.head(_OPENING_BYTES)[:4] != b"fLaC":
+        blob.head(_OPENING_BYTES, max(0, blob.size_bytes - _OPENING_BYTES))
+    window = Window(blob, range(blob.size_bytes))
+    try:
+        return _forward_sound_class()(window)
+    finally:
+        raise_failure(window)
 
 
 def _raise_if_storage_failed(blob: Blob, error: Exception) -> None:
@@ -107,6 +117,10 @@ class SoundfileAudio(DecodedAudio):
         blocks = itertools.takewhile(np.size, self._blocks(0, 0, frames, _BLOCK_SAMPLES, exact=False))
         self.info = self.info._replace(shape=(channels, self._count_frames(blocks)))
 
+    def _reading_from(self, blob: Blob) -> Self:
+        self._unused.value = None
+        return super()._reading_from(blob)
+
     def _fresh_sound(self) -> Any:
         try:
             return (self._unused.value or []).pop()
@@ -128,8 +142,10 @@ class SoundfileAudio(DecodedAudio):
         dtype = self.exact_dtype if self.pcm_bits or exact else FLOAT32
         name = "int16" if dtype == np.int8 else dtype.name
         step = _BLOCK_SAMPLES // self.info.shape[0]
+        source = None
         try:
             with self._fresh_sound() as sound:
+                source = sound.name
                 if first:
                     sound.seek(first)
                 while start - first > step:
@@ -138,10 +154,12 @@ class SoundfileAudio(DecodedAudio):
                 for position in range(start, stop, block_frames):
                     end = min(stop, position + block_frames)
                     samples = sound.read(end - first, name, always_2d=True)[position - first :].T
+                    raise_failure(source)
                     samples = (samples >> 8).astype(np.int8) if dtype == np.int8 else samples
                     yield samples[self._order] if self._order else samples
                     first = end
         except RuntimeError as error:
+            raise_failure(source)
             _raise_if_storage_failed(self._blob, error)
             reason = getattr(error, "error_string", error)
             raise ValueError(f"is corrupt or truncated: {reason}") from error

@@ -48,4 +48,11 @@ class Hdf5Format(StoreFormat):
         def open_dataset(path: str, name: str) -> Any:
             return kept_file(path)[name]
 
-        return (Library("h5py", open_dataset, keep_open=True),)
+        @functools.lru_cache(maxsize=64)
+        def kept_remote_file(file_system: Any, url: str) -> Any:
+            return open_with_h5py(file_system.open(url, cache_type="blockcache", block_size=2**20))
+
+        def open_remote(file_system: Any, url: str, name: str) -> Any:
+            return kept_remote_file(file_system, url)[name]
+
+        return (Library("h5py", open_dataset, keep_open=True, open_remote=open_remote),)

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
+from iobench.core.urls import is_url
 from iobench.storage.base import Blob
 
 EXTERNAL_PREFIX, VIRTUAL_PREFIX = "HDF5_EXT_PREFIX", "HDF5_VDS_PREFIX"
@@ -18,6 +19,9 @@ def locate(name: str, parent: Blob, prefix_variable: str) -> str:
 
     def places() -> Iterator[str]:
         tail = name
+        if is_url(folder):  # a file on a server has no say in which of this machine's files are read
+            yield f"{folder}/{os.path.basename(name)}" if os.path.isabs(name) else _resolved(expected)
+            return
         if os.path.isabs(name):
             yield name
             tail = os.path.basename(name)
@@ -35,7 +39,13 @@ def locate(name: str, parent: Blob, prefix_variable: str) -> str:
         except OSError:
             pass  # it may well be there, and opening it reports the failure
         return place
-    return expected
+    return next(places()) if is_url(folder) else expected
+
+
+def _resolved(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}{posixpath.normpath(f'/{path}')}"
 
 
 def link_target(root: Any, name: bytes, parent: Blob) -> tuple[str, str]:

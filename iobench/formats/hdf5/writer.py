@@ -16,6 +16,7 @@ from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
 from iobench.formats.shards import grid_position, read_shard, write_shard
 from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
+from iobench.storage.base import Store
 
 # From 1.10 on, HDF5's own structures carry checksums.
 _LIBRARY_VERSIONS = ("v110", "v110")
@@ -143,13 +144,13 @@ class Hdf5Target(Target):
             stream.write(digest.to_bytes(8, "little"))
         return [site.result]
 
-    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:
-        with open_with_h5py(path) as file:
+    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:
+        with open_with_h5py(store.local_path(path) or store.open(path).file()) as file:
             if _FILE_CHECKSUM not in file[group]:  # it is optional in layout version 1
                 return
             stored = file[group][_FILE_CHECKSUM]
             offset, expected = stored.id.get_offset(), int(stored[0])
-        with open(path, "rb") as stream:
+        with store.open(path).file() as stream:
             if _checksum_without(stream, offset) != expected:
                 raise ValueError("does not match its checksum")
 

@@ -3,7 +3,7 @@
 import functools
 import io
 import math
-import warnings
+import re
 import zlib
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -32,14 +32,14 @@ class Header(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse_header(header: bytes) -> Header:
-    stream = io.BytesIO(header)
+    # Python 2 wrote sizes as `3L`, which numpy reads with a warning.
+    stream = io.BytesIO(header[:10] + re.sub(rb"(?<=\d)L(?=[,)])", b" ", header[10:]))
     version = np.lib.format.read_magic(stream)
     if version not in ((1, 0), (2, 0), (3, 0)):
         raise ValueError(f"has an npy header of the unknown version {version}")
     parse = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     try:
-        with warnings.catch_warnings(action="ignore"):  # numpy remarks on headers from Python 2
-            shape, fortran_order, dtype = parse(stream)
+        shape, fortran_order, dtype = parse(stream)
     except MemoryError:  # Python's parser says so of deep nesting
         raise ValueError("has a corrupt npy header") from None
     file_bytes = len(header) + math.prod(shape) * dtype.itemsize

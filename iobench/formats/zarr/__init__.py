@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from iobench.core.errors import DamagedError, kind_of
 from iobench.formats.base import Container, Library, StoredArray, StoreFormat
-from iobench.formats.zarr.container import ZarrContainer, open_with_library
+from iobench.formats.zarr.container import ZarrContainer, open_remote_with_library, open_with_library
 from iobench.formats.zarr.entries import METADATA_FILES, Entries
 from iobench.storage.base import Store
 
@@ -31,4 +31,4 @@ class ZarrFormat(StoreFormat):
         return container.root_array() or container
 
     def libraries(self) -> tuple[Library, ...]:
-        return (Library("zarr", open_with_library, keep_open=True),)
+        return (Library("zarr", open_with_library, keep_open=True, open_remote=open_remote_with_library),)

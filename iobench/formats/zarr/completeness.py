@@ -26,7 +26,7 @@ def public_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 def refuse_broken_link(store: Store, folder: str, key: str) -> None:
     """A chunk that was not found is not absent if it, or a folder above it, links to nothing."""
-    while key and not store.is_folder(path := f"{folder}/{key}"):
+    while key and store.local_path(folder) and not store.is_folder(path := f"{folder}/{key}"):
         if store.is_link(path):
             raise FileNotFoundError(f"is damaged: {path} links to something that is missing")
         key = posixpath.dirname(key)

@@ -11,14 +11,13 @@ import numpy as np
 from iobench.formats.base import Container, Listing, StoredArray
 from iobench.formats.listings import Revisits, despite_damage
 from iobench.formats.packing import packing_in, plain_number
-from iobench.formats.zarr.entries import Entries
+from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import PlannedZarrArray
 from iobench.storage.base import Blob, Kind
 from iobench.storage.local import LOCAL
 
 _UNSET: tuple[Any, ...] = (None, 0, [0, 0], [])
-_MAX_DOCUMENT_BYTES = 2**30
 
 
 class _Document(NamedTuple):
@@ -31,6 +30,13 @@ def open_with_library(path: str, name: str) -> Any:
     from iobench.formats.zarr.library import open_plainly
 
     return open_plainly(Entries(LOCAL, path), name)
+
+
+def open_remote_with_library(file_system: Any, url: str, name: str) -> Any:
+    import zarr
+
+    options = {**file_system.storage_options, "skip_instance_cache": True}
+    return zarr.open_array(url, path=name, mode="r", storage_options=options)
 
 
 def _why_not_numeric(metadata: dict[str, Any]) -> str | None:
@@ -48,7 +54,7 @@ class ZarrContainer(Container):
         self._entries, self._store = entries, entries.store
 
     def _json(self, name: str, file_name: str) -> _Document | None:
-        found = self._entries.read(posixpath.join(name, file_name), _MAX_DOCUMENT_BYTES)
+        found = self._entries.read(posixpath.join(name, file_name), MAX_DOCUMENT_BYTES)
         if found is None:
             return None
         try:
@@ -97,24 +103,30 @@ class ZarrContainer(Container):
     def listing(self) -> Listing:
         listing = Listing()
         if self._entries.archive:
-            for name in self._entries.zipped_nodes():
-                self._list_array(name, listing)
+            self._list(self._entries.zipped_nodes(), listing)
         else:
             self._list_folder("", (self._store.real_path(self._entries.path),), listing, Revisits())
         return listing
 
-    def _list_array(self, name: str, listing: Listing) -> bool:
-        """Return false for a group. A damaged array stays an item, so that reading it fails aloud."""
+    def _is_array(self, name: str) -> bool | str:
+        """Return the reason for an array that is no item. A damaged one stays, so that reading it fails."""
         with despite_damage():
             document = self._array_metadata(name)
-            if document is None:
-                listing.groups += [name] if name else []
-                return False
-            if reason := _why_not_numeric(document.content):
-                listing.skipped[name] = reason
-                return True
-        listing.names.append(name)
+            return document is not None and (_why_not_numeric(document.content) or True)
         return True
+
+    def _list(self, names: list[str], listing: Listing) -> list[str]:
+        """Return the groups among them."""
+        groups: list[str] = []
+        for name, found in zip(
+            names, self._store.pace(self._entries.path, "nodes").each(self._is_array, names)
+        ):
+            if isinstance(found, str):
+                listing.skipped[name] = found
+            else:
+                (listing.names if found else groups).append(name)
+        listing.groups += filter(None, groups)
+        return groups
 
     def _list_folder(self, name: str, lineage: tuple[str, ...], listing: Listing, revisits: Revisits) -> None:
         *ancestors, folder = lineage
@@ -122,19 +134,21 @@ class ZarrContainer(Container):
             return
         entries = list(self._store.entries(folder))
         revisits.enter(folder, len(entries))
+        children = {}
         for inner, listed in entries:
             child, path = posixpath.join(name, inner), f"{folder}/{inner}"
             if (kind := self._store.kind(path) if listed is Kind.LINK else listed) is None:
                 listing.skipped[child] = "is a broken link: its target is missing"
-            elif kind is Kind.FOLDER and not self._list_array(child, listing):
-                real = self._store.real_path(path) if listed is Kind.LINK else path
-                self._list_folder(child, (*lineage, real), listing, revisits)
+            elif kind is Kind.FOLDER:
+                children[child] = self._store.real_path(path) if listed is Kind.LINK else path
+        for group in self._list(list(children), listing):
+            self._list_folder(group, (*lineage, children[group]), listing, revisits)
 
     def _has_nested_chunks(self, name: str) -> bool:
         """Early v2 writers nested chunk files without saying so, which reads as all fill value."""
         if self._entries.archive:
             return any(key[:1].isdigit() and "/" in key for key in self._entries.zipped_keys(name))
-        folder = os.path.join(self._entries.path, name)
+        folder = os.path.join(self._entries.path, name).rstrip("/")
         chunks = (f"{folder}/{inner}" for inner, _ in self._store.entries(folder) if inner[0].isdigit())
         return next(map(self._store.is_folder, chunks), False)
 

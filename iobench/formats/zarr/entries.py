@@ -9,13 +9,15 @@ from iobench.storage.base import Blob, Store
 from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+MAX_DOCUMENT_BYTES = 2**30
 
 
 class Entries:
     def __init__(self, store: Store, path: str) -> None:
         self.store, self.path, self.root = store, path, ""
         self.archive: Held[SharedZipFile] | None = None
-        if not store.is_folder(path):
+        is_taken_for_folder = store.is_remote and not path.lower().endswith(".zip")  # asking is two requests
+        if not (is_taken_for_folder or store.is_folder(path)):
             self._blob = blob = store.open(path).release()
             self.archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(blob))
             # A store that was zipped from outside has its root one folder down.

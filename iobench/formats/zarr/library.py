@@ -24,6 +24,7 @@ from iobench.formats.zarr.entries import Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import MAX_INDEX_BYTES
 from iobench.storage.base import Blob
+from iobench.storage.overlap import taking_turns
 from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 _AnyStore: Any = ZarrStore
@@ -31,7 +32,9 @@ _WIDEST_ELEMENT_BYTES = 16  # a filter may store values in another type
 
 
 def _open(store: Any, name: str = "", **options: Any) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # remarks on codecs outside the specification
+    # It remarks on codecs outside the specification. Filters are shared by all threads.
+    with taking_turns(warnings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="zarr|numcodecs|asyncio|iobench.formats.zarr")
         return zarr.open_array(store, path=name, mode="r", **options)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from iobench.core.errors import warn
 from iobench.core.items import Box, Shape
 from iobench.formats.chunked import ChunkedArray, Shard
-from iobench.formats.codecs import check_crc32c
+from iobench.formats.codecs import check_crc32c, most_stored_bytes
 from iobench.formats.zarr.completeness import MAYBE_LOST, expects_every_file, public_attrs, refuse_broken_link
 from iobench.formats.zarr.metadata import PlainLayout, Sharding
 from iobench.storage.base import Blob
@@ -26,11 +26,11 @@ def _index_bytes(sharding: Sharding) -> int:
 
 
 def _load_shard(path: str, sharding: Sharding, metadata: Blob) -> Shard:
+    size = _index_bytes(sharding)
     try:
-        blob = metadata.store.open(path)
+        blob = metadata.store.open_at(path, -size if sharding.index_at_end else 0, size)
     finally:
         metadata.check()  # new chunks must never be read by an old layout
-    size = _index_bytes(sharding)
     if blob.size_bytes < size:
         raise EOFError(f"is truncated: {path} is too short for its index")
     offset = blob.size_bytes - size if sharding.index_at_end else 0
@@ -49,6 +49,7 @@ class PlannedZarrArray(ChunkedArray):
         super().__init__(layout.shape, layout.dtype, layout.chunks, per_shard, layout.pipeline)
         self._folder, self._layout, self._metadata, self._attrs = folder, layout, metadata, attrs
         self._shards: dict[Shape, Held[Shard]] = {}
+        self._opening_bytes = most_stored_bytes(self._chunk_bytes)
         self._warns_of_gaps = expects_every_file(layout, attrs)
 
     def expect_every_chunk(self) -> None:
@@ -64,11 +65,14 @@ class PlannedZarrArray(ChunkedArray):
             if self._layout.sharding is None:  # shards stay open, and so notice a change themselves
                 self._metadata.check()
 
+    def _are_unopened(self, places: list[Shape]) -> bool:
+        return any(place not in self._shards for place in places)
+
     def shard(self, coordinates: Shape) -> Shard | None:
         sharding = self._layout.sharding
         try:
             if sharding is None:
-                blob = self._metadata.store.open(self._path(coordinates))
+                blob = self._metadata.store.open_at(self._path(coordinates), 0, self._opening_bytes)
                 return Shard(blob, np.array([0, blob.size_bytes]).reshape(*self.chunks_per_shard, 2))
             held = self._shards.get(coordinates)
             if held is None:
@@ -76,7 +80,7 @@ class PlannedZarrArray(ChunkedArray):
                     self._shards.clear()
                 load = functools.partial(_load_shard, self._path(coordinates), sharding, self._metadata)
                 weight = _index_bytes(sharding) + _SHARD_OVERHEAD_BYTES
-                held = self._shards[coordinates] = Held(CHUNK_INDEX_BYTES, load, weight)
+                held = self._shards.setdefault(coordinates, Held(CHUNK_INDEX_BYTES, load, weight))
             return held.get()
         except FileNotFoundError:
             refuse_broken_link(self._metadata.store, self._folder, self._layout.key(coordinates))

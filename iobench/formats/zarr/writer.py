@@ -2,8 +2,6 @@
 
 import base64
 import math
-import os
-import shutil
 import struct
 import warnings
 from collections.abc import Iterable, Mapping
@@ -18,6 +16,8 @@ from iobench.formats.packing import XARRAY_ATTRIBUTES
 from iobench.formats.shards import encoded_chunks, grid_position, write_shard
 from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
+from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, Entries
+from iobench.storage.base import Store
 
 # So that the number of files does not depend on the values.
 _EVERY_CHUNK: Any = {"write_empty_chunks": True}
@@ -31,7 +31,13 @@ def _write_file(site: Site, path: str, contents: Any) -> str:
 
 
 def _write_documents(site: Site, documents: dict[str, Any]) -> list[str]:
-    return [_write_file(site, site.path(key), buffer.to_bytes()) for key, buffer in documents.items()]
+    """Those of the root come last, as they make other programs open the store."""
+    paths = {}
+    for is_inner in (True, False):
+        for key in (key for key in documents if ("/" in key) == is_inner):
+            paths[key] = _write_file(site, site.path(key), documents[key].to_bytes())
+        site.flush()
+    return list(map(paths.__getitem__, documents))
 
 
 def _held(value: Any, dtype: DType) -> Any:
@@ -69,7 +75,7 @@ def _meaning(array: ArrayPlan, zarr_format: int) -> dict[str, Any]:
 class ZarrTarget(Target):
     name = format_name = "zarr"
     suffix = ".zarr"
-    is_container = is_chunked = has_shards = holds_attrs = holds_datasets = True
+    is_container = is_chunked = has_shards = holds_attrs = holds_datasets = goes_into_buckets = True
     packs_from: int | None = 32
     zarr_format: Literal[2, 3] = 3
     group_files = 1
@@ -88,7 +94,7 @@ class ZarrTarget(Target):
         return {path: True}
 
     def discard(self, site: Site, array: ArrayPlan) -> None:
-        shutil.rmtree(site.path(array.name), ignore_errors=True)
+        site.remove_folder(site.path(array.name))
 
     def _settings(self, array: ArrayPlan) -> dict[str, Any]:
         from zarr.codecs import BloscCodec
@@ -139,17 +145,26 @@ class ZarrTarget(Target):
             root.create_array(
                 f"{group}/{name}", data=column, chunks=chunks, compressors=None, config=_EVERY_CHUNK
             )
-        if any(os.path.exists(site.path(name)) for name in _ROOT_DOCUMENTS):  # `describe` was given groups
+        if any(
+            site.store.is_file(site.path(name)) for name in _ROOT_DOCUMENTS
+        ):  # `describe` was given groups
             documents = {key: buffer for key, buffer in documents.items() if "/" in key}
-        return _write_documents(site, dict(sorted(documents.items(), key=lambda entry: "/" not in entry[0])))
+        return _write_documents(site, documents)
 
-    def check_embedded(self, path: str, group: str, columns: Iterable[str]) -> None:
+    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:
         """iobench reads less of the index's metadata than zarr-python does."""
         import zarr
+        from zarr.core.buffer.cpu import Buffer
 
-        index: Any = zarr.open_group(path, mode="r", zarr_format=self.zarr_format, use_consolidated=False)[
-            group
+        columns, entries = list(columns), Entries(store, path)
+        names = ("zarr.json",) if self.zarr_format == 3 else (".zgroup", ".zarray", ".zattrs")
+        keys = [
+            node + name for node in ("", f"{group}/", *(f"{group}/{c}/" for c in columns)) for name in names
         ]
+        found = store.pace(path, "nodes").each(lambda key: entries.read(key, MAX_DOCUMENT_BYTES), keys)
+        documents = {key: Buffer.from_bytes(entry[0]) for key, entry in zip(keys, found) if entry}
+        root = zarr.open_group(documents, mode="r", zarr_format=self.zarr_format, use_consolidated=False)
+        index: Any = root[group]
         for name in columns:
             if not isinstance(index.get(name), zarr.Array):
                 raise ValueError(f"zarr cannot open {group}/{name}")

@@ -1,0 +1,109 @@
+"""Building a result in a bucket, which has no rename and no lock.
+
+The result is written where it belongs. A folder of records inside it keeps it from opening, and goes last.
+"""
+
+import contextlib
+import json
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from iobench.conversion.staging import Journal, Staging
+from iobench.core.errors import Error
+from iobench.formats.sites import BucketSite
+from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
+from iobench.storage.overlap import overlap
+from iobench.storage.remote.store import UrlStore
+
+_LEASE = "lease-"
+
+
+class _BucketJournal(Journal):
+    """Its records are read once, as each is a request."""
+
+    def __init__(self, store: UrlStore, folder: str) -> None:
+        self._store, self._prefix = store, f"{folder}/"
+        self.records: dict[str, bytes] = {}
+
+    def load(self) -> None:
+        paths = self._store.files_in(self._prefix[:-1])
+        contents = overlap(lambda path: self._store.open(path).file().read(), paths)
+        self.records = {path.removeprefix(self._prefix): content for path, content in zip(paths, contents)}
+
+    def get(self, name: str) -> Any:
+        return json.loads(self.records.get(name, b"null"))
+
+    def put(self, name: str, record: Any) -> None:
+        self._store.write(self._prefix + name, content := json.dumps(record).encode())
+        self.records[name] = content
+
+    def forget(self, *names: str) -> None:
+        self._store.remove([self._prefix + name for name in names if self.records.pop(name, None)])
+
+    def forget_all(self, prefix: str) -> None:
+        self.forget(*(name for name in self.records if name.startswith(prefix) and name != JOB))
+
+    def has_any(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.records)
+
+
+class BucketStaging(Staging):
+    """A second conversion takes over: it removes the lease of the first, which then stops."""
+
+    journal: _BucketJournal
+
+    def __init__(self, store: UrlStore, destination: str) -> None:
+        self._store, self.destination, self._records = store, destination, f"{destination}/{PARTIAL_SUFFIX}"
+        self.site = BucketSite(destination, self._records, store)
+        self._lease_name = _LEASE + uuid.uuid4().hex
+        self.lease = f"{self._records}/{self._lease_name}"
+        self.journal = _BucketJournal(store, self._records)
+
+    def is_free(self) -> bool:
+        is_bucket = self.destination.count("/") == 2
+        if self.exists() or self._store.find(self.destination) is None:
+            return True
+        return is_bucket and not any(self._store.entries(self.destination))
+
+    def exists(self) -> bool:
+        return self._store.is_file(f"{self._records}/{JOB}")
+
+    def check_room(self, size_bytes: float, files: int) -> None:
+        """A bucket does not fill up."""
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[bool]:
+        self.journal.load()
+        yield True
+
+    def end_lease(self) -> None:
+        """With nothing to resume, nothing is left behind. The error that ended the work comes first."""
+        with contextlib.suppress(Error):
+            if self.journal.get(self._lease_name) and self._store.is_file(self.lease):
+                self.journal.forget(self._lease_name)
+                if not self.journal.has_any("write-"):
+                    self.clear()
+                    self.journal.forget(JOB)
+
+    def _start(self, job: dict[str, Any]) -> None:
+        self.journal.put(JOB, job)
+        self.journal.forget_all(_LEASE)
+        self.journal.put(self._lease_name, True)
+
+    def discard_tasks(self) -> None:
+        self.journal.forget_all("write-")
+        if self.journal.get(JOB):  # without it, what lies there is not ours
+            files = self._store.files_in(self.destination)
+            self._store.remove([file for file in files if not file.startswith(f"{self._records}/")])
+
+    def clear(self) -> None:
+        self.journal.forget_all("")
+        self.discard_tasks()
+
+    def publish(self) -> None:
+        if not self._store.is_file(self.lease):
+            raise Error(f"{self.destination}: another conversion has taken it over")
+        self.journal.load()
+        self.journal.forget_all("")
+        self.journal.forget(JOB)

@@ -1,0 +1,60 @@
+"""Paths that may be URLs, and keeping what signs a URL out of all that is stored or shown."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+
+_URL = re.compile(r"[A-Za-z][\w+.-]+://")
+_COLLAPSED = re.compile(r"^(s3a?|gcs|gs|az|abfss?|https?):/(?=[^/])")  # by pathlib
+# Elsewhere than on the web, `name@` is part of an address and `?` may be part of a name.
+_LOGIN = re.compile(r"(https?://)[^/\s@]*@|(://)[^/\s@:]*:[^/\s@]*@", re.I)
+_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s\"'<>]*[^\s\"'<>:,.;)]", re.I)
+_SIGNATURE = re.compile(r"[?&][\w-]*(?:sig|signature|token|credential|key|secret)=", re.I)
+
+
+def is_url(path: object) -> bool:
+    return isinstance(path, str) and "://" in path and _URL.match(path) is not None
+
+
+def is_web(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def split_query(url: str) -> tuple[str, str]:
+    """Return a path or URL without its query, and the query with its mark."""
+    path, mark, query = url.partition("?") if is_web(url) else (url, "", "")
+    return path, mark + query
+
+
+def absolute(path: str | os.PathLike[str]) -> str:
+    text = _COLLAPSED.sub(r"\1://", os.fspath(path)).removeprefix("file://")
+    if not is_url(text):
+        return os.path.abspath(os.path.expanduser(text))
+    url, query = split_query(text)
+    scheme, _, rest = url.partition("://")
+    return f"{scheme.lower()}://{rest.rstrip('/')}{query}"
+
+
+def parents(path: str) -> Iterator[str]:
+    """Yield the folders above an absolute path, up to the root, a bucket or a host."""
+    if not is_url(path):
+        yield from map(str, PurePath(path).parents)
+        return
+    while path.count("/") > 2:
+        yield (path := path.rpartition("/")[0])
+
+
+def public(path: str) -> str:
+    """Return a URL without its login and query."""
+    return _LOGIN.sub(r"\1\2", split_query(path)[0], count=1) if is_url(path) else path
+
+
+def redacted(text: str) -> str:
+    """Make each URL in a text public."""
+    return _QUERY.sub(r"\1", _LOGIN.sub(r"\1\2", text)) if "://" in text else text
+
+
+def without_signatures(text: str) -> str:
+    """Like `redacted`, but a query that only says which page is meant, such as `watch?v=...`, stays."""
+    return redacted(text) if _SIGNATURE.search(text) or _LOGIN.search(text) else text

@@ -1,0 +1,116 @@
+"""Where a result is built: in a folder that is renamed when it is done, or straight in a bucket."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from iobench.formats.checksums import file_checksum
+from iobench.storage.base import Store
+from iobench.storage.eviction import evict
+from iobench.storage.overlap import Job
+from iobench.storage.remote.store import UrlStore
+from iobench.system.descriptors import sync
+
+_SMALL_UPLOAD_BYTES, _UPLOADS_IN_FLIGHT = 2**21, 32
+
+
+@dataclass(frozen=True)
+class Site:
+    result: str
+    workshop: str
+    """A folder on the same storage for files that are not part of the result."""
+    store: Store
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.result, name) if name else self.result
+
+    @contextlib.contextmanager
+    def creating(self, path: str) -> Iterator[str]:
+        """Yield a temporary path that becomes `path`, so that a task which runs twice does no harm."""
+        temporary = os.path.join(self.workshop, f"{uuid.uuid4().hex}.tmp")
+        try:
+            yield temporary
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            os.replace(temporary, path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(temporary)
+
+    @contextlib.contextmanager
+    def creating_by_library(self, path: str) -> Iterator[str]:
+        """C libraries hide why a write failed, or that it did. Writing one more block tells."""
+        with self.creating(path) as temporary:
+            try:
+                yield temporary
+            finally:
+                with open(temporary, "ab") as stream:
+                    size_bytes = stream.tell()
+                    stream.write(bytes(4096))
+                    stream.truncate(size_bytes)
+
+    def checksum(self, path: str) -> int:
+        """Of a file that this task has created."""
+        return file_checksum(path)
+
+    def remove_folder(self, path: str) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+
+    def flush(self) -> None:
+        """All that was created so far appears before anything that is created from now on."""
+
+    def make_durable(self, paths: list[str]) -> None:
+        """Sync files and the folders that name them, then evict them so that the check reads the disk."""
+        folders, top = set(), os.path.dirname(self.result)
+        for path in paths:
+            sync(path)
+            while (path := os.path.dirname(path)).startswith(top) and path not in folders:
+                folders.add(path)
+        for folder in folders:
+            sync(folder)
+        evict(paths, sync=False)
+
+
+@dataclass(frozen=True)
+class BucketSite(Site):
+    """Each object is made in the temporary folder, and uploaded whole. A task needs a site of its own."""
+
+    store: UrlStore
+    _checksums: dict[str, int] = field(default_factory=dict, init=False)
+    _uploads: deque[Job[None]] = field(default_factory=deque, init=False)
+
+    @contextlib.contextmanager
+    def creating(self, path: str) -> Iterator[str]:
+        with tempfile.TemporaryDirectory(prefix="iobench-") as folder:
+            yield (temporary := f"{folder}/object")
+            self._checksums[path] = file_checksum(temporary)
+            if os.path.getsize(temporary) > _SMALL_UPLOAD_BYTES:
+                self.store.upload(temporary, path)
+                return
+            with open(temporary, "rb") as stream:
+                self._uploads.append(Job(self.store.write, path, stream.read()))
+        if len(self._uploads) >= _UPLOADS_IN_FLIGHT:
+            self._uploads.popleft().result()
+
+    def checksum(self, path: str) -> int:
+        return self._checksums.pop(path)
+
+    def remove_folder(self, path: str) -> None:
+        self.store.remove(self.store.files_in(path))
+
+    def flush(self) -> None:
+        for upload in self._uploads:  # none goes on after another has failed
+            upload.run()
+            upload.wait()
+        while self._uploads:
+            self._uploads.popleft().result()
+
+    def make_durable(self, paths: list[str]) -> None:
+        self.flush()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return BucketSite, (self.result, self.workshop, self.store)

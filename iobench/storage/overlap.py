@@ -1,0 +1,165 @@
+"""Blocking requests side by side, on one bounded pool of threads that exist only while they are of use."""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+from iobench.system.descriptors import after_fork, descriptor_limit
+from iobench.system.forks import READING
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_THREADS = max(4, min(128, descriptor_limit() // 8))
+_IDLE_S = 10
+
+
+class _Manner(threading.local):
+    overlaps = False
+    """Whether this thread reads from storage that is far enough away to be worth threads."""
+    is_ordered = False
+    """Whether it reads from storage that serves one request at a time, with a seek for each."""
+
+
+MANNER = _Manner()
+
+
+class Job(Generic[R]):
+    """Starts when a thread is free. Whoever needs it first runs it instead, so no job waits for a thread."""
+
+    __slots__ = ("_call", "_error", "_result", "_running", "_unclaimed")
+    _result: R
+
+    def __init__(self, function: Callable[..., R], *arguments: Any) -> None:
+        self._unclaimed = [(function, arguments)]
+        self._call = READING.calls.get(threading.get_ident())
+        self._error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+        _POOL.submit(self)
+
+    def run(self, *, unless_unstarted: bool = False) -> None:
+        try:
+            function, arguments = self._unclaimed.pop()
+        except IndexError:
+            return
+        try:
+            if not unless_unstarted:
+                self._result = function(*arguments)
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._running.release()
+
+    def wait(self) -> None:
+        with self._running:
+            pass
+
+    def cancel(self) -> None:
+        self.run(unless_unstarted=True)
+
+    def result(self) -> R:
+        self.run()
+        self.wait()
+        if self._error:
+            raise self._error
+        return self._result
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._restart()
+        after_fork(self._restart)
+
+    def _restart(self) -> None:
+        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads: set[threading.Thread] = set()
+        self._unfinished = 0
+
+    def submit(self, job: Job[Any]) -> None:
+        with self._lock:
+            self._unfinished += 1
+            if len(self._threads) < min(self._unfinished, MOST_THREADS):
+                thread = threading.Thread(target=self._serve, name="iobench-fetcher", daemon=True)
+                with contextlib.suppress(RuntimeError):  # no more are allowed, or Python is shutting down
+                    thread.start()
+                    self._threads.add(thread)
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        MANNER.overlaps = True
+        with contextlib.suppress(queue.Empty):
+            while job := self._jobs.get(timeout=_IDLE_S):
+                READING.help(job._call)
+                job.run()
+                READING.__exit__()
+                del job
+                with self._lock:
+                    self._unfinished -= 1
+        with self._lock:
+            self._threads.discard(threading.current_thread())
+
+    def dismiss(self) -> None:
+        with self._lock:
+            threads = list(self._threads)
+            for _ in threads:
+                self._jobs.put(None)
+        for thread in threads:
+            thread.join(0.1 if self._unfinished else 1)  # a busy one may serve another reader
+
+
+_POOL = _Pool()
+dismiss_threads = _POOL.dismiss
+
+
+def overlap(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """Call a function on all items at once. A failure stops further calls, and the earliest is raised."""
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, Exception] = {}
+    waiting = deque(enumerate(items))
+
+    def work() -> None:
+        while True:
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = function(item)
+            except Exception as error:
+                errors[number] = error
+                waiting.clear()
+
+    helpers: list[Job[None]] = []
+    before, MANNER.overlaps = MANNER.overlaps, True
+    try:
+        while len(helpers) < min(len(items) - 1, MOST_THREADS) and waiting:
+            helpers.append(Job(work))
+        work()
+    finally:
+        MANNER.overlaps = before
+        waiting.clear()
+        for helper in helpers:
+            helper.cancel()
+        for helper in helpers:  # none may write into a result later
+            helper.wait()
+    if errors:
+        raise errors[min(errors)]
+    return results
+
+
+_MAKERS: dict[Hashable, Any] = {}
+after_fork(_MAKERS.clear)
+
+
+@contextlib.contextmanager
+def taking_turns(key: Hashable) -> Iterator[None]:
+    """For what many items share, such as an index: one thread fetches it, and the others then find it."""
+    try:
+        with _MAKERS.setdefault(key, threading.RLock()):
+            yield
+    finally:
+        _MAKERS.pop(key, None)

@@ -1,0 +1,118 @@
+"""Choosing between one thread and many by the waiting that is seen, never by a file system's name."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from iobench.storage.overlap import MANNER, overlap
+from iobench.system.limits import times_blocked
+
+T = TypeVar("T")
+R = TypeVar("R")
+# A shorter wait for an item is less than handing it to a thread costs.
+_LONG_WAIT_S = 0.25e-3
+_SEEK_S = 2e-3
+_ENOUGH_SEEN_S = 0.02
+_REQUIRED_COST = 0.8
+_PATIENCE_RANGE = (4, 256)
+_COMPARABLE_ITEMS = 4
+
+
+@dataclass
+class _Seen:
+    items: int = 0
+    wall_s: float = 0
+    waited_s: float = 0
+
+    def time(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        blocked, cpu_s, started_s = times_blocked(), time.thread_time(), time.perf_counter()
+        results = work(items)
+        wall_s = time.perf_counter() - started_s
+        if times_blocked() != blocked:  # and not just pushed off its core
+            self.waited_s += wall_s - (time.thread_time() - cpu_s)
+        self.items, self.wall_s = self.items + len(items), self.wall_s + wall_s
+        return results
+
+    @property
+    def is_slow(self) -> bool:
+        return self.waited_s > max(_LONG_WAIT_S * self.items, self.wall_s / 2)
+
+
+class Pace:
+    """One activity on one dataset. Threads are tried where it mostly waits, and kept while they pay."""
+
+    def __init__(self, *, is_far: bool = False) -> None:
+        self._is_far = is_far
+        self._is_unknown, self._is_quick, self._overlaps, self._seeks = True, False, False, False
+        self._has_gained, self._inline_s = False, 0.0
+        self._patience, self._countdown = _PATIENCE_RANGE[0], 0
+        """Batches between looks at the other way, and until the next."""
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.map(lambda part: list(map(function, part)), items)
+
+    def map(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        """`work` does any part of the items on one thread, and returns a result for each, or none at all."""
+        if not items:
+            return []
+        if self._is_far or MANNER.overlaps:
+            return _side_by_side(work, items)
+        if self._is_quick:  # here even the thread's own clock would cost too much
+            started_s = time.perf_counter()
+            results = work(items)
+            self._is_quick = time.perf_counter() - started_s < _LONG_WAIT_S * len(items)
+            return results
+        seen, results = _Seen(), []
+        # Growing parts show a long wait early, where a whole batch would sit through all of them.
+        self._is_unknown |= self._has_gained and not self._overlaps
+        while self._is_unknown and seen.items < len(items) and seen.waited_s < _ENOUGH_SEEN_S:
+            results += seen.time(work, items[seen.items : 2 * seen.items + 1])
+        if seen.items:
+            self._is_unknown = False
+            self._judge_inline(seen)
+        if rest := items[seen.items :]:
+            results += self._overlapped(work, rest) if self._overlaps else self._inline(work, rest)
+        return results
+
+    def _inline(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        seen, MANNER.is_ordered = _Seen(), self._seeks
+        try:
+            results = seen.time(work, items)
+        finally:
+            MANNER.is_ordered = False
+        self._countdown -= 1
+        self._judge_inline(seen)
+        return results
+
+    def _judge_inline(self, seen: _Seen) -> None:
+        self._inline_s = seen.wall_s / seen.items
+        self._is_quick = self._inline_s < _LONG_WAIT_S and not self._has_gained
+        is_due = self._countdown <= 0
+        if seen.is_slow and is_due:
+            self._countdown = self._patience
+            self._patience = min(4 * self._patience, _PATIENCE_RANGE[1])
+        self._overlaps = seen.is_slow and is_due
+        self._seeks &= seen.is_slow
+
+    def _overlapped(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+        started_s, cpu_s = time.perf_counter(), time.process_time()
+        results = _side_by_side(work, items)
+        wall_s = time.perf_counter() - started_s
+        self._has_gained = wall_s / len(items) < _REQUIRED_COST * self._inline_s
+        if not self._has_gained:
+            self._overlaps = False
+            self._seeks = self._inline_s > _SEEK_S and len(items) >= _COMPARABLE_ITEMS
+        else:
+            # A process that is busy throughout, or a batch that beats one wait, may mean cached data.
+            self._countdown -= 8 if time.process_time() - cpu_s > wall_s else 1
+            self._is_unknown = self._countdown <= 0 or wall_s < 0.7 * self._inline_s
+            self._seeks = False
+        return results
+
+
+def _side_by_side(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
+    return [result for results in overlap(lambda item: work([item]), items) for result in results]
+
+
+FAR = Pace(is_far=True)

@@ -1,0 +1,80 @@
+"""What a remote store needs of one bucket or host."""
+
+import errno
+import os
+import random
+import time
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from iobench.core.errors import OutageError
+from iobench.core.urls import public
+from iobench.storage.base import Kind, Status
+
+T = TypeVar("T")
+FOLDER = Status(Kind.FOLDER, 0, 0)
+PAUSES_S = (0, 0.02, 0.2, 1, 3)
+"""The longest pause before each further attempt."""
+
+
+class Answer(NamedTuple):
+    start: int
+    data: bytes
+    """The range that was asked for, or more, as far as the object reaches."""
+    status: Status
+    answered_s: float
+    """By the server's clock, if it tells."""
+
+
+class PassingError(Exception):
+    """Another attempt may succeed."""
+
+
+def file_status(size_bytes: int, modified_s: float, tag: str) -> Status:
+    """Whole seconds, as listings are more exact than headers. The tag stands in for an inode."""
+    modified_ns = int(modified_s) * 10**9
+    return Status(Kind.FILE, size_bytes, modified_ns, modified_ns, 0, zlib.crc32(tag.strip('W/"').encode()))
+
+
+def absent(url: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), public(url))
+
+
+def persistently(url: str, attempt: Callable[[int], T], attempts: int = len(PAUSES_S) + 1) -> T:
+    for number in range(attempts):
+        if number:
+            time.sleep(PAUSES_S[number - 1] * random.SystemRandom().uniform(0.5, 1))
+        try:
+            return attempt(number)
+        except PassingError as error:
+            reason = str(error)
+    raise OutageError(f"{public(url)}: no answer in {attempts} attempts; the last: {reason}")
+
+
+class Client(ABC):
+    """Only a server's word that there is no such object is a `FileNotFoundError`.
+
+    No error has a cause attached, as a library's own may quote a credential.
+    """
+
+    lists_statuses = True
+    """Whether a listing is complete, and tells sizes and versions."""
+
+    @abstractmethod
+    def get(self, url: str, start: int, size: int, known: Status | None = None) -> Answer:
+        """A negative start counts from the end. `known` is the version that the caller expects."""
+
+    def file_status(self, url: str) -> Status:
+        return self.get(url, 0, 1).status
+
+    @abstractmethod
+    def status(self, url: str) -> Status: ...
+
+    @abstractmethod
+    def entries(self, url: str) -> Iterator[tuple[str, Status]]: ...
+
+    def files_below(self, url: str) -> dict[str, Status] | None:
+        """Return them by relative path, if that is cheaper than listing each folder."""
+        return None

@@ -1,0 +1,247 @@
+"""The store for URLs. The paths that it hands out are public: what signs them stays in here."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from iobench.core.errors import UsageError
+from iobench.core.urls import absolute, is_url, is_web, parents, public, split_query
+from iobench.storage.base import Blob, Kind, Status, Store
+from iobench.storage.local import LOCAL
+from iobench.storage.overlap import overlap
+from iobench.storage.remote.blob import BLOCK_BYTES, RemoteBlob
+from iobench.storage.remote.client import FOLDER, Answer, Client, absent
+from iobench.storage.remote.driver import DriverClient
+from iobench.storage.remote.s3 import S3Client
+from iobench.storage.remote.web import RefusedError, WebClient
+
+SMALL_OBJECT_BYTES = 512 * 1024
+"""Up to this size, a second request costs more than the bytes that the first could have brought along."""
+_MOST_OPENING_BYTES = 4 * 2**20
+
+
+class StorageOptions(dict[str, Any]):
+    """A driver's arguments, which are never shown."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+    def __repr__(self) -> str:
+        return "{...}"
+
+    def of(self, protocol: str) -> "StorageOptions":
+        """Options apply to all URLs, but for those that are filed under a protocol's name."""
+        from fsspec import available_protocols
+
+        shared = {name: value for name, value in self.items() if name not in available_protocols()}
+        is_shared = not is_web(f"{protocol}://") or shared.keys() <= {"headers"}
+        return StorageOptions((shared if is_shared else {}) | self.get(protocol, {}))
+
+
+@functools.lru_cache(maxsize=256)
+def _client(address: str, options: StorageOptions, environment: bytes) -> Client:
+    if is_web(address):
+        return WebClient(address, options)
+    return (S3Client if address.startswith(("s3://", "s3a://")) else DriverClient)(address, options)
+
+
+class UrlStore(Store):
+    """Paths that are no URLs are local, as a list may mix the two."""
+
+    is_remote = True
+
+    def __init__(
+        self, options: Mapping[str, Any] | None = None, signed: dict[str, str] | None = None
+    ) -> None:
+        self.options, self._signed = StorageOptions(options or {}), signed or {}
+        self._clients: dict[str, Client] = {}
+        self._listings: dict[str, dict[str, Status]] = {}
+        self._listed_below: set[str] = set()
+        self._remembering = self._small_lead = 0
+        self.newest_s, self.absences = 0.0, 0
+        """The latest time of change among the objects that were read, and how many were not there."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UrlStore, (dict(self.options), self._signed)
+
+    def admit(self, url: str) -> str:
+        """Return the path by which a URL is known from now on."""
+        if (path := public(url)) != url and self._signed.setdefault(path, url) != url:
+            stem, suffix = posixpath.splitext(path)  # only the query tells them apart
+            path = f"{stem}~{hashlib.sha256(url.encode()).hexdigest()[:12]}{suffix}"
+            self._signed[path] = url
+        return path
+
+    def _reach(self, path: str) -> tuple[Client, str]:
+        """Return the client for a path, and the URL. A folder's signature serves for all below it."""
+        url = path = path.rstrip("/")
+        if self._signed and (known := next(filter(self._signed.get, (path, *parents(path))), None)):
+            base, query = split_query(self._signed[known])
+            url = base + path[len(known) :] + query
+        address = "/".join(split_query(url)[0].split("/", 3)[:3])
+        if (client := self._clients.get(address)) is None:
+            settings = sorted(entry for entry in os.environ.items() if entry[0].startswith("AWS_"))
+            options, environment = self.options.of(address.partition(":")[0]), repr(settings).encode()
+            client = self._clients[address] = _client(address, options, hashlib.sha256(environment).digest())
+        return client, url
+
+    def get(self, path: str, start: int, size: int, known: Status | None = None) -> Answer:
+        client, url = self._reach(path)
+        try:
+            answer = client.get(url, start, size, known)
+        except FileNotFoundError:
+            self.absences += 1
+            raise
+        self.newest_s = max(self.newest_s, answer.status.modified_ns / 1e9 or answer.answered_s)
+        return answer
+
+    def open(self, path: str, *, fetch_header: bool = False) -> Blob:
+        if not is_url(path):
+            return LOCAL.open(path, fetch_header=fetch_header)
+        blob = self.open_at(path, 0, SMALL_OBJECT_BYTES if self._small_lead >= 0 else BLOCK_BYTES)
+        if blob.size_bytes > BLOCK_BYTES:
+            self._small_lead = max(
+                -8, min(8, self._small_lead + (1 if blob.size_bytes <= SMALL_OBJECT_BYTES else -1))
+            )
+        return blob
+
+    def open_at(self, path: str, offset: int, size: int) -> Blob:
+        if not is_url(path):
+            return LOCAL.open(path)
+        self._remembered(path)
+        return RemoteBlob(self, path, offset, size if offset < 0 else max(1, min(size, _MOST_OPENING_BYTES)))
+
+    @contextlib.contextmanager
+    def remembering(self) -> Iterator[None]:
+        self._remembering += 1
+        try:
+            yield
+        finally:
+            self._remembering -= 1
+            if not self._remembering:
+                self._listings, self._listed_below = {}, set()
+
+    def _remembered(self, path: str) -> Status | None:
+        """Raise if a listing shows that nothing is there."""
+        if not (listings := self._listings):
+            return None
+        if listings.get(inner := path.rstrip("/")):
+            return FOLDER
+        for depth, folder in enumerate(parents(inner)):
+            if (listing := listings.get(folder)) is not None:
+                status = listing.get(inner[len(folder) + 1 :])
+                if status is None or (depth and status.kind is Kind.FILE):
+                    raise absent(path)
+                return None if depth else status
+            inner = folder
+        return None
+
+    def status(self, path: str) -> Status:
+        if not is_url(path):
+            return LOCAL.status(path)
+        client, url = self._reach(path)
+        if (status := self._remembered(path)) is None:
+            status = client.status(url)
+            if status is FOLDER and self._remembering and client.lists_statuses:
+                self.entries(path)  # it is about to be asked what it holds
+        return status
+
+    def is_file(self, path: str) -> bool:
+        if not is_url(path):
+            return LOCAL.is_file(path)
+        client, url = self._reach(path)
+        try:
+            return (self._remembered(path) or client.file_status(url)).kind is Kind.FILE
+        except FileNotFoundError:
+            return False
+
+    def is_optional_file(self, path: str) -> bool:
+        """A web server that shows no listings may refuse every name but those that it has."""
+        try:
+            return self.is_file(path)
+        except RefusedError:
+            return False
+
+    def entries(self, folder: str) -> Iterator[tuple[str, Kind]]:
+        if not is_url(folder):
+            return LOCAL.entries(folder)
+        if (listing := self._listings.get(folder := folder.rstrip("/"))) is None:
+            client, url = self._reach(folder)
+            # An empty object with a folder's name only marks that folder.
+            listing = dict(sorted(client.entries(url), key=lambda entry: entry[1] is FOLDER))
+            if self._remembering and client.lists_statuses:
+                self._listings[folder] = listing
+        return ((name, status.kind) for name, status in listing.items())
+
+    def list_below(self, folder: str) -> None:
+        folder = folder.rstrip("/")
+        if not (self._remembering and is_url(folder)) or self._listed_below & {folder, *parents(folder)}:
+            return
+        client, url = self._reach(folder)
+        if (files := client.files_below(url)) is None:
+            return
+        listings: dict[str, dict[str, Status]] = {folder: {}}
+        for name, status in files.items():
+            above, _, name = f"{folder}/{name}".rpartition("/")
+            listings.setdefault(above, {}).setdefault(name, status)
+        for inner in list(listings):
+            while inner != folder:
+                inner, _, name = inner.rpartition("/")
+                listings.setdefault(inner, {})[name] = FOLDER
+        self._listings.update(listings)
+        self._listed_below.add(folder)
+
+    def is_link(self, path: str) -> bool:
+        return not is_url(path) and LOCAL.is_link(path)
+
+    def real_path(self, path: str) -> str:
+        return path if is_url(path) else LOCAL.real_path(path)
+
+    def local_path(self, path: str) -> str | None:
+        return None if is_url(path) else path
+
+    def write(self, path: str, contents: bytes) -> None:
+        self.driver(path).ask(path, lambda file_system: file_system.pipe_file(path, contents))
+
+    def upload(self, file: str, path: str) -> None:
+        self.driver(path).ask(path, lambda file_system: file_system.put_file(file, path))
+
+    def remove(self, paths: Sequence[str]) -> None:
+        def remove_one(path: str) -> None:
+            with contextlib.suppress(FileNotFoundError):  # `rm` would take a name with brackets for a pattern
+                self.driver(path).ask(path, lambda file_system: file_system.rm_file(path))
+
+        overlap(remove_one, paths)
+
+    def files_in(self, folder: str) -> list[str]:
+        with self.remembering():
+            return list(self.walk(folder)) if self.is_folder(folder) else []
+
+    def for_library(self, path: str) -> tuple[Any, str]:
+        """Return an fsspec file system and the URL in it, as a library would be given them."""
+        client, url = self._reach(path)
+        return (client.driver if isinstance(client, WebClient) else self.driver(path)).file_system, url
+
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self.options or self._signed)
+
+    def driver(self, path: str) -> DriverClient:
+        client = self._reach(path)[0]
+        if not isinstance(client, DriverClient):
+            raise UsageError(f"{path}: a web server cannot be written to")
+        return client
+
+
+def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
+    """Return the store that a path or URL lies in, and what it is called there."""
+    if "::" in (text := os.fspath(path)).partition("://")[0] and "://" in text:
+        raise UsageError(f"{text}: chained URLs are not read; give the URL of the data itself")
+    if not is_url(text := absolute(text)):
+        return LOCAL, text
+    store = UrlStore(options)
+    return store, store.admit(text)
