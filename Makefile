@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CONSTRAINTS ?= -c constraints.txt
 
-.PHONY: demo test test-trainers test-minio lint bench test-newest test-lowest
+.PHONY: demo test test-slow test-trainers test-minio lint bench test-newest test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/iobench demo
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not slow'
+
+# Whole commands, the manual's examples and the corpus.
+test-slow: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 # Inside the real trainers and libraries. nnU-Net brings torchvision, which it does not need, and which breaks
 # Lightning where it was built for another torch.

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from iobench.stalls import watch
     from iobench.training.collation import collate, pad_collate
     from iobench.training.dataset import Dataset
+    from iobench.training.loader import Loader
 
 __all__ = [
     "DamagedError",
@@ -22,6 +23,7 @@ __all__ = [
     "Dataset",
     "Error",
     "Info",
+    "Loader",
     "Reader",
     "TruncatedWarning",
     "UnavailableError",
@@ -41,6 +43,7 @@ __all__ = [
 _HOMES = {
     "Dataset": "training.dataset",
     "Info": "core.items",
+    "Loader": "training.loader",
     "Reader": "reading.reader",
     "array": "reading.reader",
     "collate": "training.collation",

@@ -13,12 +13,11 @@ PAGES = [ROOT / "README.md", ROOT / "datasets/README.md", *sorted((ROOT / "docs"
 
 def examples(page):
     """A block that starts by naming itself a script is a trainer's recipe, which tests/trainers runs."""
-    return re.findall(
-        r"^```python\n(?!# train_\w+\.py\n)(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
+    return re.findall(r"^```python\n(?!# \w+\.py\n)(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.slow
 def test_the_examples_run_in_order_in_an_empty_folder(page, tmp_path):
     (tmp_path / "examples.py").write_text("\n".join(examples(page)))
     (tmp_path / "empty").mkdir()

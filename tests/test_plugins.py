@@ -189,6 +189,7 @@ def test_the_suite_finds_a_format_that_goes_around_the_store(tmp_path):
         check_format(ByPath(), tmp_path / "a.npy", VALUES)
 
 
+@pytest.mark.slow
 def test_an_installed_plugin_works_in_dataset_run_and_convert(with_plugin, grids):
     code = """
         import sys, iobench

@@ -10,7 +10,7 @@ from typing import Any
 from iobench.core.errors import Error, TruncatedWarning, blame
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.ranking import CONFIRMING_ROUNDS, Ranking
-from iobench.diagnosis.contenders.contenders import CEILING, READER, Contenders
+from iobench.diagnosis.contenders.contenders import CEILING, LOADER, READER, Contenders
 from iobench.diagnosis.contenders.conversions import add_conversions
 from iobench.diagnosis.contenders.copies import add_copy
 from iobench.diagnosis.contenders.facts import dataset_facts, machine_facts
@@ -168,7 +168,7 @@ class Stages:
         counts = [0, *counts[:: -(-len(counts) // 3)]]
         names = [self._start.contender, READER, *self._leaders(1, 1.3)]
         setups = [self._start, *(Setup(name, count) for name in names for count in counts)]
-        setups += self._more_in_flight(names)
+        setups += [Setup(LOADER, 0), *self._more_in_flight(names)]
         self._run_round(setups, "sweeping workers", keep=0.15)
         if self._schedule.left_s - self._schedule.cost_s(setups) > 0.35 * self._budget_s:
             self._run_round(setups, "sweeping workers", keep=0.15, cold=self._needs_cold())

@@ -1,16 +1,21 @@
 """Carrying plans out: a window of reads asks for all of its bytes before any of it waits."""
 
+import functools
+import multiprocessing
+import operator
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 from iobench.core.items import Array, Box
 from iobench.formats.base import StoredArray
-from iobench.reading.threads import spread, thread_count
-from iobench.storage.overlap import MANNER
+from iobench.storage.overlap import MANNER, overlap
 from iobench.storage.pace import Pace
 from iobench.storage.plans import ReadPlan
 from iobench.storage.pools import DESCRIPTORS
+from iobench.system.descriptors import after_fork
+from iobench.system.limits import usable_cpus
 
 Read: TypeAlias = tuple[int, StoredArray, Box, Array]
 """An item's position, the item, a box of it, and the array to fill."""
@@ -19,6 +24,7 @@ Failure: TypeAlias = Callable[[int, Exception], Exception]
 
 # A window's fetched bytes must still be in the cache when they are decoded.
 _WINDOW_BYTES = 128 * 2**20
+_MOST_THREADS = 4
 
 
 def run(plan: ReadPlan, pace: Pace) -> Array:
@@ -41,9 +47,15 @@ def fill(reads: Iterable[Read], failure: Failure, pace: Pace) -> None:
     pace.map(work, window)
 
 
-def _start(array: StoredArray, box: Box, out: Array) -> Callable[[], Any]:
-    plan = array.plan(box)
-    return partial(plan.decode, plan.fetch(), out)
+@functools.cache
+def thread_count() -> int:
+    """For heavy reads. A child process is one of several workers already."""
+    if (asked := os.environ.get("IOBENCH_THREADS", "")).isdigit():
+        return max(1, int(asked))
+    return 1 if multiprocessing.parent_process() else min(_MOST_THREADS, usable_cpus())
+
+
+after_fork(thread_count.cache_clear)
 
 
 def _disk_order(plan: ReadPlan) -> tuple[int, int]:
@@ -53,9 +65,7 @@ def _disk_order(plan: ReadPlan) -> tuple[int, int]:
 def _fill_window(failure: Failure, window: Sequence[Read]) -> list[None]:
     is_heavy = len(window) > 1 and all(out.nbytes >= array.threads_from_bytes for _, array, _, out in window)
     if is_heavy and thread_count() > 1 and not MANNER.is_ordered:
-        _on_threads(
-            window, _on_threads(window, [partial(_start, *read[1:]) for read in window], failure), failure
-        )
+        _fill_on_cores(failure, window)
         return []
     planned, started, position = [], [], 0
     try:
@@ -72,9 +82,17 @@ def _fill_window(failure: Failure, window: Sequence[Read]) -> list[None]:
     return []
 
 
-def _on_threads(window: Sequence[Read], jobs: Sequence[Callable[[], Any]], failure: Failure) -> list[Any]:
-    results = spread(jobs)
-    for (position, *_), result in zip(window, results):
-        if isinstance(result, Exception):
-            raise failure(position, result) from result
-    return results
+def _fill_on_cores(failure: Failure, window: Sequence[Read]) -> None:
+    def start(read: Read) -> Callable[[], None]:
+        position, array, box, out = read
+        plan = _blamed(failure, position, array.plan, box)
+        return partial(_blamed, failure, position, plan.decode, _blamed(failure, position, plan.fetch), out)
+
+    overlap(operator.call, overlap(start, window, on_cores=thread_count()), on_cores=thread_count())
+
+
+def _blamed(failure: Failure, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        raise failure(position, error) from error

@@ -149,6 +149,8 @@ class Contender(Record):
     """What the user no longer has after taking this step."""
     is_remote: bool = False
     """Whether it reads from a URL. No cache stands between, so it has a cold figure alone."""
+    reads_ahead: bool = False
+    """Whether it loads during the step without workers, as `iobench.Loader` does."""
 
 
 class Repeat(Record):

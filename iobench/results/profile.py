@@ -17,6 +17,8 @@ class LoaderSetup(Record):
     persistent: bool = False
     prefetch: int = 2
     one_thread: bool = False
+    reads_ahead: bool = False
+    """Whether it is an `iobench.Loader`, which loads during the step without workers."""
     contender: str = ""
     """What reads in place of the user's own lines."""
 
@@ -118,7 +120,9 @@ class LoaderTrial(Record):
 
 
 class ProfileStep(Fix):
-    action: Literal["workers", "persistent", "threads", "prefetch", "reader", "convert", "copy", "code"]
+    action: Literal[
+        "workers", "persistent", "threads", "prefetch", "loader", "reader", "convert", "copy", "code"
+    ]
 
     @property
     def is_shell(self) -> bool:

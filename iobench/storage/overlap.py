@@ -115,32 +115,38 @@ _POOL = _Pool()
 dismiss_threads = _POOL.dismiss
 
 
-def overlap(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Call a function on all items at once. A failure stops further calls, and the earliest is raised."""
+def overlap(function: Callable[[T], R], items: Sequence[T], *, on_cores: int = 0) -> list[R]:
+    """Call a function on all items at once. A failure stops further calls, and the earliest is raised.
+
+    `on_cores` is for work that computes rather than waits: so many threads do it, in the caller's manner.
+    """
+    overlaps = MANNER.overlaps or not on_cores
     results: list[Any] = [None] * len(items)
     errors: dict[int, Exception] = {}
     waiting = deque(enumerate(items))
 
     def work() -> None:
-        while True:
-            try:
-                number, item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                results[number] = function(item)
-            except Exception as error:
-                errors[number] = error
-                waiting.clear()
+        before, MANNER.overlaps = MANNER.overlaps, overlaps
+        try:
+            while waiting:
+                try:
+                    number, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[number] = function(item)
+                except Exception as error:
+                    errors[number] = error
+                    waiting.clear()
+        finally:
+            MANNER.overlaps = before
 
     helpers: list[Job[None]] = []
-    before, MANNER.overlaps = MANNER.overlaps, True
     try:
-        while len(helpers) < min(len(items) - 1, MOST_THREADS) and waiting:
+        while len(helpers) < min(len(items), on_cores or MOST_THREADS + 1) - 1 and waiting:
             helpers.append(Job(work))
         work()
     finally:
-        MANNER.overlaps = before
         waiting.clear()
         for helper in helpers:
             helper.cancel()

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-READER_THREADS = "iobench-reader"
 # Opening a FIFO would otherwise wait for its writer.
 READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 

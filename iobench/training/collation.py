@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,6 +64,10 @@ def collate(samples: Sequence[Any]) -> Any:
     return default_collate(list(samples))
 
 
+def collated(values: torch.Tensor | Sequence[Any]) -> Any:
+    return _sendable(values) if isinstance(values, torch.Tensor) else collate(values)
+
+
 def _sendable(batch: torch.Tensor) -> torch.Tensor:
     """Share a worker's batch now. Its queue would do so on a thread whose failure hangs the trainer."""
     if get_worker_info() is not None and not is_lendable(batch):
@@ -71,13 +75,19 @@ def _sendable(batch: torch.Tensor) -> torch.Tensor:
     return batch
 
 
-def pad_collate(samples: Sequence[Any], pad: float | Mapping[str, float] = 0) -> dict[str, Any]:
+def pad_collate(
+    samples: Sequence[Any], pad: float | Mapping[str, float] = 0, masks: bool | str | Collection[str] = False
+) -> dict[str, Any]:
     """Pad each tensor field to its largest shape, and add `<field>_shape` with each sample's own.
 
-    Samples that are plain tensors become the field `data`.
+    Samples that are plain tensors become the field `data`. `masks` adds `<field>_mask`, true where a value is
+    not padding, for all of these fields or those named.
     """
     if not isinstance(samples[0], Mapping):
         samples = [{"data": sample} for sample in samples]
+    masked = {masks} if isinstance(masks, str) else set(() if isinstance(masks, bool) else masks)
+    if unknown := masked - samples[0].keys():
+        raise Error(f"masks names the field {min(unknown)!r}; the fields are {list(samples[0])}")
     batch: dict[str, Any] = {}
     for name, first in samples[0].items():
         values = [sample[name] for sample in samples]
@@ -91,6 +101,11 @@ def pad_collate(samples: Sequence[Any], pad: float | Mapping[str, float] = 0) ->
             filler = pad.get(name, 0) if isinstance(pad, Mapping) else pad
             batch[name] = _sendable(_padded(name, list(map(torch.as_tensor, values)), filler))
         batch[f"{name}_shape"] = _sendable(torch.tensor(shapes))
+        if masks is True or name in masked:
+            mask = np.zeros(batch[name].shape, bool)
+            for row, shape in enumerate(shapes):
+                mask[row][tuple(map(slice, shape))] = True
+            batch[f"{name}_mask"] = _sendable(torch.from_numpy(mask))
     return batch
 
 

@@ -1,6 +1,7 @@
 """`iobench.Dataset`: one torch dataset for every format."""
 
 import dataclasses
+import functools
 import logging
 import numbers
 import operator
@@ -22,8 +23,10 @@ from iobench.reading.source import Source
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.system.forks import READING
 from iobench.training.affines import AffineCheck
-from iobench.training.collation import as_batch, collate, new_batch
+from iobench.training.collation import as_batch, collate, collated, new_batch
+from iobench.training.draws import Generators, each_sample, next_entropy, uniform
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field
+from iobench.training.lengths import end_sizes
 from iobench.training.placement import Pad, Picker, overhangs, padded_read, picked_boxes, place_together
 from iobench.training.subclasses import honour_getitem
 
@@ -36,7 +39,7 @@ class Draws(NamedTuple):
     rows: list[int]
     fractions: list[list[float]]
     """For each sample, how far along each of the last axes its crop lies."""
-    generators: list[np.random.Generator]
+    generators: Generators | list[np.random.Generator]
 
 
 def _parse_pad(pad: Any) -> Any:
@@ -81,6 +84,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         sample_rate: int | None = None,
         mono: bool = False,
         on_error: Literal["raise", "skip"] = "raise",
+        with_key: bool = False,
         **options: Unpack[SourceArguments],
     ) -> None:
         if on_error not in ("raise", "skip"):
@@ -98,14 +102,12 @@ class Dataset(torch.utils.data.Dataset[Any]):
             else opened(source),
             keys,
         )
-        if label is not None and "label" in table.sources:
-            raise UsageError("a field that is called 'label' would be overwritten by label=")
+        self._labels = table.extras(label, with_key)
         self._crops = by_field(
             crop, table.sources, None, "crop", lambda c: c if callable(c) else Crop.parse(c)
         )
         self._groups = _group_fields(self._crops)
         self._pads = by_field(pad, table.sources, 0, "pad", _parse_pad)
-        self._label = label if label is None or callable(label) else table.labels(label)
         self._length, self._transform, self._seed, self._on_error = length, transform, seed, on_error
         self._axes = max([1, *(len(crop.lengths) for crop in self._crops.values() if isinstance(crop, Crop))])
         self._lengths: dict[tuple[str, int, int | None], Lengths] = {}
@@ -133,6 +135,29 @@ class Dataset(torch.utils.data.Dataset[Any]):
         """The key of each sample, or its id where there are fields."""
         return self._table.keys
 
+    @property
+    def lengths(self) -> Array:
+        """Each item's size along its last axis, before any crop. With fields, that of the first."""
+        return self._end_sizes[:, 1]
+
+    @functools.cached_property
+    def _end_sizes(self) -> Array:
+        name, source = next(iter(self._table.sources.items()))
+        positions = np.arange(source.count) if self._table.positions is None else self._table.positions[name]
+        return end_sizes(source, positions, skips=self._on_error == "skip")
+
+    def _varying_lengths(self) -> Array:
+        """Features are often stored as (frames, bins)."""
+        if self._length:
+            raise UsageError("a dataset with length= draws its items at random, so they cannot be bucketed")
+        first, last = self._end_sizes.T
+        varying: Array = first if len(np.unique(last[last > 0])) == 1 and first.any() else last
+        return varying
+
+    @property
+    def _is_remote(self) -> bool:
+        return any(source.store.is_remote for source in self._table.sources.values())
+
     def __len__(self) -> int:
         return self._length or len(self._table.keys)
 
@@ -151,19 +176,36 @@ class Dataset(torch.utils.data.Dataset[Any]):
         samples = iter(self._samples([index for group in indices for index in group]))
         return [collate([next(samples) for _ in group]) for group in indices]
 
+    def _batch(self, indices: Sequence[Any]) -> Any:
+        """Return what `collate` makes of the samples, without taking the batch apart first."""
+        if self._transform or self._on_error == "skip" or np.ndim(indices[0]):
+            return collate(self.__getitems__(indices))
+        entropy = next_entropy(indices[0])
+        fields = retried(lambda: self._fields(self._draw(indices, entropy), True))
+        batch = {name: collated(values) for name, values in fields.items()}
+        return batch[SINGLE_FIELD] if self._table.is_plain and not self._labels else batch
+
     def _samples(self, indices: Sequence[Any], *, stacks: bool = False) -> list[Any]:
         if len(indices) == 0:
             return []
+        entropy, leaves_as_is = next_entropy(indices[0]), stacks and self._transform is None
         # Each attempt draws afresh: a failed one has used up the numbers of seeded samples.
         try:
-            samples = retried(lambda: self._load(self._draw(indices), stacks and self._transform is None))
+            samples = retried(lambda: self._load(self._draw(indices, entropy), leaves_as_is))
         except Error as error:
             if self._on_error == "raise" or isinstance(error, UnavailableError | IndexingError):
                 raise
-            samples = [self._load_or_substitute(*draw) for draw in zip(*self._draw(indices))]
-        return samples if self._transform is None else list(map(self._transform, samples))
+            rows, fractions, generators = self._draw(indices, entropy)
+            samples = [
+                self._load_or_substitute(row, fractions[n], generators[n]) for n, row in enumerate(rows)
+            ]
+        if self._transform is None:
+            return samples
+        return each_sample(
+            self._transform, samples, indices, entropy, int if self._length else self.keys.__getitem__
+        )
 
-    def _draw(self, indices: Sequence[Any]) -> Draws:
+    def _draw(self, indices: Sequence[Any], entropy: int | None) -> Draws:
         # A subclass with its own `__getitem__` may number its samples otherwise.
         size = len(self) if type(self).__getitem__ is Dataset.__getitem__ else Dataset.__len__(self)
         count = len(self._table.keys)
@@ -172,17 +214,20 @@ class Dataset(torch.utils.data.Dataset[Any]):
             if outside := [row for row in rows if not -size <= row < size]:
                 raise IndexingError(f"the dataset has no sample {outside[0]}; it has {size:,}")
             rows = [row % size for row in rows]
-        if self._seed is None:
-            # The indices keep apart ranks that were given the same torch seed.
-            entropy = (int(torch.randint(2**62, (), device="cpu")), hash(tuple(rows)) % 2**62)
-            generators = [np.random.default_rng(entropy)] * len(rows)
-            uniform = generators[0].random((len(rows), 1 + self._axes))
-        else:
+        generators: Generators | list[np.random.Generator]
+        if self._seed is not None:
             generators = [np.random.default_rng((self._seed, row)) for row in rows]
-            uniform = np.array([generator.random(1 + self._axes) for generator in generators])
+            drawn = np.array([generator.random(1 + self._axes) for generator in generators])
+        elif entropy is not None:
+            generators, drawn = Generators(entropy, rows), uniform(entropy, rows, 1 + self._axes)
+        else:
+            # The indices keep apart ranks that were given the same torch seed.
+            seeds = (int(torch.randint(2**62, (), device="cpu")), hash(tuple(rows)) % 2**62)
+            generators = [np.random.default_rng(seeds)] * len(rows)
+            drawn = generators[0].random((len(rows), 1 + self._axes))
         if self._length:
-            rows = (uniform[:, 0] * count).astype(np.int64).tolist()
-        return Draws(rows, uniform.tolist(), generators)
+            rows = (drawn[:, 0] * count).astype(np.int64).tolist()
+        return Draws(rows, drawn.tolist(), generators)
 
     def _load_or_substitute(self, row: int, fractions: list[float], generator: np.random.Generator) -> Any:
         """A batch keeps its size, so another sample takes the place of a broken one."""
@@ -197,10 +242,19 @@ class Dataset(torch.utils.data.Dataset[Any]):
         raise Error(f"{_MAX_SUBSTITUTES} samples in a row could not be read; the last: {last_error}")
 
     def _load(self, draws: Draws, leaves_as_is: bool) -> list[Any]:
+        fields = self._fields(draws, leaves_as_is)
+        rows = [values.unbind() if isinstance(values, torch.Tensor) else values for values in fields.values()]
+        if self._table.is_plain and not self._labels:
+            return list(rows[0])
+        return [dict(zip(fields, values)) for values in zip(*rows)]
+
+    def _fields(self, draws: Draws, leaves_as_is: bool) -> dict[str, torch.Tensor | Sequence[Any]]:
+        """Return each field's values, stacked where they have one shape."""
         table = self._table
         positions = {name: table.items(name, draws.rows) for name in table.sources}
+        fields: dict[str, torch.Tensor | Sequence[Any]]
         if table.is_plain and (gathered := self._gather(positions[SINGLE_FIELD], draws)) is not None:
-            fields: dict[str, Sequence[Any]] = {SINGLE_FIELD: as_batch(torch.from_numpy(gathered)).unbind()}
+            fields = {SINGLE_FIELD: as_batch(torch.from_numpy(gathered))}
         else:
             with READING:
                 arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
@@ -210,14 +264,13 @@ class Dataset(torch.utils.data.Dataset[Any]):
                     name: self._read(name, positions[name], arrays[name], boxes[name], leaves_as_is)
                     for name in arrays
                 }
-        if callable(self._label):
-            fields["label"] = [self._label(table.keys.at(row)) for row in draws.rows]
-        elif self._label is not None:
-            labels = self._label[draws.rows]
-            fields["label"] = labels.tolist() if labels.ndim == 1 else torch.from_numpy(labels).unbind()
-        elif table.is_plain:
-            return list(fields[SINGLE_FIELD])
-        return [dict(zip(fields, values)) for values in zip(*fields.values())]
+        for name, label in self._labels.items():
+            if callable(label):
+                fields[name] = [label(table.keys.at(row)) for row in draws.rows]
+            else:
+                values = label[draws.rows]
+                fields[name] = values.tolist() if values.ndim == 1 else torch.from_numpy(values)
+        return fields
 
     def _gather(self, positions: list[int], draws: Draws) -> Array | None:
         """Whole rows, and windows of one long array, come in a single copy."""
@@ -278,13 +331,13 @@ class Dataset(torch.utils.data.Dataset[Any]):
         arrays: list[StoredArray],
         boxes: Sequence[Box],
         leaves_as_is: bool,
-    ) -> Sequence[torch.Tensor]:
+    ) -> torch.Tensor | list[torch.Tensor]:
         source = self._table.sources[name]
         kinds = [(box_shape(box), array.info.dtype) for array, box in zip(arrays, boxes)]
         shape, dtype = kinds[0]
         if len(kinds) > 1 and shape and kinds.count(kinds[0]) == len(kinds):
             batch = new_batch((len(kinds), *shape), dtype, source.path, leaves_as_is=leaves_as_is)
-            tensors: Sequence[torch.Tensor] = batch.unbind()
+            tensors: torch.Tensor | list[torch.Tensor] = batch
             outs = list(batch.numpy())
         else:
             outs = [allocate(shape, dtype, source.path) for shape, dtype in kinds]

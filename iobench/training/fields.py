@@ -96,6 +96,31 @@ class SampleTable:
     def items(self, name: str, rows: list[int]) -> list[int]:
         return rows if self.positions is None else self.positions[name][rows].tolist()
 
+    def extras(self, label: Any, with_key: bool) -> dict[str, Array | Callable[[str], Any]]:
+        """Return what a sample holds besides its arrays: a column, or a function of its key."""
+        extras: dict[str, Array | Callable[[str], Any]] = {}
+        if self._names_columns(label):
+            extras = {name: self.labels(name) for name in label}
+        elif label is not None:
+            extras = {"label": label if callable(label) else self.labels(label)}
+        for name in (*extras, *["key"] * with_key):
+            if name in self.sources or (name == "key" and with_key and name in extras):
+                raise UsageError(
+                    f"a field that is called {name!r} would be overwritten by label= or with_key="
+                )
+        return extras | ({"key": str} if with_key else {})
+
+    def _names_columns(self, label: Any) -> bool:
+        """A list of texts may also be a label for each item."""
+        if not (isinstance(label, list | tuple) and label and all(isinstance(name, str) for name in label)):
+            return False
+        known = [
+            any(name in source.catalog.labels for source in self.sources.values()) for name in label[:64]
+        ]
+        if len(label) in (len(self.keys), next(iter(self.sources.values())).count):
+            return all(known) and len(set(label)) == len(label)
+        return any(known)
+
     def labels(self, label: str | Mapping[str, Any] | Sequence[Any] | Array) -> Array:
         """Return a label for each sample."""
         if isinstance(label, Mapping):

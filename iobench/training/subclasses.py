@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from iobench.training.draws import each_sample, next_entropy
+
 _being_read: ContextVar[tuple[int, ...]] = ContextVar("being_read", default=())
 
 
@@ -28,6 +30,7 @@ def honour_getitem(cls: type[Any]) -> None:
         if id(self) in _being_read.get():  # its `__getitem__` is itself written with `__getitems__`
             return super(cls, self).__getitems__(indices)
         # Not `self[index]`: a further subclass that overrides both would be applied twice.
-        return [cls.__getitem__(self, index) for index in indices]
+        entropy = next_entropy(indices[0]) if len(indices) else None
+        return each_sample(functools.partial(cls.__getitem__, self), indices, indices, entropy)
 
     cls.__getitem__, cls.__getitems__ = __getitem__, __getitems__

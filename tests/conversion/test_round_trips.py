@@ -219,6 +219,7 @@ def test_a_pattern_for_the_source_finds_the_same_items_under_a_new_suffix(clips,
 
 @pytest.mark.filterwarnings("ignore::iobench.TruncatedWarning")
 @pytest.mark.parametrize("target", ["zarr", "hdf5"])
+@pytest.mark.slow
 def test_the_whole_corpus_converts_and_verifies(target, corpus, expected_entries, tmp_path):
     done = iobench.convert(corpus, tmp_path / "result", target, skip_bad=True, jobs=1)
     refused = [json.loads((corpus / f"{name}.json").read_text()) for name in ("unreadable", "non_numeric")]

@@ -176,6 +176,7 @@ def test_a_script_gets_its_arguments_is_diagnosed_and_leaves_no_process(tmp_path
     assert (left, psutil.pid_exists(int(session))) == ([], False)
 
 
+@pytest.mark.slow
 def test_a_script_that_crashes_shows_its_own_traceback(tmp_path):
     ran = profile(tmp_path, "raise KeyError('lr')", "train.py", "--budget", "9s")
     assert (ran.returncode, ran.stdout) == (1, "")

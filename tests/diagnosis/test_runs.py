@@ -71,12 +71,14 @@ def test_a_run_proves_its_cold_trials_and_prints_commands_that_work(on_disk, tmp
         assert next(iter(names["loader"])).shape[1:] == (8, 16, 16)
 
 
+@pytest.mark.slow
 def test_real_recordings_get_a_verdict_with_verified_cold_trials(on_disk, corpus, scratch):
     result = iobench.run(corpus / "datasets/fsdd", "0.25s", budget=12, scratch=scratch)
     assert result.verdict.bottleneck != "unknown"
     assert {trial.cache_check for trial in result.trials if trial.cache == "cold"} == {"verified"}
 
 
+@pytest.mark.slow
 def test_a_dataset_in_memory_gets_no_cold_figure_and_a_fair_copy(on_disk, clips, scratch):
     if not is_in_memory("/dev/shm"):
         pytest.skip("there is no tmpfs here")
@@ -109,6 +111,7 @@ def test_an_eviction_that_fails_is_reported_and_decides_nothing(on_disk, tmp_pat
     assert (result.verdict.bottleneck, "no-cold" in kinds(result)) == ("unknown", True)
 
 
+@pytest.mark.slow
 def test_the_users_function_is_split_and_no_evict_spares_the_cache(clips, tmp_path, scratch, monkeypatch):
     code = (
         "import time, soundfile\ndef load(path):\n    time.sleep(0.02)\n "
@@ -156,6 +159,7 @@ def test_a_sample_too_large_to_measure_is_refused(tmp_path):
         iobench.run(tmp_path / "huge.npy", crop=":")
 
 
+@pytest.mark.slow
 def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratch):
     (tmp_path / "sitecustomize.py").write_text(
         "import os\nfor name in ('pread', 'preadv', 'posix_fadvise', 'fork'):\n    vars(os).pop(name, None)\n"
@@ -170,6 +174,7 @@ def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratc
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "warm True\n"
 
 
+@pytest.mark.slow
 def test_sizes_are_measured_on_a_part_and_on_copies(clips, scratch, caplog):
     result = iobench.run(clips, "0.25s", budget=3, scratch=scratch, sizes="100k,600k")
     assert "--sizes needs up to" in caplog.text

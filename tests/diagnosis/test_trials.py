@@ -51,6 +51,7 @@ def process(numbers):
         yield process
 
 
+@pytest.mark.slow
 def test_a_trial_that_hangs_or_crashes_is_a_failure_and_the_next_one_runs(process, numbers):
     def measure(fault, timeout_s=60):
         return process.measure(numbers(fault), TrialSettings(str(fault), 0, 0, 0.02), timeout_s)

@@ -180,6 +180,9 @@ def bucket(s3_port, monkeypatch, impatient):
         monkeypatch.setenv(f"AWS_{name}", value)
     with Bucket(s3_port) as server:
         monkeypatch.setenv("AWS_ENDPOINT_URL", server.address)
+        pytest.importorskip(
+            "s3fs"
+        ).S3FileSystem.clear_instance_cache()  # those have an earlier test's address
         yield server
 
 

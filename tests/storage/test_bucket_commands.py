@@ -93,6 +93,7 @@ def test_a_result_that_is_replaced_is_not_read_by_the_old_index(bucket, clips):
         reader.read(0)
 
 
+@pytest.mark.slow
 def test_dask_converts_checks_and_measures_a_bucket(bucket, clips, tmp_path):
     distributed = pytest.importorskip("distributed")
     source, url = bucket.put(clips), f"{bucket.url}/out.zarr"

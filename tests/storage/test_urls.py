@@ -105,7 +105,7 @@ def test_rows_and_lazy_arrays(bucket, every_format):
     )
 
 
-@pytest.mark.parametrize("fault", [403, 503, 404])
+@pytest.mark.parametrize("fault", [403, pytest.param(503, marks=pytest.mark.slow), 404])
 def test_a_refusal_or_an_outage_is_never_a_fill_value_or_a_skipped_item(fault, bucket, every_format):
     """Each item loses its storage at every point of its read in turn. The 404 is of the whole bucket."""
     local, remote = iobench.open(every_format), iobench.open(bucket.put(every_format))

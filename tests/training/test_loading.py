@@ -254,6 +254,7 @@ def refuse_shared_memory(worker):
 
 
 @pytest.mark.parametrize(("crop", "function"), [(4, collate), (None, pad_collate)])
+@pytest.mark.slow
 def test_a_lack_of_shared_memory_raises_in_the_trainer(crop, function, clips):
     options = dict(num_workers=1, collate_fn=function, worker_init_fn=refuse_shared_memory, timeout=60)
     with pytest.raises(RuntimeError, match="no space left"):

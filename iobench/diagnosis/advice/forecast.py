@@ -169,7 +169,8 @@ class Forecast:
         step_s = workload.step_time_s or 0
         if setup.workers:
             return max(step_s, workload.batch_size * workload.gpus / rate)
-        return step_s + workload.batch_size * workload.gpus / self._rate_of_ranks(setup, rate)
+        load_s = workload.batch_size * workload.gpus / self._rate_of_ranks(setup, rate)
+        return max(step_s, load_s) if self.contenders[setup.contender].reads_ahead else step_s + load_s
 
     def _rate_of_ranks(self, setup: Setup, rate: float) -> float:
         """Ranks without workers are still a process each, and gain what as many workers would."""

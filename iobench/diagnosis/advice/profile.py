@@ -111,7 +111,10 @@ def _tried_step(measured: ProfileMeasurements, before: LoaderSetup, after: Loade
         )
     if after.persistent and not before.persistent:
         details.append("Persistent workers do not see what you change in the dataset between epochs.")
-    kinds = {"workers": after.workers != before.workers, "threads": after.one_thread != before.one_thread}
+    kinds = {"loader": after.reads_ahead != before.reads_ahead, "workers": after.workers != before.workers}
+    if kinds["loader"]:
+        details.append("It calls your dataset from several threads at once; threads=1 if that is not safe.")
+    kinds |= {"threads": after.one_thread != before.one_thread}
     kinds |= {"persistent": after.persistent != before.persistent, "prefetch": True}
     words = settings.changes_in_words(before, after)
     if facts.kind == "augmenter":
@@ -130,6 +133,8 @@ def _reader_step(measured: ProfileMeasurements, setup: LoaderSetup, *, is_first:
     code = contender.code.replace("{workers}", workers).replace(
         ")\nloader", ",\n    transform=the_rest)\nloader"
     )
+    if setup.reads_ahead:
+        code = code.replace("torch.utils.data.DataLoader", "iobench.Loader")
     details = ["the_rest is all that your dataset does after reading; its time was charged."]
     if "crop=" in code:
         details.append("The crop is taken from your samples' shape.")
@@ -174,7 +179,7 @@ def _modelled_period_s(
 ) -> float:
     step_s, loop = measured.step_s or 0, measured.loop
     if not setup.workers:
-        return step_s + cpu_s + idle_s
+        return max(step_s, cpu_s, idle_s / 8) if setup.reads_ahead else step_s + cpu_s + idle_s
     cpus = max(1, measured.machine.cpus // (loop.ranks if loop else 1))
     step_cpu_s = loop.step_cpu_s if loop and not measured.step_time_s else 0
     return max(step_s, (cpu_s + idle_s) / setup.workers, (cpu_s + step_cpu_s) / cpus)
@@ -223,7 +228,9 @@ def _code_step(
 
 def _cause(measured: ProfileMeasurements, steps: list[ProfileStep], most_gain: float) -> tuple[Cause, str]:
     facts, top = measured.loader, measured.costs[0]
-    tuned = [step for step in steps if step.action in ("workers", "persistent", "threads", "prefetch")]
+    tuned = [
+        step for step in steps if step.action in ("workers", "persistent", "threads", "prefetch", "loader")
+    ]
     best = max(tuned, key=lambda step: step.speedup, default=None)
     cause = max(_CAUSES, key=lambda cause: measured.batch_s(*_CAUSES[cause]))
     # Settings are the cause if they close half of the gap, on a scale of ratios.
@@ -235,7 +242,7 @@ def _cause(measured: ProfileMeasurements, steps: list[ProfileStep], most_gain: f
     if best and are_settings and cause != "disk":
         if best.action == "threads":
             return "workers", "Each worker starts threads of its own, and they fight over the cores."
-        if not facts.setup.workers:
+        if not (facts.setup.workers or facts.setup.reads_ahead):
             return "workers", "With no workers, the training process loads each batch itself, between steps."
         return "workers", f"The loader's settings do not suit {format_count(measured.machine.cpus, 'core')}."
     work = max(_CAUSES[cause], key=measured.batch_s)
@@ -286,7 +293,7 @@ def _verdict(measured: ProfileMeasurements) -> ProfileVerdict:
         return _no_problem(measured, period_s, step_s)
     if not step_s:
         headline = f"Only if a step takes under {format_seconds(period_s)}, the time from batch to batch."
-        if not measured.loader.setup.workers:
+        if not (measured.loader.setup.workers or measured.loader.setup.reads_ahead):
             headline = f"It depends on your step, to which loading adds {format_seconds(period_s)}."
     else:
         share = loop.wait_s / period_s if loop else 1 - step_s / period_s

@@ -67,7 +67,11 @@ class Ranking:
         return (self.forecast.outlook(setup).utilisation or 0) >= FED_UTILISATION
 
     def best(
-        self, roles: tuple[str, ...], reference: Setup, workers: Collection[int] | None = None
+        self,
+        roles: tuple[str, ...],
+        reference: Setup,
+        workers: Collection[int] | None = None,
+        keeps_data_loader: bool = False,
     ) -> Setup | None:
         """Of those that tie with the fastest, take the simplest: listed first, with the fewest workers."""
         contenders = self.forecast.contenders
@@ -76,6 +80,7 @@ class Ranking:
             for setup in self.forecast.setups
             if contenders[setup.contender].role in roles
             and (workers is None or setup.workers in workers)
+            and not (keeps_data_loader and contenders[setup.contender].reads_ahead)
             and (found := self.ratios(setup, reference))
         }
         gains = {setup: typical(found) for setup, found in ratios.items() if len(found) >= self.least_rounds}
@@ -86,7 +91,13 @@ class Ranking:
         gains = {setup: gain for setup, gain in gains.items() if self.is_fed(setup)} or gains
         tied = [setup for setup, gain in gains.items() if gain * TIE >= max(gains.values())]
         order = list(contenders)
-        return min(tied, key=lambda s: (order.index(s.contender), s.workers != reference.workers, s.workers))
+
+        def effort(setup: Setup) -> tuple[int, bool, int, int]:
+            """iobench's Loader is its reader too, and simpler than new workers."""
+            is_loader, place = contenders[setup.contender].reads_ahead, order.index(setup.contender)
+            return place - is_loader, setup.workers != reference.workers, setup.workers or is_loader, place
+
+        return min(tied, key=effort)
 
     def _beats(self, setup: Setup, rival: Setup) -> bool:
         ratios, shown = self.ratios(setup, rival), self.gain(setup, rival)
@@ -102,7 +113,9 @@ class Ranking:
         saved_s = self.forecast.outlook(current).epoch_s - self.forecast.outlook(setup).epoch_s
         return quote is None or quote.duration_s <= MOST_PAYBACK_EPOCHS * saved_s
 
-    def _candidates(self, end_workers: int | None, keeps_reader: bool = False) -> Iterator[Candidate]:
+    def _candidates(
+        self, end_workers: int | None, keeps_reader: bool = False, keeps_data_loader: bool = False
+    ) -> Iterator[Candidate]:
         current = self.start
         rivals: list[Setup] = []
         for action, roles in _ACTIONS:
@@ -110,7 +123,8 @@ class Ranking:
                 return
             if self.forecast.measured.dataset.trainer and action in ("workers", "reader"):
                 continue  # the stock trainer has its own
-            setup = self.best(roles, current, None if end_workers is None else {current.workers, end_workers})
+            workers = None if end_workers is None else {current.workers, end_workers}
+            setup = self.best(roles, current, workers, keeps_data_loader)
             before = current
             if setup is not None and setup != current:
                 is_advised = self._beats(setup, current) and not (keeps_reader and action == "reader")
@@ -132,8 +146,9 @@ class Ranking:
         free = list(self._candidates(measured.workload.workers if measured.dataset.trainer else None))
         if not (advised := [candidate.setup for candidate in free if candidate.is_advised]):
             return free
-        keeps_reader = self.forecast.contenders[advised[-1].contender].reader == measured.workload.baseline
-        return list(self._candidates(advised[-1].workers, keeps_reader))
+        last = self.forecast.contenders[advised[-1].contender]
+        keeps_reader = last.reader == measured.workload.baseline
+        return list(self._candidates(advised[-1].workers, keeps_reader, last.role in ("copy", "convert")))
 
     @property
     def advised(self) -> list[Candidate]:

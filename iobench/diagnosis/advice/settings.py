@@ -26,6 +26,8 @@ def _changed(before: LoaderSetup, after: LoaderSetup) -> dict[str, object]:
 
 
 def changes_in_words(before: LoaderSetup, after: LoaderSetup) -> str:
+    if after.reads_ahead and not before.reads_ahead:
+        return ", ".join(["iobench.Loader", *[after.contender] * (after.contender != before.contender)])
     words = [f"{name}={value}" for name, value in _changed(before, after).items()]
     words += ["one thread in each worker"] * (after.one_thread and not before.one_thread)
     return ", ".join([*words, *[after.contender] * (after.contender != before.contender)])
@@ -33,6 +35,11 @@ def changes_in_words(before: LoaderSetup, after: LoaderSetup) -> str:
 
 def code(before: LoaderSetup, after: LoaderSetup, facts: LoaderFacts, needs_sharding: bool) -> str:
     changed, limits_threads = _changed(before, after), after.one_thread and not before.one_thread
+    if after.reads_ahead and not before.reads_ahead:
+        return (
+            "# in place of the DataLoader, with your sampler and collate_fn if any, and no workers:\n"
+            f"iobench.Loader(dataset, batch_size={facts.batch_size}, shuffle={facts.is_shuffled})"
+        )
     if facts.trainer == "nnunetv2":
         return f"export nnUNet_n_proc_DA={after.workers}"
     if facts.kind == "augmenter":
@@ -44,4 +51,5 @@ def code(before: LoaderSetup, after: LoaderSetup, facts: LoaderFacts, needs_shar
         return (opening + threads + f"TrainingArguments(...{listed})" * bool(listed)).strip()
     listed = "".join(f", {name}={value}" for name, value in changed.items())
     listed += ", worker_init_fn=one_thread" * limits_threads
-    return f"{opening}{_ONE_THREAD * limits_threads}DataLoader(...{listed})"
+    loader = "iobench.Loader" if after.reads_ahead else "DataLoader"
+    return f"{opening}{_ONE_THREAD * limits_threads}{loader}(...{listed})"

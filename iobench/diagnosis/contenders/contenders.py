@@ -28,7 +28,7 @@ _NO_AFFINE = (
     "Samples are plain tensors on the stored grid, without the affine: transforms that need orientation or "
     "spacing have to take it from iobench.open(path).attrs(key)."
 )
-READER = "iobench"
+READER, LOADER = "iobench", "iobench.Loader"
 OWN_READ = "plain-read"
 CEILING = "nothing (the DataLoader's ceiling)"
 
@@ -125,7 +125,7 @@ class Contenders:
         delivered_bytes = widths.sum() * self.survey.scale * self.unmeasured_factor
         replay.stored_share = min(1, self.records[name].size_bytes / max(1, delivered_bytes))
 
-    def code(self, path: str, options: dict[str, object]) -> str:
+    def code(self, path: str, options: dict[str, object], *, reads_ahead: bool = False) -> str:
         workload, crop = self.workload, self.crop
         arguments = {"crop": str(crop) if crop.seconds else crop.lengths} if crop != Crop() else {}
         if workload.sampler == "replacement":
@@ -142,6 +142,12 @@ class Contenders:
         collate = {"stack": "iobench.collate", "pad": "iobench.pad_collate", "list": "list"}[
             self.batching.stacking
         ]
+        if reads_ahead:
+            collating = f", collate_fn={collate}" * (collate != "iobench.collate")
+            return (
+                f"import iobench\ndataset = iobench.Dataset({source}{listed})\n"
+                f"loader = iobench.Loader(dataset, batch_size={workload.batch_size}{collating})"
+            )
         return (
             f"import iobench, torch\ndataset = iobench.Dataset({source}{listed})\n"
             "loader = torch.utils.data.DataLoader(\n    dataset, "
@@ -190,6 +196,15 @@ class Contenders:
             Replay(self.batching, "iobench", cells, whole=whole),
             code=code,
             losses=self.dataset_losses,
+        )
+        self.add(
+            LOADER,
+            "reader",
+            Replay(self.batching, "iobench", cells, whole=whole, reads_ahead=True),
+            code=self.code(self.source.path, self.source.options.given(), reads_ahead=True),
+            reader=LOADER,
+            losses=self.dataset_losses,
+            reads_ahead=True,
         )
         self.add(
             CEILING,

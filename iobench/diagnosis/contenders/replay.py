@@ -10,7 +10,6 @@ import numpy as np
 from iobench.core.urls import is_url
 from iobench.diagnosis.contenders.requests import Cells, Footprint, Request
 from iobench.diagnosis.contenders.workload import Batching
-from iobench.diagnosis.trials.batches import arrays_in
 from iobench.diagnosis.trials.interface import BatchSource, WrongOutputError
 from iobench.formats.audio.baselines import SEEKING
 from iobench.formats.base import StoredArray
@@ -18,6 +17,7 @@ from iobench.reading.source import Source
 from iobench.results import Sampler
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.system.limits import is_in_memory
+from iobench.training.batches import arrays_in
 
 if TYPE_CHECKING:
     from iobench.diagnosis.contenders.loaders import Loader
@@ -44,6 +44,7 @@ class Replay(BatchSource):
     whole: Source | None = None
     """The full dataset, for a steady measurement."""
     stored_share: float = 1
+    reads_ahead: bool = False
 
     def __post_init__(self) -> None:
         batching, source = self.batching, self.cells.source

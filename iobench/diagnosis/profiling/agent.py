@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Client, Connection
 from types import ModuleType
@@ -24,8 +24,8 @@ import torch
 from iobench.diagnosis.profiling import messages
 from iobench.diagnosis.profiling.messages import Feed, Moment, Park, Progress, SnapshotReady, Wait
 from iobench.diagnosis.profiling.places import Site, calling_site
-from iobench.diagnosis.trials.batches import size_bytes
 from iobench.system.processes import end_descendants, fork_afresh
+from iobench.training.batches import size_bytes
 
 if TYPE_CHECKING:
     from iobench.results.profile import LoaderFacts
@@ -232,6 +232,9 @@ def _hook_torch() -> None:
     def note_site(call: Callable[[], None], loader: Any, *others: Any) -> None:
         call()
         _sites.setdefault(id(loader.dataset), calling_site())
+        ours = getattr(sys.modules.get("iobench.training.loader"), "Loader", ())
+        if isinstance(loader, ours) and not hasattr(ours.__iter__, "__wrapped__"):
+            _around(ours, "__iter__")(_tapped)
 
     @_around(loading._BaseDataLoaderIter, "__init__")
     def tap(call: Callable[[], None], iterator: Any, loader: Any) -> None:
@@ -254,7 +257,20 @@ def _hook_torch() -> None:
         call()
 
 
+def _tapped(call: Callable[[], Any], loader: Any) -> Iterator[Any]:
+    """iobench's Loader has none of torch's iterators."""
+    tap = _Tap(loader)
+    with contextlib.closing(call()) as batches, contextlib.suppress(StopIteration):
+        while True:
+            yield _agent.next_batch(batches, tap, batches.__next__)
+
+
 def _next_batch(call: Callable[[], Any], iterator: Any) -> Any:
+    if (
+        type(getattr(iterator, "_dataset", None)).__name__ == "WholeBatches"
+    ):  # the workers of iobench's Loader
+        _agent._iterators.add(iterator)
+        return call()
     if not hasattr(iterator, "_iobench_tap"):
         iterator._iobench_tap = _Tap(iterator)
     return _agent.next_batch(iterator, iterator._iobench_tap, call)

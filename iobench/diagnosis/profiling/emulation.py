@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from iobench.results.profile import LoaderSetup
 
 _MATRIX_SIDE = 256
 _SEVERAL_THREADS = 1.25
+_WIDENING_PASSES = 2
 _kept: list[Any] = []
 
 
@@ -70,6 +72,17 @@ class StandIn(torch.utils.data.IterableDataset[Any]):
         while True:
             spend(self.load.cpu_s, self.load.idle_s)
             yield torch.zeros(self.batch_bytes, dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class _Numbered(torch.utils.data.Dataset[Any]):
+    stand_in: StandIn
+
+    def __len__(self) -> int:
+        return 10**6
+
+    def __getitem__(self, index: int) -> Any:
+        return next(iter(self.stand_in))
 
 
 def _keep_to_a_ranks_share(ranks: int) -> None:
@@ -129,13 +142,20 @@ def time_setup(
     """Return the mean time from one step to the next with each epoch's start, and that start."""
     _keep_to_a_ranks_share(training.ranks)
     reseed(loader, seed)
-    if stand_in:
+    if stand_in and setup.reads_ahead:
+        loader = DataLoader(_Numbered(stand_in), collate_fn=operator.itemgetter(0))
+    elif stand_in:
         loader = DataLoader(stand_in, batch_size=None)
     lanes, batches = max(1, setup.workers), training.epoch_batches or math.inf
     # A turn of long steps would take the whole budget. Those leave cores to spare, so they are added instead.
     is_emulated = lanes * training.step_s <= seconds
     step = training.step() if is_emulated else lambda: None
-    period_s, start_s, has_starts = _time(rebuilt(loader, setup), step, seconds, batches)
+    tried = rebuilt(loader, setup)
+    for _ in range(_WIDENING_PASSES * setup.reads_ahead):  # it finds its number of threads as it goes
+        _time(tried, step, seconds, math.inf)
+    period_s, start_s, has_starts = _time(tried, step, seconds, batches)
+    if setup.reads_ahead and not setup.workers:
+        return (period_s if is_emulated else max(period_s, training.step_s)), start_s
     if not setup.workers:
         return period_s + (0 if is_emulated else training.step_s), start_s
     if setup.persistent:

@@ -16,6 +16,7 @@ from iobench.core.errors import UsageError
 from iobench.diagnosis.profiling.messages import AUGMENTERS
 from iobench.diagnosis.profiling.places import Site
 from iobench.results.profile import LoaderFacts, LoaderSetup
+from iobench.training.loader import Loader
 
 _ASSUMED_BATCH_SIZE = 32
 
@@ -131,6 +132,7 @@ def describe(subject: Any, site: Site) -> LoaderFacts:
     )
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     method = context.get_start_method() if context else multiprocessing.get_start_method(allow_none=True)
+    is_in_order = isinstance(sampler, SequentialSampler) or getattr(sampler, "shuffle", True) is False
     return LoaderFacts(
         kind="DataLoader" if loader is subject else kind,
         file=site.file,
@@ -138,7 +140,7 @@ def describe(subject: Any, site: Site) -> LoaderFacts:
         trainer=site.package if site.package in ("transformers", "nnunetv2") else "",
         dataset=type(served_by(loader)).__name__,
         is_iterable=isinstance(dataset, IterableDataset),
-        is_shuffled=not isinstance(sampler, SequentialSampler) and not isinstance(dataset, IterableDataset),
+        is_shuffled=not is_in_order and not isinstance(dataset, IterableDataset),
         samples=_length(dataset),
         batches=_length(loader),
         batch_size=batch_size_of(loader),
@@ -149,6 +151,7 @@ def describe(subject: Any, site: Site) -> LoaderFacts:
             workers=loader.num_workers,
             persistent=loader.persistent_workers,
             prefetch=loader.prefetch_factor or 2,
+            reads_ahead=isinstance(loader, Loader),
         ),
     )
 
@@ -197,4 +200,6 @@ def rebuilt(loader: DataLoader[Any], setup: LoaderSetup, **replaced: Any) -> Dat
         )
         if not getattr(loader, "in_order", True):
             options.update(in_order=False)
+    if setup.reads_ahead and not setup.workers and not replaced and "batch_sampler" in options:
+        return Loader(**options, threads=getattr(loader, "threads", None))
     return DataLoader(**{**options, **replaced})

@@ -19,11 +19,11 @@ from iobench.diagnosis.profiling.loaders import batch_size_of, rebuilt, reseed, 
 from iobench.diagnosis.profiling.places import Site, package_of
 from iobench.diagnosis.profiling.sampling import Sampler, Stack
 from iobench.diagnosis.profiling.tracing import FileTracer
-from iobench.diagnosis.trials.batches import arrays_in, size_bytes
 from iobench.results.profile import Cost, LoaderSetup, Pipeline
 from iobench.storage.eviction import evict, resident_share
 from iobench.system.limits import bytes_read, disk_bytes_read
 from iobench.system.processes import open_files, own_file_positions
+from iobench.training.batches import arrays_in, size_bytes
 
 _PROBED_FILES = 8
 

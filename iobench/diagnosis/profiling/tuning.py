@@ -121,6 +121,15 @@ class Tuning:
         is_settable = now.workers and self._measured.loader.kind != "augmenter"
         return [now.model_copy(update={"prefetch": 2 * now.prefetch})] * bool(is_settable)
 
+    def _read_ahead(self, now: LoaderSetup) -> None:
+        """It has to beat the workers, as a setting is the smaller change."""
+        facts, setup = self._measured.loader, LoaderSetup(workers=0, reads_ahead=True)
+        is_batched = facts.kind in ("DataLoader", "dataset") and facts.batch_size and not facts.is_iterable
+        if is_batched and not (facts.trainer or facts.setup.reads_ahead) and self._clock.left_s > 0:
+            self._try(setup, 0)
+            if self._period_s(setup) * _PROMISING < self._period_s(now):
+                self._chain[1:] = [setup]
+
     def screen(self, keep_s: float) -> None:
         self._try(self._today, 0)
         if not self._periods_s[self._today] or self._measured.loader.kind == "iterable":
@@ -137,6 +146,8 @@ class Tuning:
         for kind in kinds:
             if not self.is_fed:
                 self._advance(kind(self._chain[-1]), keep_s)
+        if not self.is_fed:
+            self._read_ahead(self._chain[-1])
 
     def add_stand_ins(self, stand_ins: Mapping[str, StandIn]) -> None:
         self._stand_ins = stand_ins

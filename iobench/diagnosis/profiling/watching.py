@@ -177,7 +177,9 @@ def _feed(script: Script, loader: int, budget_s: float) -> None:
     cycles = cycles_of(waits, loader)
     period_s = statistics.fmean(cycle.step_s + cycle.wait_s for cycle in cycles[1:])
     steps = max(_LEAST_STEPS + 1, round(_FEEDING * budget_s / period_s))
-    is_alone = not facts.setup.workers and not script.on_cuda and len(script.waits) == 1
+    is_alone = (
+        not (facts.setup.workers or facts.setup.reads_ahead or script.on_cuda) and len(script.waits) == 1
+    )
     if is_alone or steps * period_s > _MOST_WATCH * budget_s:
         return
     script.tell(Feed(loader, len(cycles) + 2 + int(0.4 / period_s), steps))

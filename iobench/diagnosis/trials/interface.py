@@ -30,6 +30,8 @@ class BatchSource(ABC):
     is_far = False
     overlaps = False
     """Whether a batch's requests are in flight together. On far storage its size then decides the rate."""
+    reads_ahead = False
+    """Whether its batches go through `iobench.Loader`, and not torch's DataLoader."""
     stored_share: float = 1
     """What a sample takes on the disk, as a share of `sample_bytes`."""
     may_repeat = True

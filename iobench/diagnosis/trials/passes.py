@@ -13,11 +13,12 @@ from iobench.results import CacheCheck, Sampler
 from iobench.storage.eviction import evict, residency, resident_share
 from iobench.storage.remote.exchange import TRAFFIC
 from iobench.system.limits import disk_bytes_read, shared_memory_bytes
+from iobench.training.loader import REMOTE_THREADS, Loader
 
 _PROBED_FILES = 8
 _MOST_RESIDENT = 0.1
 _LEAST_BATCH = 16
-_BATCHES_IN_FLIGHT = 4
+_BATCHES_IN_FLIGHT, _AHEAD_BATCHES = 4, 8
 _MOST_PASS_BYTES, _MOST_HELD_BYTES = 2**30, 2**29
 _LEAST_FROM_DISK, _PROVEN_BY_SLOWNESS = 0.25, 3
 _SETTLED_SPREAD, _SETTLED_PASSES = 1.15, 3
@@ -55,6 +56,9 @@ class _Served(torch.utils.data.Dataset[Any]):
     def __init__(self, source: BatchSource, settings: TrialSettings) -> None:
         self._source, self._settings = source, settings
 
+    def __getitem__(self, request: Any) -> Any:
+        return self.__getitems__([request])[0]
+
     def __getitems__(self, requests: Any) -> Any:
         if isinstance(requests, CounterQuery):
             if requests.releases:
@@ -83,13 +87,16 @@ class Passes:
         # A trainer always holds a batch. With none, malloc gives its memory back between passes.
         self._held: Any = None
         served = _Served(source, settings)
-        self._data_loader = torch.utils.data.DataLoader(
+        self._data_loader = (Loader if source.reads_ahead else torch.utils.data.DataLoader)(
             served,
             batch_sampler=self._batches,
             collate_fn=served.collate,
             num_workers=settings.workers,
             persistent_workers=settings.workers > 0,
         )
+        if isinstance(self._data_loader, Loader) and source.is_remote:
+            self._data_loader._first_threads = REMOTE_THREADS
+        self._least_turns = _AHEAD_BATCHES if source.reads_ahead else 2 if settings.workers else 1
 
     def run(self) -> dict[str, Timing]:
         settings = self._settings
@@ -138,7 +145,7 @@ class Passes:
 
     def _wanted(self, rate: float, seconds: float) -> int:
         turn = self._batch_size(2**62, rate) * self._lanes
-        return turn * max(2 if self._settings.workers else 1, round(rate * seconds / turn))
+        return turn * max(self._least_turns, round(rate * seconds / turn))
 
     def _draw(self, rate: float) -> list[Any]:
         count = min(

@@ -1,0 +1,104 @@
+"""Trains on an iobench.Loader in one trainer, and stores which samples each rank saw in each epoch."""
+
+import json
+import os
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+import iobench
+
+seen = defaultdict(list)
+
+
+def loader(**options):
+    dataset = iobench.Dataset("clips", crop=None if options else 8, label=lambda key: int(key[:2]))
+    return iobench.Loader(dataset, 3, **options)
+
+
+def loss_of(model, batch, case):
+    values = batch["data"][:, 0, :8]
+    seen[case].append(list(zip(batch["label"].tolist(), values[:, 0].tolist())))
+    return model(values).square().mean()
+
+
+def lightning():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, case):
+            super().__init__()
+            self.case, self.model = case, torch.nn.Linear(8, 1)
+
+        def training_step(self, batch):
+            return loss_of(self.model, batch, self.case)
+
+        predict_step = training_step
+
+        def train_dataloader(self):
+            return loader()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.01)
+
+    def trainer(*callbacks, **options):
+        quiet = dict(logger=False, enable_progress_bar=False, enable_checkpointing=bool(callbacks))
+        return lightning.Trainer(
+            accelerator="cpu",
+            devices=2,
+            strategy="ddp",
+            max_epochs=2,
+            callbacks=[*callbacks],
+            **quiet,
+            **options,
+        )
+
+    early = loader()  # before the process group
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(
+        "saved", "{step}", every_n_train_steps=6, save_top_k=-1
+    )
+    trainer(saving).fit(Module("plain"), early)
+    trainer().fit(Module("resumed"), loader(), ckpt_path="saved/step=6.ckpt")
+    trainer().fit(Module("hook"))
+    trainer(use_distributed_sampler=False).fit(Module("no sampler"), loader())
+    trainer().fit(Module("bucket"), loader(bucket=True))
+    trainer().predict(Module("predict"), loader())
+    fabric = lightning.Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    prepared = fabric.setup_dataloaders(loader())
+    for _ in range(2):
+        for batch in prepared:
+            loss_of(torch.nn.Identity(), batch, "fabric")
+
+
+def hugging_face():
+    import accelerate
+    import transformers
+
+    accelerator = accelerate.Accelerator(cpu=True)
+    cases = {"plain": {}, "bucket": dict(bucket=True), "total": dict(batch_length=1500)}
+    loaders = {case: accelerator.prepare(loader(**options)) for case, options in cases.items()}
+    for case, batches in {**loaders, "unprepared": loader()}.items():
+        for _ in range(2):
+            for batch in batches:
+                loss_of(torch.nn.Identity(), batch, case)
+    labels = [accelerator.gather_for_metrics(batch["label"]) for batch in accelerator.prepare(loader())]
+    assert sorted(torch.cat(labels).tolist()) == list(range(23))
+
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(loader()) if case == "trainer, prepared" else loader()
+
+        def compute_loss(self, model, inputs, **others):
+            return loss_of(model, inputs, case)
+
+    for case in ("trainer, prepared", "trainer", "resumed"):
+        settings = dict(num_train_epochs=2, save_steps=6, use_cpu=True, report_to=[], disable_tqdm=True)
+        trainer = Trainer(torch.nn.Linear(8, 1), transformers.TrainingArguments("saved", **settings))
+        trainer.train("saved/checkpoint-6" if case == "resumed" else None)
+
+
+{"lightning": lightning, "hugging face": hugging_face}[sys.argv[1]]()
+Path(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
