@@ -15,6 +15,9 @@ _FLAGS = {
     "; narrow it with pattern=": "; narrow it with --pattern GLOB",
     "; narrow the folder with pattern=": "; narrow the folder with --pattern GLOB",
     ", and choose with pattern= or by key": ", and choose with --pattern GLOB",
+    "; choose it with column=": "; choose it with --column NAME",
+    "; choose one field with pattern=": "; choose one field with --pattern GLOB",
+    "; say which is the data with kinds=": "; say which is the data with --kinds KIND",
     "; give it as root=": "; give it as --root DIR",
     "; say where they are with root=": "; say where they are with --root DIR",
     "; unpack=True (--unpack) gives those that they stand for": "; --unpack gives those that they stand for",
@@ -30,11 +33,12 @@ _FLAGS = {
     ),
 }
 _HINT = re.compile(rf"(?:{'|'.join(map(re.escape, _FLAGS))})(?=\.?$|[;,)] |\)$)")
+_KINDS = re.compile(r"; kinds='(\w+)' reads it")
 
 
 def with_flags(text: str) -> str:
     """The library's hints name Python's arguments."""
-    return _HINT.sub(lambda hint: _FLAGS[hint[0]], text)
+    return _KINDS.sub(r"; --kinds \1 reads it", _HINT.sub(lambda hint: _FLAGS[hint[0]], text))
 
 
 def say(text: str) -> None:

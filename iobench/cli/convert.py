@@ -18,7 +18,9 @@ def command(
     dst: Annotated[str, typer.Argument(help="Where the result goes. It must not exist.")],
     to: Annotated[
         str | None,
-        text("zarr, zarr2, hdf5, npy, blosc2, wav or flac. Default: by DST's suffix, or zarr.", "FORMAT"),
+        text(
+            "zarr, zarr2, hdf5, npy, blosc2, wav, flac or tar. Default: by DST's suffix, or zarr.", "FORMAT"
+        ),
     ] = None,
     crop: flags.Crop = None,
     cast: Annotated[str | None, text("Store this dtype. Masks and ids keep theirs.", "DTYPE")] = None,
@@ -48,6 +50,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    kinds: flags.Kinds = None,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Convert a dataset, and read the result back. After an interruption, the same command resumes."""

@@ -11,7 +11,8 @@ def text(help: str, metavar: str) -> Any:
 
 Pattern = Annotated[str | None, text("Take only the keys that match this glob.", "GLOB")]
 Root = Annotated[str | None, text("The folder that a file list's paths start from.", "DIR")]
-Column = Annotated[str | None, text("A file list's path column, if it has several.", "NAME")]
+Column = Annotated[str | None, text("The column of a file list's paths, or of a table's items.", "NAME")]
+Kinds = Annotated[str | None, text("Which files are the data, such as images or tar.", "KINDS")]
 Rows = Annotated[bool, typer.Option("--rows", help="Each index of axis 0 is an item.")]
 Dtype = Annotated[str | None, text("The dtype of a headerless memmap.", "DTYPE")]
 Shape = Annotated[str | None, text("Its shape, such as -1,80. Default: flat.", "SIZES")]

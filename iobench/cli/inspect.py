@@ -77,6 +77,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    kinds: flags.Kinds = None,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Summarise a dataset, or find its broken files."""

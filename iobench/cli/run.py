@@ -57,6 +57,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    kinds: flags.Kinds = None,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Measure how a dataset loads, and get the cheapest fix."""

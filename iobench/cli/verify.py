@@ -21,6 +21,7 @@ def command(
     offset: flags.Offset = None,
     order: flags.Order = None,
     unpack: flags.Unpack = False,
+    kinds: flags.Kinds = None,
     storage_options: flags.StorageOptions = None,
 ) -> None:
     """Check a conversion against its source, or its checksums."""

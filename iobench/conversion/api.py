@@ -1,5 +1,6 @@
 """The public functions: they check their arguments and hand over."""
 
+import contextlib
 import os
 from concurrent.futures import Executor
 from typing import Any, Unpack
@@ -7,17 +8,19 @@ from typing import Any, Unpack
 from iobench.conversion.comparing import compare
 from iobench.conversion.destination import check_name, suggested_target
 from iobench.conversion.estimate import estimate
-from iobench.conversion.job import Job
 from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
 from iobench.conversion.read_back import check_container, check_result, merged
 from iobench.conversion.settings import Changes, Settings, dtype_name
 from iobench.conversion.sidecars import compare_sidecars
+from iobench.conversion.streams import readable
+from iobench.conversion.tar_job import check_shards, compare_shards, job_for
 from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import Error, blame
 from iobench.formats.targets import target_name
 from iobench.reading.reader import Reader, source_of
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
+from iobench.sources.shards import shard_index
 from iobench.storage.remote.store import UrlStore, locate
 from iobench.system.workers import Workers
 
@@ -63,13 +66,15 @@ def convert(
         pack,
     )
     check_name(destination, settings.target)
-    source, workers = source_of(src, options), Workers(jobs, executor)
-    if dry_run:
-        return estimate(source, store, destination, settings, workers.jobs, skip_bad)
-    with workers:
-        return Job(
-            source, destination, settings, workers, skip_bad, restart, progress or no_progress, store=store
-        ).run()
+    workers, report = Workers(jobs, executor), progress or no_progress
+    with readable(src, options, destination, report) as source:
+        if dry_run:
+            return estimate(source, store, destination, settings, workers.jobs, skip_bad)
+        with workers:
+            job = job_for(settings)(
+                source, destination, settings, workers, skip_bad, restart, report, store=store
+            )
+            return job.run()
 
 
 def verify(
@@ -89,25 +94,31 @@ def verify(
     access: SourceArguments = {"storage_options": options.get("storage_options")}
     result = source_of(src if dst is None else dst, access).whole_arrays()
     converted = result.catalog if isinstance(result.catalog, ConvertedCatalog) else None
-    if converted is None and dst is None:
+    index = None if converted else shard_index(result.store, result.path)
+    manifest = converted.manifest if converted else index
+    if manifest is None and dst is None:
         raise Error(
             f"{result.path}: has no stored checksums, as iobench did not write it; give its source too"
         )
-    header = converted.manifest.header if converted else None
+    header = manifest.header if manifest else None
     request, left_out = (header.request, header.skipped) if header else ({}, {})
     problems: dict[str, str] = {}
-    with Workers(jobs, executor) as workers:
-        if converted:
-            try:
+    with Workers(jobs, executor) as workers, contextlib.ExitStack() as stack:
+        try:
+            if converted:
                 problems = merged(check_result(converted, workers, report)) | check_container(converted)
-            except Exception as error:
-                raise blame(result.path, error) from error
+            elif index:
+                problems = check_shards(result.store, result.path, index, workers, report)
+        except Exception as error:
+            raise blame(result.path, error) from error
         if dst is not None:
-            source = source_of(
-                src, options if isinstance(src, Reader) else _described_as_before(options, request)
-            )
-            changes = Changes(**request.get("changes", {}))
-            problems |= compare(source, result, changes, left_out, workers, report)
+            described = options if isinstance(src, Reader) else _described_as_before(options, request)
+            source = stack.enter_context(readable(src, described, result.path, report))
+            if index:
+                problems |= compare_shards(source.whole_arrays(), index, workers, report)
+            else:
+                changes = Changes(**request.get("changes", {}))
+                problems |= compare(source, result, changes, left_out, workers, report)
             if converted:
                 problems |= compare_sidecars(source, converted)
     if problems:

@@ -24,7 +24,7 @@ _SPARE_SHARE = 1.02
 
 def suggested_target(destination: str) -> str:
     suffix = os.path.splitext(destination)[1]
-    if target_name(suffix) in TARGETS:
+    if target_name(suffix) in TARGETS and not TARGETS[target_name(suffix)].keeps_bytes:
         return target_name(suffix)
     if registry.by_suffix(os.path.basename(destination)):
         targets = ", ".join(TARGETS)
@@ -38,14 +38,18 @@ def check_name(destination: str, target: Target) -> None:
     if path.name.endswith(SIDECAR) or any(part.endswith(PARTIAL_SUFFIX) for part in path.parts):
         raise UsageError(f"{destination}: iobench uses such names itself; choose another")
     suffix, format = path.suffix.lower(), registry.by_suffix(path.name)
-    is_misleading = suffix != target.suffix and any(suffix == other.suffix for other in TARGETS.values())
+    is_misleading = suffix != target.suffix and any(
+        suffix == other.suffix and not other.keeps_bytes for other in TARGETS.values()
+    )
     if target.is_single_file:
         is_misleading |= suffix in lists.SUFFIXES or (
             format is not None and format.name != target.format_name
         )
+    if target.keeps_bytes and suffix == target.suffix:
+        raise UsageError(f"{destination}: the result is a folder of shards; name it without {suffix}")
     if is_url(destination) and not target.goes_into_buckets:
         raise UsageError(
-            f"{destination}: only zarr is written into a bucket; convert to a folder, and upload that"
+            f"{destination}: only zarr and tar go into a bucket; convert to a folder, and upload that"
         )
     if is_misleading:
         raise UsageError(f"{destination}: is named like a {suffix} file, but the target is {target.name}")

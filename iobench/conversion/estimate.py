@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from iobench.conversion.destination import check_place, check_room, is_free, nearest_folder
-from iobench.conversion.job import Job
-from iobench.conversion.losses import losses_foreseen
+from iobench.conversion.losses import losses_foreseen, other_files
 from iobench.conversion.outcomes import Conversion
 from iobench.conversion.plan import Plan
 from iobench.conversion.relisting import has_list
 from iobench.conversion.settings import Settings
+from iobench.conversion.sharding import plan_shards
 from iobench.conversion.sidecars import sidecar_files
+from iobench.conversion.tar_job import job_for
 from iobench.core.errors import Error, blame
 from iobench.core.items import Array
 from iobench.reading.source import Source
@@ -48,7 +49,9 @@ def estimate(
         raise Error(f"{destination}: already exists")
     survey = Survey.at_random(settings.changes.applied_to(source), _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
     survey = dataclasses.replace(survey, source=source)
-    sample, sample_bytes = take_sample(survey, _DRY_RUN_BYTES, settings.crop)
+    sample, sample_bytes = take_sample(
+        survey, _DRY_RUN_BYTES, settings.crop, cuts=not settings.target.keeps_bytes
+    )
     parent = nearest_folder(destination)
     try:
         with scratch_folder(".iobench-", parent) as folder:
@@ -59,7 +62,10 @@ def estimate(
     except OSError as error:
         raise blame(parent, error) from error
     copied = len(sidecar_files(survey.arrays, settings.target))
-    notes = [*losses_foreseen(Plan(survey, settings, destination), copied), *survey.caveats]
+    if settings.target.keeps_bytes:
+        notes = [*other_files(source, 0), *survey.caveats]
+    else:
+        notes = [*losses_foreseen(Plan(survey, settings, destination), copied), *survey.caveats]
     notes += [f"Cannot be read: {e}" for e in [*survey.errors.values(), *tried.sample.skipped.values()][:3]]
     if source.options.dtype:
         notes.append(_first_values(source))
@@ -82,31 +88,34 @@ def convert_sample(
     store: Store = LOCAL,
 ) -> ConvertedSample:
     """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
-    options, count = survey.source.options, survey.arrays.count
-    # Planned in the source's order, and as if it had many items like those seen.
-    alike = survey.take(np.resize(np.argsort(survey.positions), min(count, _MOST_PLANNED_ITEMS)))
-    if len(alike) > len(survey):
-        alike.positions = np.arange(len(alike))
-    plan = Plan(alike, settings, destination)
-    is_packed = bool((plan.starts >= 0).any())
-    plan.full_bytes = survey.data_bytes
-    if is_packed and plan.settings.pack is None:
-        settings = dataclasses.replace(settings, pack=True)
-    path = f"{folder}/sample{settings.target.suffix if settings.target.is_container or plan.is_bare else ''}"
-    job = Job(
+    options, count, target = survey.source.options, survey.arrays.count, settings.target
+    path, plan = f"{folder}/sample", None
+    if not target.keeps_bytes:
+        # Planned in the source's order, and as if it had many items like those seen.
+        alike = survey.take(np.resize(np.argsort(survey.positions), min(count, _MOST_PLANNED_ITEMS)))
+        if len(alike) > len(survey):
+            alike.positions = np.arange(len(alike))
+        plan = Plan(alike, settings, destination)
+        plan.full_bytes = survey.data_bytes
+        if (plan.starts >= 0).any() and plan.settings.pack is None:
+            settings = dataclasses.replace(settings, pack=True)
+        path += target.suffix * (target.is_container or plan.is_bare)
+    job = job_for(settings)(
         sample.as_rows() if options.rows else sample,
         path,
         settings,
         Workers(1),
         skip_bad,
-        full_bytes=survey.data_bytes,
+        full_bytes=survey.data_bytes if plan else survey.size_on_disk_bytes,
         store=store,
     )
     converted = job.run()
     scale = survey.data_bytes / max(1, sample_bytes)
-    # What is not an array's or a group's, such as the index, is the same for a sample.
-    files = converted.files - job.plan.file_count() + round(plan.file_count() * count / len(plan.survey))
-    files += has_list(plan)
+    if plan:  # what is not an array's or a group's, such as the index, is the same for a sample
+        files = converted.files - job.plan.file_count() + round(plan.file_count() * count / len(plan.survey))
+        files += has_list(plan)
+    else:
+        files = len(plan_shards(survey.arrays)[0]) + 1
     duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
     whole = dataclasses.replace(
         converted,

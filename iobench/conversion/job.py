@@ -42,7 +42,7 @@ from iobench.system.workers import Workers
 _SURVEY_ITEMS_RANGE = (64, 512)
 
 
-def _without_paths(source: Source, position: int, error: str) -> tuple[str, str]:
+def without_paths(source: Source, position: int, error: str) -> tuple[str, str]:
     """Return an item's key and its error. Results are passed on, so they do not say where the source lay."""
     key, path = source.catalog.keys[position], source.catalog.origin(position).path
     reason = error.removeprefix(f"{source.catalog.where(position)}: ").removeprefix(f"{path}: ")
@@ -79,8 +79,9 @@ class Job:
         self._notes: list[str] = []
         request = {**dataclasses.asdict(self.settings), **vars(self.source.options)}
         del request["storage_options"]
-        if not request["unpack"]:
-            del request["unpack"]  # as in the results from before there was such an option
+        for name in ("unpack", "kinds"):
+            if not request[name]:
+                del request[name]  # as in the results from before there was such an option
         self._request = json.loads(json.dumps({**request, "root": None}))  # data may move
 
     def run(self) -> Conversion:
@@ -135,33 +136,32 @@ class Job:
             if not self._is_trial:  # a trial's notes are not about the user's result
                 logging.getLogger("iobench").info("%s", note)
 
+    def _refusal(self, what: str) -> Error:
+        return Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
+
     def _earlier_result(self) -> Header:
         """Running a finished conversion again only checks it: by value, as names and times prove nothing."""
-
-        def refusal(what: str) -> Error:
-            return Error(f"{self.destination}: already holds {what}; remove it or choose another destination")
-
         try:
             stored = Source.open(self.destination, SourceOptions(), self.store)
         except UnavailableError:
             raise
         except Error:
-            raise refusal("something else") from None
+            raise self._refusal("something else") from None
         result = stored.catalog
         if not isinstance(result, ConvertedCatalog):
-            raise refusal("something else")
+            raise self._refusal("something else")
         header = result.manifest.header
         if header.request != self._request:
-            raise refusal("a conversion with other options")
+            raise self._refusal("a conversion with other options")
         if problems := merged(check_result(result, self.workers, self.progress)) | check_container(result):
             raise VerificationError(self.destination, problems)
         if (left_out := header.skipped) and not self.skip_bad:
-            raise refusal(f"a conversion that left out {next(iter(left_out))} with --skip-bad")
+            raise self._refusal(f"a conversion that left out {next(iter(left_out))} with --skip-bad")
         problems = compare(self.source, stored, self.settings.changes, left_out, self.workers, self.progress)
         stored.close()
         problems |= compare_sidecars(self._arrays, result)
         for name, reason in (problems or compare_names(self._arrays, result)).items():
-            raise refusal(f"a conversion of another source, or of this one as it was ({name} {reason})")
+            raise self._refusal(f"a conversion of another source, or of this one as it was ({name} {reason})")
         self._note("It was converted already, and still matches its checksums and the source.")
         return header
 
@@ -210,7 +210,7 @@ class Job:
             renamed=plan.renames or source.catalog.renamed,
             items=source.count - len(bad),
             layout=plan.describe(),
-            skipped=dict(_without_paths(source, *entry) for entry in sorted(bad.items())),
+            skipped=dict(without_paths(source, *entry) for entry in sorted(bad.items())),
             format=self.settings.target.format_name,
             data_bytes=plan.total_bytes - int(plan.sizes_bytes[list(written.bad)].sum()),
             **dataclasses.asdict(written.loss),

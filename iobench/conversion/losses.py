@@ -19,7 +19,7 @@ _NAMED = 3
 
 def losses_foreseen(plan: Plan, copied: int) -> list[str]:
     """`copied` counts the sidecar files."""
-    return [*_lost_data(plan), *_other_files(plan.survey.arrays, copied), *_uncast_arrays(plan)]
+    return [*_lost_data(plan), *other_files(plan.survey.arrays, copied), *_uncast_arrays(plan)]
 
 
 def is_loss(note: str) -> bool:
@@ -47,7 +47,7 @@ def _lost_data(plan: Plan) -> Iterator[str]:
         yield "The attributes of groups are not carried over; those of arrays are."
 
 
-def _other_files(source: Source, copied: int) -> Iterator[str]:
+def other_files(source: Source, copied: int) -> Iterator[str]:
     unsaid = ("hidden", PICKLE) if copied else ("hidden",)
     counts = {reason: count for reason, count in source.skipped.counts.items() if reason not in unsaid}
     yield from (f"Not converted: {line}" for line in Skipped(counts, source.skipped.examples).lines())

@@ -51,9 +51,13 @@ class Settings:
             raise UsageError(f"{self.codec!r} is not a codec; choose from {', '.join(CODECS)}")
         if not self.target.is_chunked and (self.chunks or self.shards or self.codec not in (None, "none")):
             raise UsageError(f"{self.to} has no chunks, shards or codec to set")
+        if self.target.keeps_bytes and self.changes != Changes():
+            raise UsageError(
+                f"{self.to} packs files as they are; to cast, resample or mix them, convert to zarr"
+            )
         if self.shards and not self.target.has_shards:
             raise UsageError(f"{self.to} has no shards; zarr (v3) has")
-        if self.pack and self.target.packs_from is None:
+        if self.pack and self.target.packs_from is None and not self.target.keeps_bytes:
             raise UsageError(f"{self.to} cannot pack several items into one file")
         try:
             self.target.check_installed()

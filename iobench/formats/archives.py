@@ -1,11 +1,13 @@
 """Zip files that threads can share."""
 
+import struct
 import zipfile
 from typing import IO, Any
 
 from iobench.storage.base import Blob
 
 _PIECE_BYTES = 2**20
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 class SharedZipFile(zipfile.ZipFile):
@@ -25,6 +27,13 @@ class SharedZipFile(zipfile.ZipFile):
         # Some Pythons seek relatively here, from wherever another thread's read has left the file.
         with self._lock:
             return super().open(*arguments, **options)
+
+
+def data_offset(blob: Blob, header_offset: int) -> int:
+    magic, *lengths = _LOCAL_HEADER.unpack(blob.read(header_offset, _LOCAL_HEADER.size))
+    if magic != b"PK\3\4":
+        raise ValueError("is corrupt: it is not where the zip's directory says")
+    return header_offset + _LOCAL_HEADER.size + int(sum(lengths))
 
 
 def drain(stream: Any) -> int:

@@ -18,6 +18,9 @@ MERGE_GAP_BYTES = 8 * 1024
 """A gap this small costs less to read through than a second request does."""
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 """How netCDF and xarray say that stored values stand for others (the CF conventions)."""
+IMAGES = "images"
+SAMPLE, FIELD = "__key__", "__field__"
+"""The labels that say which items make up one sample, where there are several."""
 
 
 class StoredArray(ABC):
@@ -44,6 +47,12 @@ class StoredArray(ABC):
     """The names of its axes, if it names them all."""
     background: Any = None
     """What a chunk that was never written reads as (zarr's fill value), in JSON, unless that is zero."""
+    is_bfloat16 = False
+    """Whether its float32 values are stored as bfloat16, which a Dataset restores."""
+    colour_model: str | None = None
+    """For a picture: `grey`, `palette` or `RGB`. The first and last may have alpha as a further channel."""
+    group_rows = 0
+    """How many items are decoded together with this one."""
 
     @abstractmethod
     def read(self, box: Box, out: Array) -> None:
@@ -71,6 +80,10 @@ class StoredArray(ABC):
     def attrs(self) -> dict[str, Any]:
         return {}
 
+    def palette(self) -> Array:
+        """Return the RGB bytes of each index, where that is the colour model."""
+        raise NotImplementedError
+
     @property
     def exact_dtype(self) -> DType:
         """The dtype that holds the stored values without loss. `read` also accepts an `out` of this dtype."""
@@ -97,6 +110,10 @@ class Listing:
     """What listing learnt of an array, for `Container.open_hinted`."""
     groups: list[str] = field(default_factory=list)
     """Those below the root."""
+    labels: dict[str, Any] = field(default_factory=dict)
+    """Columns in the order of the names: each an array, a tuple of texts, or a list of cells to parse."""
+    is_ordered = False
+    """Whether the names keep their order, and are not sorted."""
 
 
 class Container(ABC):
@@ -153,6 +170,19 @@ class Format(ABC):
     """In a folder of this format, the files that change when an array is rewritten."""
     holds_many = False
     """Whether `open` may return a `Container`. Such files are opened when a folder is listed."""
+    is_shard = False
+    """Whether one file holds many samples, each as a file of another format."""
+    gives_way = False
+    """Whether such files often lie beside the data, and so count only where a folder holds no others."""
+
+    @property
+    def kind(self) -> str:
+        """What `kinds=` calls it, together with its like."""
+        return self.name
+
+    def for_column(self, column: str | None) -> "Format":
+        """Return the format that takes this column of a table for the items."""
+        return self
 
     @abstractmethod
     def open(self, path: str) -> StoredArray | Container: ...

@@ -9,10 +9,17 @@ from importlib import metadata
 from iobench.formats.audio import AUDIO_FORMATS
 from iobench.formats.base import Container, Format, StoredArray, StoreFormat
 from iobench.formats.blosc2 import Blosc2Format
+from iobench.formats.bundles.tar import CompressedTarFormat, TarFormat
+from iobench.formats.bundles.zip import ZipFormat
 from iobench.formats.hdf5 import Hdf5Format
+from iobench.formats.images import IMAGE_FORMATS
 from iobench.formats.nifti import NiftiFormat
 from iobench.formats.npy.npz import NpzFormat
 from iobench.formats.npy.reader import NpyFormat, RawFormat
+from iobench.formats.tables.arrow import ArrowFormat
+from iobench.formats.tables.parquet import ParquetFormat
+from iobench.formats.tensors.pytorch import TorchFormat
+from iobench.formats.tensors.safetensors import SafetensorsFormat
 from iobench.formats.zarr import ZarrFormat
 from iobench.storage.base import Store
 
@@ -24,6 +31,14 @@ _BUILT_IN = (
     Hdf5Format(),
     Blosc2Format(),
     NiftiFormat(),
+    *IMAGE_FORMATS,
+    TarFormat(),
+    CompressedTarFormat(),
+    ZipFormat(),
+    ParquetFormat(),
+    ArrowFormat(),
+    SafetensorsFormat(),
+    TorchFormat(),
 )
 
 
@@ -47,11 +62,23 @@ def by_name(name: str) -> Format:
     return next(format for format in formats() if format.name == name)
 
 
-def by_suffix(path: str) -> Format | None:
+def by_any_suffix(path: str) -> Format | None:
     known = _by_suffix()
     stem, _, last = path.rpartition(".")
     last = f".{last.lower()}"
     return known.get(last) or known.get(f".{stem.rpartition('.')[2].lower()}{last}")
+
+
+def by_suffix(path: str) -> Format | None:
+    """Return the format only if such a file is data wherever it lies."""
+    format = by_any_suffix(path)
+    return None if format is None or format.gives_way else format
+
+
+def without_any_suffix(path: str) -> str:
+    """Drop the suffix of a format that gives way. Ids keep it, as `cat.jpg.npy` has always been `cat.jpg`."""
+    format = by_any_suffix(path)
+    return path.rpartition(".")[0] if format and format.gives_way else path
 
 
 def by_entries(names: Collection[str]) -> Format | None:
@@ -67,14 +94,15 @@ def by_content(store: Store, path: str) -> Format | None:
 
 
 def unknown_format_advice() -> str:
-    names = ", ".join(format.name for format in formats())
+    names = ", ".join(format.name for format in formats() if not isinstance(format, CompressedTarFormat))
     return f"iobench reads {names}, and headerless memmaps when given their dtype"
 
 
 @functools.cache
 def suffix_pattern() -> re.Pattern[str]:
     """Match the data suffixes at the end of each part of a key."""
-    suffixes = sorted({*_by_suffix(), *RawFormat.suffixes}, key=len, reverse=True)
+    firm = (suffix for suffix, format in _by_suffix().items() if not format.gives_way)
+    suffixes = sorted({*firm, *RawFormat.suffixes}, key=len, reverse=True)
     return re.compile(f"(?<=[^/])(?:{'|'.join(map(re.escape, suffixes))})+(?=/|$)", re.IGNORECASE)
 
 

@@ -2,6 +2,7 @@
 
 from iobench.formats.audio.writer import FlacTarget, WavTarget
 from iobench.formats.blosc2 import Blosc2Target
+from iobench.formats.bundles.tar import TarTarget
 from iobench.formats.hdf5.writer import Hdf5Target
 from iobench.formats.npy.writer import NpyTarget
 from iobench.formats.writing import Target
@@ -17,10 +18,11 @@ TARGETS: dict[str, Target] = {
         Blosc2Target(),
         WavTarget(),
         FlacTarget(),
+        TarTarget(),
     )
 }
 DEFAULT_TARGET = TARGETS["zarr"]
-_OTHER_NAMES = {"h5": "hdf5", "b2nd": "blosc2", "zarr3": "zarr", "memmap": "npy"}
+_OTHER_NAMES = {"h5": "hdf5", "b2nd": "blosc2", "zarr3": "zarr", "memmap": "npy", "webdataset": "tar"}
 
 
 def target_name(name: str) -> str:

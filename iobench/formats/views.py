@@ -19,12 +19,16 @@ _MISMATCH = "does not match the checksum from its conversion: it is damaged, or 
 
 
 class View(PlannedArray):
+    is_as_its_library_reads = False
+    """Whether the format's own library gives this, and not the base."""
+
     def __init__(self, base: StoredArray, info: Info) -> None:
         self.base, self.info = base, info
         self.codec, self.seekable, self.lossy = base.codec, base.seekable, base.lossy
         self.pcm_bits, self.threads_from_bytes = base.pcm_bits, base.threads_from_bytes
         self.caveats, self.packing, self.other_metadata = base.caveats, base.packing, base.other_metadata
         self.dimensions, self.background = base.dimensions, base.background
+        self.is_bfloat16, self.group_rows = base.is_bfloat16, base.group_rows
 
     def base_box(self, box: Box) -> Box:
         """Return the box of the base that holds a box of this item."""
@@ -85,6 +89,28 @@ class Stretch(View):
 
     def plan(self, box: Box) -> ReadPlan:
         return self.base.plan(self.base_box(box))
+
+
+class Rearranged(View):
+    """Some of the base's axes, in another order. The others have one element."""
+
+    is_as_its_library_reads = True
+
+    def __init__(self, base: StoredArray, axes: Sequence[int]) -> None:
+        super().__init__(base, base.info._replace(shape=tuple(base.info.shape[axis] for axis in axes)))
+        self._axes, self.chunks = axes, base.chunks and tuple(base.chunks[axis] for axis in axes)
+
+    def base_box(self, box: Box) -> Box:
+        wanted = dict(zip(self._axes, box))
+        return tuple(wanted.get(axis, slice(0, 1)) for axis in range(len(self.base.info.shape)))
+
+    def arrange(self, block: Array, box: Box) -> Array:
+        return self.shown(block, self._axes)
+
+    @staticmethod
+    def shown(block: Array, axes: Sequence[int]) -> Array:
+        hidden = [axis for axis in range(block.ndim) if axis not in axes]
+        return np.asarray(block.transpose(*hidden, *axes)[(0,) * len(hidden)])
 
 
 class Stored(View):

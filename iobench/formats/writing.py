@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,7 +37,7 @@ class ArrayPlan:
     """The CF conventions' `_FillValue`, as a plain number."""
 
 
-class Target(ABC):
+class Target:
     name: str
     format_name: str
     """The registered format that reads the result."""
@@ -47,6 +46,8 @@ class Target(ABC):
     """Whether the result is one store. Otherwise it is a file for each array."""
     is_single_file = False
     goes_into_buckets = False
+    keeps_bytes = False
+    """Whether it takes the files as they are. Any other target is given values to `write`."""
     is_chunked = False
     has_shards = False
     is_audio = False
@@ -66,7 +67,7 @@ class Target(ABC):
     space_factor = 1
     """The disk that writing needs, as a multiple of the result."""
 
-    def check_installed(self) -> None:  # noqa: B027
+    def check_installed(self) -> None:
         """Raise `ImportError` with the install command if a library is missing."""
 
     def refusal(self, shape: Shape, dtype: DType, sample_rate: int, pcm_bits: int) -> str | None:
@@ -76,9 +77,9 @@ class Target(ABC):
     def file_count(self, array: ArrayPlan) -> int:
         return 1
 
-    @abstractmethod
     def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         """Write a block. Return the files touched, each with whether it is a finished part of the result."""
+        raise NotImplementedError
 
     def discard(self, site: Site, array: ArrayPlan) -> None:
         with contextlib.suppress(FileNotFoundError):
@@ -92,5 +93,5 @@ class Target(ABC):
         """Store the manifest inside a container, and return the files written."""
         raise NotImplementedError
 
-    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:  # noqa: B027
+    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:
         """Raise if a container is damaged where the checksums in its manifest cannot reach."""

@@ -28,6 +28,7 @@ from iobench.core.items import Array, Box, allocate, box_shape, whole
 from iobench.core.retries import retried
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import HeaderFormat, StoredArray
+from iobench.formats.images.colour import in_colour
 from iobench.formats.unpacking import Unpacked, in_effect, packing_caveat, without_packing
 from iobench.reading import executor
 from iobench.sources.catalog import Catalog, Origin, RowCatalog, Skipped
@@ -70,6 +71,7 @@ class Source:
     caveats_given: set[str] = field(default_factory=set)
     """Shared with the sources that are made from this one."""
     list_version: tuple[int, int, int] | None = None
+    in_colour: bool = False
 
     def __post_init__(self) -> None:
         self.count, self.store = len(self.catalog.keys), self.catalog.store
@@ -89,7 +91,8 @@ class Source:
         skipped = Skipped()
         with READING, store.remembering():
             source = cls(absolute, options, retried(open_catalog, store, absolute, options, skipped), skipped)
-        if isinstance(source.catalog, FileCatalog) and source.catalog.labels and not store.is_remote:
+        is_list = isinstance(source.catalog, FileCatalog) and source.catalog.listing
+        if is_list and source.catalog.labels and not store.is_remote:
             source.list_version = _list_version(store, absolute)
         source._check_description()
         return source.as_rows() if options.rows else source
@@ -193,6 +196,8 @@ class Source:
             opened = {
                 position: adapt(array, self.sample_rate, self.mono) for position, array in opened.items()
             }
+        if self.in_colour:
+            opened = {position: in_colour(array) for position, array in opened.items()}
         if self.count > MAX_DESCRIBED and len(described) > _RECENTLY_DESCRIBED:
             described.clear()
         described.update(opened)

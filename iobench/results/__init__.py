@@ -98,6 +98,8 @@ class DatasetFacts(Record):
     chunk_amplification: float | None = None
     """The bytes decoded for each byte wanted."""
     unseekable_share: float = 0
+    group_rows: int = 0
+    """In a table: how many rows are decoded to read one."""
     fields: int = 1
     is_size_estimated: bool = False
     trainer: str = ""

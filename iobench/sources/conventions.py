@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
 from iobench.core.errors import Error
 from iobench.core.items import Array
 from iobench.core.urls import is_web
+from iobench.formats.base import FIELD, SAMPLE
 from iobench.formats.registry import suffix_pattern
 from iobench.sources.keys import Keys, Strings
 from iobench.storage.base import Store
@@ -76,6 +77,25 @@ def case_fields(keys: Keys, where: str) -> tuple[list[str], dict[str, Array]] | 
         "data": np.array(list(images.values())),
         "seg": np.array([masks[id] for id in images]),
     }
+
+
+def member_fields(labels: Mapping[str, Array], where: str) -> tuple[list[str], dict[str, Array]] | None:
+    """Recognise samples whose fields are members with one stem, or the tensors of one file."""
+    if FIELD not in labels or SAMPLE not in labels:
+        return None
+    samples, found = labels[SAMPLE].tolist(), defaultdict[str, dict[str, int]](dict)
+    for position, (sample, field) in enumerate(zip(samples, labels[FIELD].tolist())):
+        found[field][sample or f"item {position}"] = position
+    ids = list(dict.fromkeys(sample or f"item {position}" for position, sample in enumerate(samples)))
+    whole = set.intersection(*map(set, found.values()))
+    if len(found) < 2 or len(ids) < 2 or 2 * len(whole) <= len(ids):
+        return None
+    if len(whole) < len(ids):
+        raise Error(
+            f"{where}: most samples have the fields {', '.join(found)}, but {_some(set(ids) - whole)} does "
+            "not; choose one field with pattern="
+        )
+    return ids, {field: np.array([places[id] for id in ids]) for field, places in found.items()}
 
 
 def raw_case_fields(keys: Keys) -> tuple[dict[str, str], dict[str, Array]] | None:

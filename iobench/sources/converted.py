@@ -74,7 +74,7 @@ class ResultArrays:
 
     def column(self, name: str) -> Array:
         if self.sidecar:
-            return _sidecar_column(self.store, self.sidecar, name)
+            return sidecar_column(self.store, self.sidecar, name)
         array = self.open(f"{GROUP}/{name}")
         column = np.empty(array.info.shape, array.info.dtype)
         if column.size:
@@ -85,7 +85,7 @@ class ResultArrays:
         return ResultArrays, (self.store, self.path, self.format, self.sidecar)
 
 
-def _sidecar_column(store: Store, sidecar: str, name: str) -> Array:
+def sidecar_column(store: Store, sidecar: str, name: str) -> Array:
     with NpzFile(store.open(sidecar).file()) as columns:
         return np.asarray(columns[name])
 
@@ -276,7 +276,7 @@ def is_listed(path: str, catalog: Catalog) -> bool:
     """Whether a file list chose these items, directly or before a conversion."""
     if isinstance(catalog, ConvertedCatalog):
         return catalog.manifest.header.listed
-    return catalog.store.is_file(path) and catalog.origin(0).path != path
+    return catalog.listing is not None or (catalog.store.is_file(path) and catalog.origin(0).path != path)
 
 
 def find_sidecar(store: Store, path: str) -> str | None:
@@ -284,7 +284,7 @@ def find_sidecar(store: Store, path: str) -> str | None:
 
 
 def open_sidecar(store: Store, path: str, sidecar: str) -> ConvertedCatalog:
-    header = Manifest(functools.partial(_sidecar_column, store, sidecar)).header
+    header = Manifest(functools.partial(sidecar_column, store, sidecar)).header
     converted = ConvertedCatalog(ResultArrays(store, path, registry.by_name(header.format), sidecar))
     converted.warn_of_additions(None, _ARRAYS_SEEN)
     return converted
@@ -303,6 +303,8 @@ def open_with_manifest(
     store: Store, format: Format, path: str, *, lacks_sidecar: bool = False
 ) -> StoredArray | Container | ConvertedCatalog:
     """Open a file or container, through its manifest if a conversion wrote it."""
+    if format.gives_way:  # no conversion has its manifest in or beside one of these
+        return format.open_in(store, path)
     if not lacks_sidecar and (sidecar := find_sidecar(store, path)):
         return open_sidecar(store, path, sidecar)
     opened = format.open_in(store, path)
@@ -318,7 +320,7 @@ def conversion_of_audio_above(store: Store, path: str) -> str | None:
     """Return the result that this file or array lies in, if only that one's index makes it audio."""
     for folder in parents(path):
         if sidecar := find_sidecar(store, folder):
-            manifest = Manifest(functools.partial(_sidecar_column, store, sidecar))
+            manifest = Manifest(functools.partial(sidecar_column, store, sidecar))
         elif store.is_folder(f"{folder}/{GROUP}/header_checksum") and (
             format := registry.by_content(store, folder)
         ):

@@ -1,10 +1,12 @@
 """How a list's lines split into cells, where its table starts, and which column names the files."""
 
+import contextlib
 import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -36,8 +38,23 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+_FIRST_LINES, _FIRST_CHARACTERS = 200, 2**18
+_BY_SUFFIX = ContextVar("by_suffix", default=registry.by_suffix)
+
+
 def is_content(line: str) -> bool:
     return line.strip(_EMPTY_ROW) not in ("", "#") and not line.startswith(_COMMENTS)
+
+
+@contextlib.contextmanager
+def paths_as_in(lines: list[str]) -> Iterator[None]:
+    """Meanwhile `cover.jpg` is a path too, if the list names no file of a kind that it gives way to."""
+    words = re.split(r"""[\s,;|"']""", "\n".join(lines[:_FIRST_LINES])[:_FIRST_CHARACTERS])
+    token = _BY_SUFFIX.set(registry.by_suffix if any(map(is_data_path, words)) else registry.by_any_suffix)
+    try:
+        yield
+    finally:
+        _BY_SUFFIX.reset(token)
 
 
 def is_data_path(cell: str) -> bool:
@@ -49,7 +66,7 @@ def is_data_path(cell: str) -> bool:
     if "." not in cell[1:] or cell.lower().lstrip(".") == "nii.gz":
         return False
     suffixes = (*RawFormat.suffixes, ".zip") if span else RawFormat.suffixes
-    return registry.by_suffix(cell) is not None or cell.lower().endswith(suffixes)
+    return _BY_SUFFIX.get()(cell) is not None or cell.lower().endswith(suffixes)
 
 
 @dataclass(frozen=True)

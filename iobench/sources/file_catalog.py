@@ -13,17 +13,21 @@ from iobench.core.errors import DamagedError, blame, kind_of
 from iobench.core.items import Array
 from iobench.core.urls import is_url
 from iobench.formats import base
-from iobench.formats.base import Container, Format, HeaderFormat, StoredArray, StoreFormat
+from iobench.formats.base import SAMPLE, Container, Format, HeaderFormat, StoredArray, StoreFormat
+from iobench.formats.bundles.tar import CompressedTarError
+from iobench.formats.indexed import IndexedFile
+from iobench.formats.npy.reader import RawFormat
 from iobench.sources.catalog import Catalog, Labels, Listing, Origin, Skipped
 from iobench.sources.converted import ConvertedCatalog, open_with_manifest
 from iobench.sources.keys import Strings, distinct
+from iobench.sources.labels import joined_column
 from iobench.sources.segments import cut
-from iobench.storage.base import Store
+from iobench.storage.base import Blob, Store
 from iobench.storage.overlap import MANNER, taking_turns
 
 Opened: TypeAlias = StoredArray | Container | ConvertedCatalog
 Members: TypeAlias = base.Listing | list[str] | Exception
-_MAX_OPEN_CONTAINERS = 1024
+_MAX_OPEN_CONTAINERS, _LISTED_AT_ONCE = 1024, 256
 
 
 class SidecarFormat(StoreFormat):
@@ -57,10 +61,7 @@ class FileCatalog(Catalog):
         self._has_header = [isinstance(format, HeaderFormat) for format in self.formats]
 
     def _path(self, position: int) -> str:
-        file = self.files.at(position)
-        return (
-            file if file[0] == "/" or (":/" in file and _has_drive_or_scheme(file)) else self._prefix + file
-        )
+        return _below(self._prefix, self.files.at(position))
 
     def _name(self, position: int) -> str:
         return self.names.at(position) if self.names is not None else ""
@@ -106,25 +107,44 @@ class FileCatalog(Catalog):
         if isinstance(opened, ConvertedCatalog):
             opened = opened.open(self._inside(opened, position))
         elif isinstance(opened, Container):
-            name, hint = (
-                self._name(position) or _only_name(opened),
-                "" if self.hints is None else self.hints.at(position),
-            )
+            name, hint = self._name_and_hint(position, opened)
             opened = opened.open_hinted(name, hint) if hint else opened.open(name)
         return self._cut(position, opened)
+
+    def _name_and_hint(self, position: int, container: Container) -> tuple[str, str]:
+        name, hint = self._name(position), "" if self.hints is None else self.hints.at(position)
+        return name if name or hint else _only_name(container), hint
+
+    def file_of(self, position: int) -> tuple[Blob, str] | None:
+        """Return the smallest file that holds an item by itself, and the item's name in that."""
+        format, path, name = self.listed_origin(position)
+        opened = self._opened(position) if format.holds_many else None
+        if isinstance(opened, IndexedFile):
+            name, hint = self._name_and_hint(position, opened)
+            return opened.file_at(name, opened.place(name, hint))
+        if isinstance(format, RawFormat) or isinstance(opened, ConvertedCatalog):
+            return None
+        if (opened is not None and self.store.is_folder(path)) or format.linked_files(self.store, path):
+            return None
+        return self.store.open(path), name or (_only_name(opened) if isinstance(opened, Container) else "")
 
     def _cut(self, position: int, array: StoredArray) -> StoredArray:
         return array if self.segments is None else cut(array, *self.segments[position].tolist())
 
     def start_opening(self, position: int, fetch_header: bool) -> Callable[[], StoredArray]:
         number = self.format_numbers.item(position)
-        if not self._has_header[number]:
-            return super().start_opening(position, fetch_header)
-        blob = self.store.open(self._path(position), fetch_header=fetch_header)
         format: Any = self.formats[number]
-        if fetch_header and (size := format.trailer_bytes) and not MANNER.overlaps:
-            blob.fetch([max(0, blob.size_bytes - size)], min(size, blob.size_bytes))
-        describe = functools.partial(format.describe, blob)
+        describe: Callable[[], StoredArray]
+        if self._has_header[number]:
+            blob = self.store.open(self._path(position), fetch_header=fetch_header)
+            if fetch_header and (size := format.trailer_bytes) and not MANNER.overlaps:
+                blob.fetch([max(0, blob.size_bytes - size)], min(size, blob.size_bytes))
+            describe = functools.partial(format.describe, blob)
+        elif format.gives_way and isinstance(opened := self._opened(position), IndexedFile):
+            name, hint = self._name_and_hint(position, opened)
+            describe = opened.start_opening(name, hint, fetch_header and not MANNER.overlaps)
+        else:
+            return super().start_opening(position, fetch_header)
         return describe if self.segments is None else lambda: self._cut(position, describe())
 
     def listed_origin(self, position: int) -> Origin:
@@ -132,6 +152,8 @@ class FileCatalog(Catalog):
 
     def origin(self, position: int) -> Origin:
         origin = self.listed_origin(position)
+        if origin.format.gives_way and self.hints is not None:
+            return origin
         try:
             opened = self._opened(position) if origin.format.holds_many else None
             if isinstance(opened, ConvertedCatalog):
@@ -172,8 +194,9 @@ class FileCatalog(Catalog):
         return {**vars(self), "_containers": {}}
 
 
-def _has_drive_or_scheme(file: str) -> bool:
-    return file[1:3] == ":/" or is_url(file)
+def _below(prefix: str, file: str) -> str:
+    is_absolute = file[0] == "/" or (":/" in file and (file[1:3] == ":/" or is_url(file)))
+    return file if is_absolute else prefix + file
 
 
 def _only_name(container: Container) -> str:
@@ -200,10 +223,12 @@ class FileCollector:
     def __init__(self, store: Store, root: str, skipped: Skipped) -> None:
         self.store, self.root, self.skipped = store, root, skipped
         self.keys: list[str] = []
-        self.unlisted: dict[str, str] = {}
+        self.unlisted: dict[str, Exception] = {}
         """The containers whose arrays are not known, each with the cause."""
         self._formats: list[Format] = []
         self._inner: dict[int, tuple[str, str, str]] = {}
+        self._ordered: set[str] = set()
+        self._labels: dict[str, list[tuple[int, Any]]] = {}
 
     def add(self, file: str, format: Format) -> None:
         self.keys.append(file)
@@ -211,14 +236,28 @@ class FileCollector:
 
     def members(self, file: str, format: Format, *, is_whole_source: bool = False) -> Members:
         """List a container, on any thread. Damage is returned, for the item to fail when it is read."""
+        path = _below(os.path.join(self.root, ""), file)
         try:
-            opened = open_with_manifest(self.store, format, os.path.join(self.root, file))
+            opened = open_with_manifest(self.store, format, path)
             return opened.listing() if isinstance(opened, Container) else _names_in(opened)
         except Exception as error:
-            if is_whole_source:
+            if is_whole_source or (format.gives_way and isinstance(error, ImportError)):
                 raise
-            _raise_if_unavailable(os.path.join(self.root, file), error)
+            _raise_if_unavailable(path, error)
             return error
+
+    def add_all(self, files: list[tuple[str, Format]]) -> None:
+        """Add files and the items in containers, which are listed side by side."""
+        for first in range(0, len(files), _LISTED_AT_ONCE):
+            block = files[first : first + _LISTED_AT_ONCE]
+            pace = self.store.pace(self.root, "containers")
+            listed = pace.each(lambda found: self.members(*found) if found[1].holds_many else [], block)
+            for (file, format), members in zip(block, listed):
+                self.add_members(file, format, members)
+        if compressed := [
+            file for file, cause in self.unlisted.items() if isinstance(cause, CompressedTarError)
+        ]:
+            raise CompressedTarError(*(_below(os.path.join(self.root, ""), file) for file in compressed))
 
     def add_members(
         self, file: str, format: Format, members: Members | None = None, *, bare_keys: bool = False
@@ -227,12 +266,20 @@ class FileCollector:
             members = self.members(file, format, is_whole_source=bare_keys)
         prefix = "" if bare_keys else f"{file}/"
         if isinstance(members, Exception):
-            members, self.unlisted[file] = [], str(members)
+            self.unlisted[file] = members
+            members = []
         if isinstance(members, base.Listing):
             names = keys = members.names
             hints = [members.hints.get(name, "") for name in names]
             for name, reason in members.skipped.items():
                 self.skipped.add(prefix + name, reason, is_array=True)
+            if members.is_ordered:
+                self._ordered.add(file)
+            for name, column in members.labels.items():
+                cells = (
+                    tuple(prefix + stem if stem else file for stem in column) if name == SAMPLE else column
+                )
+                self._labels.setdefault(name, []).append((len(self.keys), cells))
         else:
             names = keys = members
             hints = [""] * len(names)
@@ -245,7 +292,7 @@ class FileCollector:
                 self.add(file, format)
         for key, name, hint in zip(keys, names, hints):
             self._inner[len(self.keys)] = (file, name, hint)
-            self.add(prefix + key, format)
+            self.add(prefix + key if key else file, format)
 
     def catalog(self, *, sort: bool) -> FileCatalog:
         count = len(self.keys)
@@ -253,6 +300,10 @@ class FileCollector:
         order: Sequence[int] = range(count)
         if sort and len(formats) == 1 and not self._inner:
             self.keys.sort()  # spares a million index objects
+        elif sort and self._ordered:
+            sort_keys = [self._inner.get(place, (key,))[0] for place, key in enumerate(self.keys)]
+            sort_keys = [file if file in self._ordered else key for file, key in zip(sort_keys, self.keys)]
+            order = sorted(order, key=sort_keys.__getitem__)
         elif sort:
             order = sorted(order, key=self.keys.__getitem__)
         numbers = {identity: number for number, identity in enumerate(formats)}
@@ -262,6 +313,16 @@ class FileCollector:
             places = [self._inner.get(position) or (self.keys[position], "", "") for position in order]
             files, names, hints = map(Strings.of, zip(*places))
         format_numbers = np.fromiter((numbers[id(self._formats[p])] for p in order), np.uint8, count)
+        labels = Labels({name: joined_column(parts, count)[order] for name, parts in self._labels.items()})
         return FileCatalog(
-            self.store, self.root, keys, files, list(formats.values()), format_numbers, names, hints
+            self.store,
+            self.root,
+            keys,
+            files,
+            list(formats.values()),
+            format_numbers,
+            names,
+            hints,
+            None,
+            labels,
         )

@@ -12,15 +12,18 @@ from typing import NamedTuple
 from iobench.core.errors import warn
 from iobench.formats import registry
 from iobench.formats.base import Format, StoreFormat
+from iobench.formats.bundles.tar import CompressedTarFormat, TarFormat
 from iobench.formats.npy.reader import RawFormat
+from iobench.sources import kinds
 from iobench.sources.catalog import Skipped
 from iobench.sources.conventions import PICKLE, PICKLE_SUFFIX
-from iobench.sources.file_catalog import FileCatalog, FileCollector, Members, SidecarFormat
+from iobench.sources.file_catalog import FileCatalog, FileCollector, SidecarFormat
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
 from iobench.sources.options import SourceOptions
 from iobench.storage.base import Kind, Store
 
 NOT_DATA = "not in a format that iobench reads"
+COMPRESSED = "a compressed tar, which has to be converted first"
 _CONVERTED = SidecarFormat()
 _AT_ONCE = 256
 # What follows the path in the key of a stretch or a repeat.
@@ -37,10 +40,9 @@ def matcher(pattern: str) -> Callable[[str], bool]:
 
 
 def format_of(name: str, raw: RawFormat | None, options: SourceOptions) -> Format | None:
-    format = registry.by_suffix(name)
     if raw is None:
-        return format
-    if format is None:
+        return registry.by_any_suffix(name)
+    if (format := registry.by_suffix(name)) is None:
         return raw if options.pattern or name.lower().endswith(raw.suffixes) else None
     return raw if format.shares_suffix_with_memmaps else format
 
@@ -108,36 +110,66 @@ def walk(store: Store, root: str, skipped: Skipped) -> Iterator[tuple[str, Forma
         folders.extend(sorted(links))  # last, so that a folder keeps its real name
 
 
+def _claimed(
+    store: Store, root: str, files: list[tuple[str, Format]], skipped: Skipped
+) -> list[tuple[str, Format]]:
+    """Drop the files that only share a format's suffix."""
+    doubtful = [found for found in files if type(found[1]).claims_in is not StoreFormat.claims_in]
+    answers = store.pace(root, "claims").each(
+        lambda found: found[1].claims_in(store, f"{root}/{found[0]}"), doubtful
+    )
+    refused = dict.fromkeys(file for (file, _), is_claimed in zip(doubtful, answers) if not is_claimed)
+    for file in refused:
+        skipped.add(file, NOT_DATA)
+    return [found for found in files if found[0] not in refused] if refused else files
+
+
+def _wanted(
+    files: list[tuple[str, Format]], others: list[tuple[str, Format]], options: SourceOptions
+) -> Callable[[Format], bool]:
+    """`others` are of the kinds that give way."""
+    if wanted := options.kinds:
+        return lambda format: kinds.is_among(format, wanted)
+    if options.pattern and others:  # one that matches only such files names their kind
+        matches = matcher(options.pattern)
+        if not any(format.holds_many or matches(file) for file, format in files):
+            files, others = [], [found for found in others if matches(found[0])] or others * (not files)
+    if files or not others:
+        return lambda format: not format.gives_way
+    kind = kinds.prevailing(format for _, format in others)
+    return lambda format: format.kind == kind
+
+
 def list_folder(store: Store, root: str, options: SourceOptions, skipped: Skipped) -> FileCatalog:
     collector = FileCollector(store, root, skipped)
     raw = options.raw_format()
-
-    def examine(found: tuple[str, Format, bool]) -> tuple[bool, Members | None]:
-        file, format, is_folder = found
-        is_claimed = is_folder or format.claims_in(store, f"{root}/{file}")
-        return is_claimed, collector.members(file, format) if is_claimed and format.holds_many else None
-
-    doubtful = []
+    files, stores, others = (list[tuple[str, Format]]() for _ in range(3))
     for file, container in walk(store, root, skipped):
         format = container or format_of(file, raw, options)
         if format is None and file.lower().endswith(RawFormat.suffixes):
             skipped.add(file, "perhaps a headerless memmap, which needs its dtype")
         elif format is None:
             skipped.add(file, PICKLE if file.lower().endswith(PICKLE_SUFFIX) else NOT_DATA)
-        elif format.holds_many or type(format).claims_in is not StoreFormat.claims_in:
-            doubtful.append((file, format, container is not None))
+        else:
+            (stores if container else others if format.gives_way else files).append((file, format))
+    files, others = stores + _claimed(store, root, files, skipped), _claimed(store, root, others, skipped)
+    is_wanted = _wanted(files, others, options)
+    formats = {id(format): format for _, format in itertools.chain(files, others)}
+    chosen = {key: format.for_column(options.column) for key, format in formats.items() if is_wanted(format)}
+    if any(isinstance(format, TarFormat) for format in chosen.values()):
+        chosen = {
+            key: format for key, format in chosen.items() if not isinstance(format, CompressedTarFormat)
+        }
+    containers = []
+    for file, format in itertools.chain(files, others):
+        if id(format) not in chosen:
+            skipped.add(file, COMPRESSED if is_wanted(format) else kinds.passed_over(format))
+        elif format.holds_many:
+            containers.append((file, chosen[id(format)]))
         else:
             collector.add(file, format)
-    for first in range(0, len(doubtful), _AT_ONCE):
-        block = doubtful[first : first + _AT_ONCE]
-        examined = store.pace(root, "containers").each(examine, block)
-        for (file, format, _), (is_claimed, members) in zip(block, examined):
-            if not is_claimed:
-                skipped.add(file, NOT_DATA)
-            elif members is None:
-                collector.add(file, format)
-            else:
-                collector.add_members(file, format, members)
+    del files, others
+    collector.add_all(containers)
     if options.pattern:
         matches = matcher(options.pattern)
         # A pattern that ends in a suffix chooses files, so it has passed this one over knowingly.

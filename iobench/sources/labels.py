@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,35 @@ def label_column(cells: list[Any]) -> Array:
         all_match(_DECIMAL) or (all_match(_DECIMAL_COMMA) and not all_match(_MAYBE_THOUSANDS))
     ):
         return np.array([np.nan if text in _MISSING else float(text.replace(",", ".")) for text in texts])
+    return _text_column(texts)
+
+
+def _text_column(texts: Sequence[str]) -> Array:
     if any("\0" in text for text in texts):
         raise ValueError("has a label with a zero byte in it")
     if any("://" in text for text in texts):  # labels are stored with a conversion
         texts = list(map(without_signatures, texts))
     return np.array(texts, np.dtypes.StringDType())
+
+
+def joined_column(parts: list[tuple[int, Any]], count: int) -> Array:
+    """Join the parts of a column that containers gave, each with its first row. Other rows have no value."""
+    columns = [part for _, part in parts]
+    is_typed = all(isinstance(part, np.ndarray) for part in columns)
+    if is_typed and sum(map(len, columns)) == count and len({part.shape[1:] for part in columns}) == 1:
+        return np.concatenate(columns)
+    cells: list[Any] = [None] * count
+    for first, part in parts:
+        cells[first : first + len(part)] = part.tolist() if isinstance(part, np.ndarray) else part
+    cells = [_printable(cell) if isinstance(cell, str) else cell for cell in cells]
+    if all(isinstance(part, tuple) for part in columns):
+        return _text_column([cell or "" for cell in cells])
+    return label_column(cells)
+
+
+def _printable(text: str) -> str:
+    """One odd cell in a million must not keep a dataset from opening."""
+    return text.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
 def _path_in(cell: str) -> str:

@@ -12,14 +12,15 @@ from iobench.core.urls import absolute, is_url, is_web
 from iobench.formats import registry
 from iobench.formats.base import Format
 from iobench.sources import kaldi
-from iobench.sources.catalog import Labels, Listing
-from iobench.sources.dialects import SPAN, is_data_path
+from iobench.sources.catalog import Labels, Listing, Skipped
+from iobench.sources.dialects import SPAN, is_data_path, paths_as_in
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.folders import format_of
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
 from iobench.sources.segments import Extent, segments_of
+from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
 from iobench.sources.stretches import Stretches
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
 from iobench.storage.base import Kind, Store
@@ -63,7 +64,7 @@ def _catalog(store: Store, root: str, files: Strings, options: SourceOptions) ->
     # Nearly every list has one suffix, which a count shows without a look at each path.
     first = files.at(0)
     ending = first[first.rfind(".") :]
-    if registry.by_suffix(ending) and files.blob.count(f"{ending}\0".encode()) == len(files):
+    if registry.by_any_suffix(ending) and files.blob.count(f"{ending}\0".encode()) == len(files):
         numbers = np.full(len(files), number_of(first), np.uint8)
     else:
         numbers = np.fromiter(map(number_of, files), np.uint8, len(files))
@@ -146,7 +147,10 @@ def _admitted(store: UrlStore, cell: str) -> str:
     return store.admit(absolute(cell)) if is_url(cell) else cell
 
 
-def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
+def list_files(
+    store: Store, path: str, options: SourceOptions, skipped: Skipped, shards: FileCatalog | None = None
+) -> FileCatalog:
+    """`shards` are the tars that hold the listed files, if they have been indexed already."""
     if store.status(path).size_bytes > MAX_LIST_BYTES:
         raise ValueError("is in an unknown format, and over the limit of 4 GiB for a file list")
     root = absolute(options.root or os.path.dirname(path))
@@ -163,7 +167,10 @@ def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
 
     lines, is_scp = read_lines(store.open(path)), path.lower().endswith((".scp", ".scp.gz"))
     digest = xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
-    table = read_table(lines, options.column, lambda cell: bool(locate(store, cell, places)), is_scp=is_scp)
+    with paths_as_in(lines):
+        table = read_table(
+            lines, options.column, lambda cell: bool(locate(store, cell, places)), is_scp=is_scp
+        )
     del lines
     _take_spans(table)
     if is_scp:
@@ -174,10 +181,14 @@ def list_files(store: Store, path: str, options: SourceOptions) -> FileCatalog:
     root, folder = _place(store, path, table, places, has_root=bool(options.root))
     catalog = _catalog(store, root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels({name: label_column(cells) for name, cells in table.columns.items()})
+    if all(format.is_shard for format in catalog.formats):
+        return expanded(catalog, skipped)
+    if NEMO_COLUMN in catalog.labels and (shards or not locate(store, table.paths[0], [(root, folder)])):
+        catalog = in_tars(catalog, shards)
     catalog.listing = Listing(digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths)))
     stretches = Stretches(path, table.path_name, table.titles, catalog)
     catalog.segments = segments = stretches.segments(table.segments)
-    keys, facts = catalog.files, list(catalog.labels.values())
+    keys, facts = catalog.keys, list(catalog.labels.values())
     if segments is not None:
         starts = segments[:, 0].tolist()
         keys = Strings.of(f"{key}@{start:.10g}" if start > 0 else key for key, start in zip(keys, starts))

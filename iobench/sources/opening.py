@@ -11,9 +11,11 @@ from iobench.core.errors import Error, NothingToReadError, blame, warn
 from iobench.formats import registry
 from iobench.formats.audio import AudioFormat
 from iobench.formats.base import Container
+from iobench.formats.bundles.tar import TarFormat
 from iobench.formats.npy.reader import RawFormat
 from iobench.sources import lists
 from iobench.sources.catalog import Catalog, Skipped
+from iobench.sources.classes import add_classes
 from iobench.sources.conventions import unpacked_twins
 from iobench.sources.converted import (
     ConvertedCatalog,
@@ -26,6 +28,7 @@ from iobench.sources.file_catalog import FileCatalog, FileCollector
 from iobench.sources.folders import format_of, list_folder, matcher, walk
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
 from iobench.sources.options import SourceOptions
+from iobench.sources.shards import NEMO_MANIFEST, indexed, shard_index
 from iobench.storage.base import Kind, Store
 
 
@@ -84,11 +87,11 @@ def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> 
     if (kind := store.kind(path)) is Kind.FOLDER:
         format = registry.by_content(store, path)
         if format is None:
-            return list_folder(store, path, options, skipped)
+            return _open_folder(store, path, options, skipped)
     elif kind is not Kind.FILE:
         raise ValueError("is not a regular file or a folder")
     elif path.lower().endswith(lists.SUFFIXES):
-        return lists.list_files(store, path, options)
+        return lists.list_files(store, path, options, skipped)
     else:
         format = format_of(path, raw, options) or raw or registry.by_content(store, path)
     if format is None:
@@ -98,12 +101,12 @@ def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> 
             )
         if b"\0" in store.open(path).head(4096):
             raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
-        return lists.list_files(store, path, options)
+        return lists.list_files(store, path, options, skipped)
     if kind is Kind.FILE and not format.claims_in(store, path):
         raise ValueError(
             f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"
         )
-    opened = open_with_manifest(store, format, path)
+    opened = open_with_manifest(store, format := format.for_column(options.column), path)
     if isinstance(opened, ConvertedCatalog):
         return opened
     folder, file = os.path.split(path)
@@ -112,7 +115,19 @@ def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> 
         collector.add_members(file, format, bare_keys=True)
     else:
         collector.add(file, format)
-    return collector.catalog(sort=True)
+    add_classes(catalog := collector.catalog(sort=True))
+    return catalog
+
+
+def _open_folder(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
+    if index := shard_index(store, path):
+        return indexed(store, path, index)
+    catalog = list_folder(store, path, options, skipped)
+    has_tars = any(isinstance(format, TarFormat) for format in catalog.formats)
+    if has_tars and store.is_optional_file(manifest := f"{path}/{NEMO_MANIFEST}"):
+        return lists.list_files(store, manifest, options, skipped, catalog)
+    add_classes(catalog)
+    return catalog
 
 
 def _warn_of_additions(converted: ConvertedCatalog, skipped: Skipped) -> None:

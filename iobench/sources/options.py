@@ -15,6 +15,7 @@ from iobench.core.errors import UsageError
 from iobench.core.items import Shape
 from iobench.core.urls import public
 from iobench.formats.npy.reader import RawFormat
+from iobench.sources.kinds import parse_kinds
 from iobench.storage.remote.store import StorageOptions
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -30,6 +31,7 @@ class SourceArguments(TypedDict, total=False):
     offset: int
     order: str
     unpack: bool
+    kinds: str | Sequence[str] | None
     storage_options: Mapping[str, Any] | str | None
 
 
@@ -45,6 +47,7 @@ class SourceOptions:
     order: Literal["C", "F"] = "C"
     unpack: bool = False
     storage_options: StorageOptions | None = None
+    kinds: str | None = None
 
     @classmethod
     def parse(cls, arguments: SourceArguments) -> "SourceOptions":
@@ -120,6 +123,7 @@ _PARSERS: dict[str, Any] = {
     "root": lambda value: os.path.expanduser(os.fspath(value)),
     "column": str,
     "unpack": bool,
+    "kinds": parse_kinds,
     "dtype": _dtype,
     "shape": _shape,
     "offset": _offset,
@@ -131,6 +135,7 @@ _PARSERS: dict[str, Any] = {
 _EXAMPLES = {
     "pattern": "give a glob such as '*.wav'",
     "root": "give a folder",
+    "kinds": "give one or more of audio, images, tar, zip, parquet, arrow, torch, or any format or suffix",
     "dtype": "give a numpy number type such as uint16, float32 or '>i2'",
     "shape": "give sizes such as 1000,80, with at most one -1",
     "offset": "give a count of bytes",

@@ -95,6 +95,10 @@ class Blob(ABC):
         """For a library that is faster with a path, or needs one."""
         return self.store.local_path(self.path)
 
+    def apart(self) -> "Blob":
+        """Return the blob through which to read one member. What that reads ahead is the member's own."""
+        return self
+
     def release(self) -> "Blob":
         """Let go of what keeps it open. A later read opens it again."""
         return self

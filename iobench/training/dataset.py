@@ -102,6 +102,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             else opened(source),
             keys,
         )
+        table.settle_colours()
         self._labels = table.extras(label, with_key)
         self._crops = by_field(
             crop, table.sources, None, "crop", lambda c: c if callable(c) else Crop.parse(c)
@@ -355,4 +356,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         source.fill(positions, arrays, boxes, outs)
         for wrap in filter(None, afterwards):
             wrap()
-        return tensors
+        if not any(array.is_bfloat16 for array in arrays):
+            return tensors
+        if isinstance(tensors, torch.Tensor) and all(array.is_bfloat16 for array in arrays):
+            return as_batch(tensors.bfloat16())
+        return [tensor.bfloat16() if array.is_bfloat16 else tensor for tensor, array in zip(tensors, arrays)]

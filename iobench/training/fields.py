@@ -1,5 +1,7 @@
 """Which items make up each sample."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +10,19 @@ import numpy as np
 
 from iobench.core.errors import Error, IndexingError, UsageError
 from iobench.core.items import Array
+from iobench.core.retries import retried
+from iobench.formats.base import StoredArray
+from iobench.formats.images.colour import need_colour
 from iobench.reading.source import Source
-from iobench.sources.conventions import case_fields
+from iobench.sources.conventions import case_fields, member_fields
 from iobench.sources.converted import is_listed
 from iobench.sources.ids import file_stem, is_repeat
 from iobench.sources.keys import REPEAT_MARK, Keys, Strings
+from iobench.system.forks import READING
 from iobench.training.pairing import pair_sources
 
 SINGLE_FIELD = "data"
+_PROBED_PICTURES = 64
 
 
 @dataclass
@@ -34,7 +41,9 @@ class SampleTable:
             if not source:
                 raise UsageError("a dict of sources needs at least one field")
             table = cls(source, *pair_sources(source), is_plain=False)
-        elif cases := case_fields(source.catalog.keys, source.path):
+        elif cases := member_fields(source.catalog.labels, source.path) or case_fields(
+            source.catalog.keys, source.path
+        ):
             table = cls(dict.fromkeys(cases[1], source), Strings.of(cases[0]), cases[1], is_plain=False)
         else:
             table = cls({SINGLE_FIELD: source}, source.catalog.keys, None, is_plain=True)
@@ -42,6 +51,19 @@ class SampleTable:
             table = table._subset(keys)
         table._check_pairs(every_item=keys is None and isinstance(source, dict))
         return table
+
+    def settle_colours(self) -> None:
+        """A field with colour pictures in it gives all of its pictures as RGB."""
+        for name, source in self.sources.items():
+            rows = np.unique(np.linspace(0, len(self.keys) - 1, _PROBED_PICTURES).astype(int)).tolist()
+            probe = functools.partial(_described, source)
+            first, *others = self.items(name, rows)
+            if (array := probe(first)) is not None and not array.colour_model:
+                continue
+            with READING:
+                arrays = [array, *source.store.pace(source.path, "colours").each(probe, others)]
+            if need_colour(filter(None, arrays)):
+                self.sources[name] = dataclasses.replace(source, in_colour=True)
 
     def _subset(self, keys: Iterable[str | int]) -> "SampleTable":
         if isinstance(keys, str):
@@ -165,9 +187,14 @@ class SampleTable:
                 continue
         known = [column for source in self.sources.values() for column in source.catalog.labels]
         path = next(iter(self.sources.values())).path
-        raise Error(
-            f"{path}: has no label column {label!r}; it has {known or 'none (they come from a file list)'}"
-        )
+        raise Error(f"{path}: has no label column {label!r}; it has {known or 'none'}")
+
+
+def _described(source: Source, position: int) -> StoredArray | None:
+    try:
+        return retried(source.array, position)
+    except Error:  # reading it reports that
+        return None
 
 
 def _compact(values: Any) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 
 from iobench.core.errors import DamagedError, Error, warn
 from iobench.core.items import Array
+from iobench.formats import registry
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
 from iobench.sources.file_catalog import FileCatalog
@@ -35,10 +36,17 @@ def pair_sources(sources: Mapping[str, Source]) -> tuple[Strings, dict[str, Arra
             if (partners := _stated_partners(sources[earlier], sources[name])) is not None:
                 links[name] = earlier, partners
                 break
-    ids, positions = pair({name: catalog.keys for name, catalog in catalogs.items()}, links)
+    ids, positions = pair({name: _names(catalog) for name, catalog in catalogs.items()}, links)
     _check(sources, positions, links.keys())
     first_keys = np.fromiter(map(hash, catalogs[names[0]].keys), np.int64)
     return distinct(Strings.of(ids), [first_keys]), positions
+
+
+def _names(catalog: Catalog) -> Sequence[str]:
+    """`cat.jpg` meets its mask `cat.png`."""
+    if isinstance(catalog, FileCatalog) and any(format.gives_way for format in catalog.formats):
+        return list(map(registry.without_any_suffix, catalog.keys))
+    return catalog.keys
 
 
 def _pair_rows(

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import subprocess
 import sys
 
@@ -133,3 +134,35 @@ def test_an_outage_ends_a_check_instead_of_calling_everything_broken(bucket, cli
     bucket.fault = lambda method, path: 503 if next(count) > 3 else None
     with pytest.raises(iobench.UnavailableError, match="no answer in 6 attempts"):
         list(broken_items(source, 1))
+
+
+def test_shards_tables_tensors_and_images_read_from_a_bucket_and_are_packed_into_one(bucket, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    import safetensors.torch
+    import torch
+    from PIL import Image
+
+    (folder := tmp_path / "all").mkdir()
+    values = np.random.default_rng(0).integers(0, 256, (200, 200, 3), np.uint8)
+    for name in ("a.png", "b.jpg", "c.tif"):
+        Image.fromarray(values).save(folder / name)
+    for kind in ("tar", "zip"):
+        shutil.move(shutil.make_archive(tmp_path / "d", kind, folder), folder)
+    table = pa.table(
+        {"image": [(folder / name).read_bytes() for name in ("a.png", "b.jpg")], "label": [3, 4]}
+    )
+    pq.write_table(table, folder / "e.parquet")
+    with pa.ipc.new_stream(folder / "f.arrow", table.schema) as writer:
+        writer.write_table(table)
+    torch.save(torch.from_numpy(values), folder / "g.pt")
+    safetensors.torch.save_file({"x": torch.from_numpy(values)}, folder / "h.safetensors")
+    url, kinds = bucket.put(folder), "images,tar,zip,parquet,arrow,torch,safetensors"
+    iobench.convert(url, packed := f"{bucket.url}/packed", "tar", kinds=kinds, jobs=1)
+    iobench.verify(url, packed, jobs=1)
+    local = iobench.open(folder, kinds=kinds)
+    requests = [(key, np.s_[1:, 150:]) for key in local.keys]
+    assert len(requests) == 15
+    for reader in (iobench.open(url, kinds=kinds), iobench.open(packed)):
+        for found, expected in zip(reader.read_batch(requests), local.read_batch(requests)):
+            np.testing.assert_array_equal(found, expected, strict=True)

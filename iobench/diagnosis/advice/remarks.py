@@ -90,6 +90,13 @@ def _on_data(measured: Measurements) -> Iterator[str]:
             f"{dataset.unseekable_share:.0%} of the items cannot seek, "
             "so a crop decodes all that lies before it."
         )
+    if dataset.group_rows > 1:
+        group_bytes = dataset.size_bytes * dataset.group_rows // dataset.items
+        yield (
+            f"A random read decodes a whole row group: {dataset.group_rows:,} rows, or "
+            f"{format_bytes(group_bytes)}, for each sample. Convert the table, or save it as Arrow with "
+            "save_to_disk, whose rows are read one by one."
+        )
     if dataset.chunks and (dataset.chunk_amplification or 0) > _WASTEFUL_CHUNKS:
         yield (
             f"Chunks of {'x'.join(map(str, dataset.chunks))} do not fit the read: each sample decodes "

@@ -16,14 +16,32 @@ from iobench.core.errors import Error
 from iobench.diagnosis.contenders.contenders import Contenders, best_library
 from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
+from iobench.formats.bundles.tar import TarFormat
 from iobench.formats.targets import DEFAULT_TARGET, target_that
 from iobench.results import Caveat, Quote
+from iobench.sources.file_catalog import FileCatalog
 from iobench.storage.base import Store
 from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory, usable_cpus
 
 _LARGER_CHUNKS = 8
+_MANY_FILES, _SMALL_FILE_BYTES = 64, 4 * 2**20
 _COMPRESSES_BELOW = 0.9
+
+
+def _are_small_files(contenders: Contenders) -> bool:
+    """Or the cells of a table. Packing them is no use if they are in tars already."""
+    catalog, count = contenders.sample.catalog, contenders.survey.arrays.count
+    is_small = count >= _MANY_FILES and contenders.dataset_bytes / count <= _SMALL_FILE_BYTES
+    if not is_small or contenders.source.options.rows or not isinstance(catalog, FileCatalog):
+        return False
+    format, _, name = catalog.origin(0)
+    if isinstance(format, TarFormat) or (name and not format.gives_way):
+        return False
+    try:
+        return catalog.file_of(0) is not None
+    except (Error, OSError, ValueError):
+        return False
 
 
 def _candidates(contenders: Contenders) -> Iterator[Settings]:
@@ -46,11 +64,16 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
     has_plain = not contenders.source.options.rows and not contenders.samples.has_dimensions
     if has_plain and is_plain_first:
         yield plain
+    # Decoded values would be several times as large, and row groups have to go.
+    is_tar_first = bool(array.lossy or array.group_rows) and not contenders.changes_audio
+    tar = [Settings(target_that(keeps_bytes=True).name)] * _are_small_files(contenders)
+    yield from tar * is_tar_first
     yield Settings(DEFAULT_TARGET.name, crop, codec="none")
     yield Settings(DEFAULT_TARGET.name, crop, codec="lz4")
     sizes = [c.size_bytes for c in contenders.records.values() if c.role == "convert"]
     compresses = len(sizes) >= 2 and sizes[-1] < _COMPRESSES_BELOW * sizes[-2]
     codec = "lz4" if compresses else "none"
+    yield from tar * (not is_tar_first and not contenders.changes_audio)
     if has_plain and is_coded and not is_plain_first:
         yield plain
     if not contenders.samples.has_dimensions:  # those stay in what xarray opens
@@ -72,7 +95,7 @@ def add_conversions(
     may_evict: bool = False,
     store: Store = LOCAL,
 ) -> None:
-    survey, first = contenders.survey, None
+    survey, first, last_s = contenders.survey, None, 0.0
     data_file = contenders.data_file
     if not same_disk(folder, data_file):
         text = "Scratch is on other storage than the data, so a conversion there is a copy as well."
@@ -83,7 +106,7 @@ def add_conversions(
         # The advised destination has to outlive a reboot.
         place = choose_scratch(contenders.source.path, data_file, None) or place
     for number, settings in enumerate(_candidates(contenders)):
-        if first and time.perf_counter() + first.sample.duration_s / 2 > deadline_s:
+        if last_s and time.perf_counter() + last_s / 2 > deadline_s:
             return
         if store.is_remote and not settings.target.goes_into_buckets:
             continue
@@ -103,7 +126,8 @@ def add_conversions(
         destination = destination_for(contenders.source.path, place, suffix, store)
         report(f"converting a sample to {target.name}")
         # Slow decoding is paid once: later candidates are made from the first.
-        is_slow = first and (contenders.changes_audio or not survey.facts["seekable"].all())
+        is_slow = first and not target.keeps_bytes
+        is_slow = is_slow and (contenders.changes_audio or not survey.facts["seekable"].all())
         sample = first.source.whole_arrays() if first and is_slow else contenders.sample
         if may_evict and contenders.dataset_bytes > contenders.workload.memory_bytes:
             contenders.evict_sample()  # as the whole would come from the disk
@@ -123,10 +147,10 @@ def add_conversions(
                 Caveat(kind="dropped", text=f"A trial conversion to {target.name} failed: {error}")
             )
             continue
-        first = first or trial
-        _add_conversion(
-            contenders, trial, settings, max(trial.whole.duration_s, first.whole.duration_s * bool(is_slow))
-        )
+        last_s = first.sample.duration_s if first else trial.sample.duration_s
+        least_s = first.whole.duration_s if first and is_slow else 0
+        first = first or (None if target.keeps_bytes else trial)
+        _add_conversion(contenders, trial, settings, max(trial.whole.duration_s, least_s))
 
 
 def _add_conversion(

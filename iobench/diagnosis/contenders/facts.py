@@ -39,6 +39,7 @@ def dataset_facts(contenders: Contenders) -> DatasetFacts:
         chunks=list(array.chunks) if array.chunks else None,
         chunk_amplification=_chunk_amplification(survey, contenders.crop),
         unseekable_share=1 - float(survey.facts["seekable"].mean()),
+        group_rows=array.group_rows,
         is_size_estimated=contenders.is_size_estimated,
         trainer="nnU-Net" * bool(contenders.samples.plans),
         in_memory=limits.is_in_memory(contenders.data_file),

@@ -62,7 +62,11 @@ def open_copies(source: Source, folder: str) -> Source:
     return Source.open(
         folder,
         dataclasses.replace(
-            options, pattern=options.dtype and "*", root=None, column=None, storage_options=None
+            options,
+            pattern=options.dtype and "*",
+            root=None,
+            column=None if source.catalog.listing else options.column,
+            storage_options=None,
         ),
     )
 

@@ -23,7 +23,7 @@ from iobench.formats.views import View
 from iobench.reading.reader import Reader
 from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.catalog import Origin, RowCatalog
-from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES
+from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES, READ_AHEAD_BYTES, ROW_GROUPS
 from iobench.storage.remote.store import UrlStore
 from iobench.training.collation import collate, new_batch, pad_collate
 from iobench.training.dataset import Dataset, Draws
@@ -76,7 +76,8 @@ class IobenchLoader(Loader):
             self.source.describe(range(self.source.count))
 
     def release(self, *, mappings: bool) -> None:
-        DECODED_BYTES.empty()
+        for pool in (DECODED_BYTES, READ_AHEAD_BYTES, ROW_GROUPS):
+            pool.empty()
         if self.batching.dataset_arrays > MAX_DESCRIBED:
             self.source.close()
         if self.batching.dataset_files > DESCRIPTORS.capacity:
@@ -146,7 +147,7 @@ class LibraryLoader(Loader):
             self._libraries[origin.format.name] = next(named, offered[0] if offered else None)
         library = self._libraries[origin.format.name] or Library("", lambda path, name: _OwnRead(origin))
         views, array = [], self.source.array(position) if self._has_views else None
-        while isinstance(array, View):
+        while isinstance(array, View) and not array.is_as_its_library_reads:
             views.append(array)
             array = array.base
         return _Route(origin, library, views)

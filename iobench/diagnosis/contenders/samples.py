@@ -11,7 +11,7 @@ from iobench.core.crops import Crop
 from iobench.core.errors import blame
 from iobench.formats.unpacking import in_effect
 from iobench.reading.source import Source
-from iobench.sources.conventions import case_fields, raw_case_fields
+from iobench.sources.conventions import case_fields, member_fields, raw_case_fields
 from iobench.sources.nnunet import Plans, find_plans
 from iobench.system.limits import usable_cpus
 
@@ -109,6 +109,8 @@ def samples_of(source: Source) -> Samples:
             "its mask, to have room for rotating and scaling its patch."
         )
         return _cases(source, cases[1], known=known, note=note, plans=plans)
+    if members := member_fields(source.catalog.labels, source.path):
+        return _cases(source, members[1], note=f"A sample has the fields {', '.join(members[1])}.")
     if raw := raw_case_fields(source.catalog.keys):
         note = "A sample is an image of imagesTr with its mask of labelsTr."
         return _cases(source, raw[1], patterns=raw[0], note=note)

@@ -15,6 +15,10 @@ class AudioFormat(HeaderFormat):
     magic: tuple[bytes, ...] = ()
     trailer_bytes: int = 0
 
+    @property
+    def kind(self) -> str:
+        return "audio"
+
     def describe(self, blob: Blob) -> StoredArray:
         return describe_audio(blob)
 

@@ -1,7 +1,6 @@
 """npz: a zip of npy files. A member that is stored as it is gets planned reads."""
 
 import math
-import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from iobench.core.items import Array, Box, array_info, whole
-from iobench.formats.archives import SharedZipFile, drain
+from iobench.formats.archives import SharedZipFile, data_offset, drain
 from iobench.formats.base import Container, Library, Listing, StoredArray, StoreFormat
 from iobench.formats.codecs import DEFLATE_RATIO
 from iobench.formats.contiguous import SURPLUS, ContiguousArray
@@ -22,7 +21,6 @@ from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 _CHECKED_BYTES = 2**20
 _MOST_RATIOS = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: DEFLATE_RATIO}
-_ZIP_NAME_LENGTHS = struct.Struct("<26xHH")
 
 
 def _read_header(member: IO[bytes]) -> Header:
@@ -34,9 +32,7 @@ class _StoredMember(ContiguousArray):
     """Its checksum is tested on the first whole read."""
 
     def __init__(self, blob: Blob, member: zipfile.ZipInfo) -> None:
-        lengths = _ZIP_NAME_LENGTHS.unpack(blob.head(_ZIP_NAME_LENGTHS.size, member.header_offset))
-        self._member = member
-        self._start = member.header_offset + _ZIP_NAME_LENGTHS.size + sum(lengths)
+        self._member, self._start = member, data_offset(blob, member.header_offset)
         self.header = header = header_at(blob, self._start)
         super().__init__(
             blob, self._start + header.length, header.shape, header.dtype, fortran_order=header.fortran_order

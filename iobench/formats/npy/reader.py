@@ -68,7 +68,7 @@ def _describe_npy(blob: Blob) -> StoredArray:
 
 
 def _map_npy(path: str, name: str) -> Any:
-    return np.load(path, mmap_mode="r")  # noqa: TID251 (the baseline)
+    return np.load(path, mmap_mode="r" if isinstance(path, str) else None)  # noqa: TID251 (the baseline)
 
 
 class NpyFormat(HeaderFormat):

@@ -76,6 +76,9 @@ class RemoteBlob(Slot[tuple[Answer, ...]], Blob):
         self.value = None
         return taker if taker._kept(0, self.size_bytes) else taker._fetched(starts, sizes)
 
+    def apart(self) -> Blob:
+        return copy.copy(self).release()
+
     def __copy__(self) -> "RemoteBlob":
         twin = RemoteBlob.__new__(RemoteBlob)
         vars(twin).update(vars(self))

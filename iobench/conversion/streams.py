@@ -1,0 +1,58 @@
+"""A compressed tar is read once, as a stream, into a plain one that a conversion can read at random."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import tarfile
+from collections.abc import Iterator
+
+from iobench.conversion.destination import nearest_folder
+from iobench.conversion.outcomes import Progress
+from iobench.core.errors import blame
+from iobench.formats.bundles.tar import CompressedTarError
+from iobench.reading.reader import Reader, source_of
+from iobench.reading.source import Source
+from iobench.sources.options import PathLike, SourceArguments, SourceOptions
+from iobench.storage.base import Store
+from iobench.storage.remote.store import locate
+from iobench.system.signals import scratch_folder
+
+_SUFFIX = re.compile(r"\.(?:tar(?:\.\w+)?|tgz|tbz2|txz)$", re.IGNORECASE)
+_PIECE_BYTES = 2**22
+
+
+def _decompress(store: Store, file: str, plain: str) -> None:
+    """No member is extracted, so no member's name becomes a path."""
+    os.makedirs(os.path.dirname(plain), exist_ok=True)
+    try:
+        with tarfile.open(fileobj=store.open(file).file()) as archive, open(plain, "xb") as stream:
+            archive.fileobj.seek(0)
+            stream.writelines(iter(lambda: archive.fileobj.read(_PIECE_BYTES), b""))
+    except Exception as error:
+        raise blame(file, error) from error
+    os.utime(plain, ns=(store.status(file).modified_ns,) * 2)  # so that unfinished work still counts
+
+
+@contextlib.contextmanager
+def readable(
+    src: PathLike | Reader, options: SourceArguments, beside: str, progress: Progress
+) -> Iterator[Source]:
+    files: tuple[str, ...] = ()
+    try:
+        source = source_of(src, options)
+    except CompressedTarError as error:
+        source, files = None, error.files
+    if source:
+        yield source
+        return
+    assert not isinstance(src, Reader)
+    parsed = SourceOptions.parse(options)
+    store, path = locate(src, parsed.storage_options)
+    with scratch_folder(".iobench-", nearest_folder(beside)) as folder:
+        for done, file in enumerate(files):
+            progress("decompressing", done, len(files))
+            name = os.path.basename(file) if file == path else file.removeprefix(f"{path}/")
+            plain = f"{folder}/{_SUFFIX.sub('', name).replace('..', '__')}.tar"
+            _decompress(store, file, plain)
+        yield Source.open(plain if files == (path,) else folder, dataclasses.replace(parsed, kinds=None))

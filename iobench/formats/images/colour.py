@@ -1,0 +1,44 @@
+"""Grey, palette and transparent images among colour ones, as the RGB that lets them share a batch."""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from iobench.core.items import Array, Box, DType, Info
+from iobench.formats.base import StoredArray
+from iobench.formats.views import View
+
+
+class _InColour(View):
+    def __init__(self, base: StoredArray) -> None:
+        is_small = base.colour_model == "palette" or base.info.dtype == bool
+        super().__init__(
+            base, Info((3, *base.info.shape[1:]), np.dtype(np.uint8) if is_small else base.info.dtype)
+        )
+
+    @functools.cached_property
+    def _colours(self) -> Array:
+        return self.base.palette()
+
+    def base_box(self, box: Box) -> Box:
+        return box if self.base.colour_model == "RGB" else (slice(0, 1), *box[1:])
+
+    def arrange(self, block: Array, box: Box) -> Array:
+        if self.base.colour_model == "palette":
+            return np.asarray(self._colours.T[box[0]][:, block[0].astype(np.intp)])
+        return block * np.uint8(255) if block.dtype == bool else block
+
+    @property
+    def exact_dtype(self) -> DType:
+        return self.info.dtype
+
+
+def in_colour(array: StoredArray) -> StoredArray:
+    return _InColour(array) if array.colour_model and array.info.shape[0] != 3 else array
+
+
+def need_colour(arrays: Iterable[StoredArray]) -> bool:
+    """Masks, which are all grey or palettes, and a set that is all RGBA, stay as they are."""
+    channels = {array.info.shape[0] for array in arrays if array.colour_model}
+    return 3 in channels or len(channels) > 1

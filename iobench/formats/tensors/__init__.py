@@ -1,0 +1,1 @@
+"""Files of tensors, which lie there uncompressed and are read by range."""

@@ -1,0 +1,106 @@
+"""Packing files into tar shards."""
+
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+
+import iobench
+from iobench.conversion import sharding, tar_job
+
+
+@pytest.fixture
+def listed(tmp_path, monkeypatch):
+    monkeypatch.setattr(sharding, "_MOST_MEMBERS", 4)
+    (folder := tmp_path / "clips").mkdir()
+    names = [f"take.{n}.flac" for n in range(8)] + ["take_0.wav", "take_0.flac"]
+    for n, name in enumerate(names):
+        soundfile.write(folder / name, np.arange(8000, dtype="i2") + n, 8000)
+    (folder / "list.csv").write_text(
+        "path,speaker\n" + "".join(f"{name},{n}\n" for n, name in enumerate(names))
+    )
+    return folder / "list.csv"
+
+
+def assert_same(source, result):
+    before, after = iobench.open(source), iobench.open(result)
+    assert before.keys == after.keys and before.labels.keys() == after.labels.keys()
+    for key in before.keys:
+        np.testing.assert_array_equal(after.read(key), before.read(key), strict=True)
+
+
+def test_the_bytes_keys_and_labels_are_kept_and_the_estimate_counts_the_files(listed, tmp_path):
+    estimate = iobench.convert(listed, tmp_path / "out", "tar", dry_run=True)
+    done = iobench.convert(listed, tmp_path / "out", "tar", jobs=1)
+    assert (done.items, done.files, estimate.files) == (10, 4, 4)
+    shutil.copytree(tmp_path / "out", tmp_path / "moved")
+    assert_same(listed, tmp_path / "moved")
+    with tarfile.open(tmp_path / "out/shard-000002.tar") as archive:
+        assert archive.getnames() == ["take_0.json", "take_0.wav", "take_0-1.json", "take_0-1.flac"]
+        assert archive.extractfile("take_0-1.flac").read() == listed.with_name("take_0.flac").read_bytes()
+        assert json.load(archive.extractfile("take_0.json")) == {"speaker": 8}
+    assert iobench.verify(listed, tmp_path / "moved", jobs=1).items == 10
+    assert "already" in iobench.convert(listed, tmp_path / "out", "tar", jobs=1).notes[0]
+
+
+def test_a_file_with_several_items_is_stored_once(listed, tmp_path):
+    rows = (dict(audio_filepath=f"take.{n % 2}.flac", offset=n / 10, duration=0.1) for n in range(6))
+    (stretches := listed.with_name("stretches.json")).write_text("\n".join(map(json.dumps, rows)))
+    (features := tmp_path / "features").mkdir()
+    for n in range(2):
+        torch.save({"a": torch.full((3,), n), "b": torch.ones(2)}, features / f"{n}.pt")
+    for source, suffix in ((stretches, ".flac"), (features, ".pt")):
+        out = iobench.convert(source, tmp_path / suffix[1:], "tar", jobs=1).destination
+        assert_same(source, out)
+        with tarfile.open(f"{out}/shard-000000.tar") as archive:
+            assert sum(name.endswith(suffix) for name in archive.getnames()) == 2
+
+
+def test_verify_names_what_differs(listed, tmp_path):
+    iobench.convert(listed, out := tmp_path / "out", "tar", jobs=1)
+    soundfile.write(listed.with_name("take.1.flac"), np.zeros(8000), 8000)
+    listed.write_text(listed.read_text().replace(",9", ",99"))
+    data = bytearray((shard := out / "shard-000001.tar").read_bytes())
+    data[data.index(b"fLaC") + 99] ^= 1
+    shard.write_bytes(data)
+    (out / "shard-000002.tar").unlink()
+    with pytest.raises(iobench.Error) as caught:
+        iobench.verify(listed, out, jobs=1)
+    files = {"file shard-000001.tar", "file shard-000002.tar"}
+    assert caught.value.problems.keys() == {"take.1.flac", "take.4.flac", "the label speaker", *files}
+
+
+def test_it_resumes_and_leaves_out_bad_files_on_request(listed, tmp_path, monkeypatch):
+    written, out = [], tmp_path / "out"
+
+    def write_shard(items, name, *arguments):
+        written.append(name)
+        if len(written) == 2:
+            raise KeyboardInterrupt
+        return sharding.write_shard(items, name, *arguments)
+
+    monkeypatch.setattr(tar_job, "write_shard", write_shard)
+    with pytest.raises(KeyboardInterrupt):
+        iobench.convert(listed, out, "tar", jobs=1)
+    assert not out.exists()
+    iobench.convert(listed, out, "tar", jobs=1)
+    assert [name[-5] for name in written] == ["0", "1", "1", "2"]
+    assert_same(listed, out)
+    listed.with_name("take.5.flac").write_bytes(b"")
+    with pytest.raises(iobench.Error, match=r"take\.5\.flac: is empty\n.*--skip-bad"):
+        iobench.convert(listed, tmp_path / "other", "tar", jobs=1)
+    done = iobench.convert(listed, tmp_path / "other", "tar", jobs=1, skip_bad=True)
+    assert list(done.skipped) == ["take.5.flac"]
+    assert iobench.open(tmp_path / "other").labels["speaker"].tolist() == [0, 1, 2, 3, 4, 6, 7, 8, 9]
+
+
+def test_what_is_not_a_file_or_would_change_is_refused(listed, tmp_path):
+    with pytest.raises(ValueError, match="as they are"):
+        iobench.convert(listed, tmp_path / "out", "tar", sample_rate=4000)
+    iobench.convert(listed, tmp_path / "a.zarr", jobs=1)
+    with pytest.raises(iobench.Error, match="convert to zarr"):
+        iobench.convert(tmp_path / "a.zarr", tmp_path / "out", "tar", jobs=1)

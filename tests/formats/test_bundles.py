@@ -1,0 +1,226 @@
+"""tar and zip, and which kinds of file count in a folder."""
+
+import io
+import json
+import shutil
+import sys
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+
+import iobench
+
+RNG = np.random.default_rng(0)
+
+
+def saved(save):
+    save(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def wav(value, frames=800):
+    return saved(
+        lambda stream: soundfile.write(stream, np.arange(frames, dtype="i2") + value, 8000, format="WAV")
+    )
+
+
+def npy(value):
+    return saved(lambda stream: np.save(stream, np.full(3, value)))
+
+
+def png(value):
+    return saved(lambda stream: Image.new("L", (4, 3), value).save(stream, "png"))
+
+
+def tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, data in members.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(data)
+            archive.addfile(entry, io.BytesIO(data))
+    return path
+
+
+@pytest.mark.parametrize("kind", ["tar", "stored.zip", "deflated.zip"])
+def test_members_of_every_format_read_as_their_files_do(kind, tmp_path):
+    import h5py
+    import nibabel
+
+    (folder := tmp_path / "loose" / ("é" * 70)).mkdir(parents=True)
+    values = RNG.integers(-99, 99, (4, 90, 900), np.int16)
+    for name in ("a.wav", "b.flac", "c.mp3", "d.ogg"):
+        soundfile.write(folder / name, values.ravel(), 16000)
+    np.save(folder / "e.npy", values)
+    np.savez(folder / "f.npz", x=values, y=values + 1)
+    nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), folder / "g.nii.gz")
+    with h5py.File(folder / "h.h5", "w") as file:
+        file.create_dataset("x", data=values, chunks=(1, 30, 300), compression="gzip")
+    if kind == "tar":
+        path = shutil.make_archive(tmp_path / "all", "tar", folder.parent)
+    else:
+        with zipfile.ZipFile(
+            path := tmp_path / kind, "w", zipfile.ZIP_DEFLATED * ("defl" in kind)
+        ) as archive:
+            for file in folder.iterdir():
+                archive.write(file, file.relative_to(folder.parent))
+    loose, packed = iobench.open(folder.parent), iobench.open(path)
+    assert sorted(packed.keys) == loose.keys
+    for region in (np.s_[..., 50:80], None, np.s_[-1:, 7:]):
+        requests = [(key, region) for key in loose.keys]
+        for found, expected in zip(packed.read_batch(requests), loose.read_batch(requests)):
+            np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def webdataset(folder):
+    for shard in range(2):
+        members = {}
+        for n in range(3 * shard, 3 * shard + 3):
+            members |= {f"s/{n}.wav": wav(n), f"s/{n}.seg.png": png(n), f"s/{n}.cls": b"%d" % n}
+            members |= {f"s/{n}.json": json.dumps({"text": f"é{n}"}).encode()}
+            members[f"s/{n}.pth"] = saved(lambda stream, n=n: torch.save(torch.full((2,), n), stream))
+        tar(folder / f"shard-{shard}.tar", members)
+    return folder
+
+
+@pytest.mark.parametrize("to", [None, "tar", "zarr"])
+def test_members_with_one_stem_are_a_samples_fields_and_labels(to, tmp_path):
+    (source := tmp_path / "shards").mkdir()
+    webdataset(source)
+    if to:
+        source = iobench.convert(source, tmp_path / "out", to, jobs=1).destination
+    dataset = iobench.Dataset(source, label=["cls", "text"])
+    assert dataset.keys == [f"shard-{n // 3}.tar/s/{n}" for n in range(6)]
+    for n, sample in enumerate(dataset):
+        found = (sample["wav"][0, 0] * 2**15, sample["seg.png"].max(), sample["pth"][0], sample["cls"])
+        assert found == (n,) * 4 and sample["text"] == f"é{n}"
+    assert iobench.Dataset(source, pattern="*.png")[4].shape == (1, 3, 4)
+
+
+def test_dots_in_plain_names_make_no_fields_and_a_cover_is_no_item(tmp_path):
+    members = {f"take.{n}.wav": wav(n) for n in range(3)} | {f"take.{n}.txt": b"t%d\n" % n for n in range(3)}
+    path = tar(tmp_path / "a.tar", members | {"cover.png": png(0), "._take.0.wav": b"x", "README": b""})
+    dataset = iobench.Dataset(path, label="txt")
+    assert [(sample["data"][0, 0] * 2**15, sample["label"]) for sample in dataset] == [
+        (n, f"t{n}") for n in range(3)
+    ]
+
+
+def test_links_repeats_and_joined_tars(tmp_path):
+    with tarfile.open(first := tar(tmp_path / "1", {"a.npy": npy(1), "b.npy": npy(2)}), "a") as archive:
+        for name, kind in (("c.npy", tarfile.LNKTYPE), ("d.npy", tarfile.SYMTYPE)):
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = kind, "b.npy"
+            archive.addfile(link)
+    (tmp_path / "all.tar").write_bytes(
+        first.read_bytes() + tar(tmp_path / "2", {"a.npy": npy(3)}).read_bytes()
+    )
+    reader = iobench.open(tmp_path / "all.tar")
+    assert {key: reader.read(key)[0] for key in reader.keys} == {
+        "a.npy": 3,
+        "b.npy": 2,
+        "c.npy": 2,
+        "d.npy": 2,
+    }
+
+
+def test_a_damaged_or_replaced_tar_never_passes_for_a_shorter_one(tmp_path):
+    path = tar(tmp_path / "a.tar", {f"{n}.npy": npy(n) for n in range(3)})
+    data, reader = path.read_bytes(), iobench.open(path)
+    starts = [member.offset for member in tarfile.TarFile(fileobj=io.BytesIO(data))]
+    for damaged in (
+        data[: starts[2] - 400],
+        data[: starts[2] + 9],
+        data[: starts[1]] + b"?" + data[starts[1] + 1 :],
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(iobench.DamagedError, match="corrupt or truncated"):
+            iobench.open(path)
+    path.write_bytes(data[: starts[2]])
+    with pytest.warns(iobench.TruncatedWarning, match="no end mark"):
+        iobench.open(path)
+    tar(path, {f"{n}.npy": npy(n) for n in (2, 1, 0)})
+    with pytest.raises(iobench.UnavailableError, match="open the dataset again"):
+        reader.read("0.npy")
+
+
+@pytest.mark.parametrize("name", ["", "tarred_audio_manifest.json", "sharded_manifests/manifest_0.json"])
+def test_nemos_tarred_audio_opens_with_its_manifest(name, tmp_path):
+    for n in range(2):
+        tar(tmp_path / f"audio_{n}.tar", {f"_data_{n}.wav": wav(100 * n, 16000)})
+    rows = [("_data_1.wav", 0, 1), ("_data_1-sub1.wav", 1, 1), ("_data_0.wav", 0, 0)]
+    entries = (dict(audio_filepath=f, offset=o, duration=0.5, text=f[6:], shard_id=s) for f, o, s in rows)
+    (tmp_path / "sharded_manifests").mkdir()
+    (tmp_path / (name or "tarred_audio_manifest.json")).write_text("\n".join(map(json.dumps, entries)))
+    dataset = iobench.Dataset(tmp_path / name, label="text")
+    found = [(sample["data"].shape[1], sample["data"][0, 0] * 2**15, sample["label"]) for sample in dataset]
+    assert found == [(4000, 100, "1.wav"), (4000, 8100, "1-sub1.wav"), (4000, 0, "0.wav")]
+
+
+def test_a_list_may_name_shards_or_images(tmp_path):
+    webdataset(tmp_path)
+    (tmp_path / "shards.csv").write_text("shard,fold\nshard-1.tar,7\n")
+    sample = iobench.Dataset(tmp_path / "shards.csv", label=["cls", "fold"])[0]
+    assert (sample["cls"], sample["fold"]) == (3, 7)
+    (tmp_path / "a.png").write_bytes(png(5))
+    (tmp_path / "a.wav").write_bytes(wav(0))
+    for text in ("a.png", "a.png 1", "label;file\n1;a.png", '{"label": 1, "image": "a.png"}'):
+        (tmp_path / "list.txt").write_text(text)
+        assert iobench.open(tmp_path / "list.txt").read(0).max() == 5
+    (tmp_path / "both.csv").write_text("cover,audio\na.png,a.wav\n")
+    assert iobench.open(tmp_path / "both.csv").keys == ["a.wav"]
+    assert iobench.open(tmp_path / "both.csv", column="cover").keys == ["a.png"]
+
+
+def test_the_new_kinds_count_only_alone_or_when_named(tmp_path):
+    for name, data in {"a.wav": wav(0), "cover.png": png(0), "model.pt": b"", "x.parquet": b""}.items():
+        (tmp_path / name).write_bytes(data)
+    tar(tmp_path / "backup.tar", {"b.wav": wav(1)})
+    reader = iobench.open(tmp_path)
+    assert reader.keys == ["a.wav"]
+    assert "cover.png: another kind of data; kinds='images' reads it" in reader._source.skipped.lines()
+    assert iobench.open(tmp_path, kinds="tar").keys == ["backup.tar/b.wav"]
+    assert iobench.open(tmp_path, kinds=["audio", "PNG"]).keys == ["a.wav", "cover.png"]
+    assert iobench.open(tmp_path, pattern="*.png").keys == ["cover.png"]
+    (tmp_path / "a.wav").unlink()
+    with pytest.raises(iobench.Error, match="say which is the data with kinds="):
+        iobench.open(tmp_path)
+    (tmp_path / "x.parquet").unlink()
+    assert iobench.open(tmp_path).keys == ["backup.tar/b.wav"]
+    with pytest.raises(ValueError, match="kinds"):
+        iobench.open(tmp_path, kinds="video")
+
+
+@pytest.mark.parametrize("to", ["tar", "npy"])
+@pytest.mark.parametrize("name", ["in/a.tar.gz", "in"])
+def test_a_compressed_tar_converts_and_no_name_leads_outside(name, to, tmp_path):
+    (tmp_path / "in").mkdir()
+    members = {"../../up.npy": npy(1), f"{tmp_path}/absolute.npy": npy(2), "ok.npy": npy(3)}
+    tar(tmp_path / "in/a.tar.gz", members, "w:gz")
+    with pytest.raises(iobench.Error, match="iobench convert SRC DST --to tar"):
+        iobench.open(tmp_path / name)
+    iobench.convert(tmp_path / name, out := tmp_path / "deep/out", to, jobs=1)
+    assert [iobench.open(out).read(n)[0] for n in range(3)] == [1, 2, 3]
+    iobench.verify(tmp_path / name, out, jobs=1)
+    assert {path.name for folder in (tmp_path, out.parent) for path in folder.iterdir()} == {
+        "in",
+        "deep",
+        "out",
+    }
+    for shard in out.glob("shard-*.tar"):
+        with tarfile.open(shard) as archive:
+            assert not any(".." in name or name[0] == "/" for name in archive.getnames())
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "extra"), [("a.parquet", "pyarrow", "tables"), ("a.tif", "tifffile", "images")]
+)
+def test_a_missing_library_names_its_install_command(name, module, extra, tmp_path, monkeypatch):
+    (tmp_path / name).write_bytes(b"II*\0")
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(iobench.UnavailableError, match=rf"pip install 'iobench-ml\[{extra}\]'"):
+        iobench.open(tmp_path).read(0)
