@@ -55,7 +55,14 @@ def formats() -> tuple[Format, ...]:
 
 @functools.cache
 def _by_suffix() -> dict[str, Format]:
-    return {suffix: format for format in formats() for suffix in format.suffixes}
+    ranked = sorted(formats(), key=lambda format: not format.gives_way)
+    return {suffix: format for format in ranked for suffix in format.suffixes}
+
+
+def second_choice(path: str) -> Format | None:
+    """Return the format of a file that its suffix's own does not claim: not every zip holds a zarr store."""
+    first, name = by_any_suffix(path), path.lower()
+    return next((f for f in formats() if f.gives_way and f is not first and name.endswith(f.suffixes)), None)
 
 
 def by_name(name: str) -> Format:

@@ -112,16 +112,20 @@ def walk(store: Store, root: str, skipped: Skipped) -> Iterator[tuple[str, Forma
 
 def _claimed(
     store: Store, root: str, files: list[tuple[str, Format]], skipped: Skipped
-) -> list[tuple[str, Format]]:
-    """Drop the files that only share a format's suffix."""
+) -> tuple[list[tuple[str, Format]], list[tuple[str, Format]]]:
+    """Drop the files that only share a format's suffix. Return the rest, and those that another takes."""
     doubtful = [found for found in files if type(found[1]).claims_in is not StoreFormat.claims_in]
     answers = store.pace(root, "claims").each(
         lambda found: found[1].claims_in(store, f"{root}/{found[0]}"), doubtful
     )
-    refused = dict.fromkeys(file for (file, _), is_claimed in zip(doubtful, answers) if not is_claimed)
-    for file in refused:
-        skipped.add(file, NOT_DATA)
-    return [found for found in files if found[0] not in refused] if refused else files
+    refused = {
+        file: registry.second_choice(file) for (file, _), claims in zip(doubtful, answers) if not claims
+    }
+    for file, format in refused.items():
+        if format is None:
+            skipped.add(file, NOT_DATA)
+    kept = [found for found in files if found[0] not in refused] if refused else files
+    return kept, [(file, format) for file, format in refused.items() if format]
 
 
 def _wanted(
@@ -152,7 +156,8 @@ def list_folder(store: Store, root: str, options: SourceOptions, skipped: Skippe
             skipped.add(file, PICKLE if file.lower().endswith(PICKLE_SUFFIX) else NOT_DATA)
         else:
             (stores if container else others if format.gives_way else files).append((file, format))
-    files, others = stores + _claimed(store, root, files, skipped), _claimed(store, root, others, skipped)
+    files, unclaimed = _claimed(store, root, files, skipped)
+    files, others = stores + files, _claimed(store, root, others + unclaimed, skipped)[0]
     is_wanted = _wanted(files, others, options)
     formats = {id(format): format for _, format in itertools.chain(files, others)}
     chosen = {key: format.for_column(options.column) for key, format in formats.items() if is_wanted(format)}

@@ -68,6 +68,10 @@ def _catalog(store: Store, root: str, files: Strings, options: SourceOptions) ->
         numbers = np.full(len(files), number_of(first), np.uint8)
     else:
         numbers = np.fromiter(map(number_of, files), np.uint8, len(files))
+    if len(formats) == 1 and (other := registry.second_choice(first)):
+        probed = [file if is_url(file) else os.path.join(root, file) for file in files[:3]]
+        if all(store.is_file(path) and not formats[0].claims_in(store, path) for path in probed):
+            formats = [other]
     return FileCatalog(store, root, files, files, formats, numbers)
 
 

@@ -103,9 +103,11 @@ def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> 
             raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
         return lists.list_files(store, path, options, skipped)
     if kind is Kind.FILE and not format.claims_in(store, path):
-        raise ValueError(
-            f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"
-        )
+        if (other := registry.second_choice(path)) is None:
+            raise ValueError(
+                f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"
+            )
+        format = other
     opened = open_with_manifest(store, format := format.for_column(options.column), path)
     if isinstance(opened, ConvertedCatalog):
         return opened

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import zarr
 from PIL import Image
 
 import iobench
@@ -224,3 +225,15 @@ def test_a_missing_library_names_its_install_command(name, module, extra, tmp_pa
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(iobench.UnavailableError, match=rf"pip install 'iobench-ml\[{extra}\]'"):
         iobench.open(tmp_path).read(0)
+
+
+def test_a_zip_is_a_zarr_store_where_it_holds_one_and_else_an_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "clips.zip", "w") as archive:
+        archive.writestr("a.wav", wav(1))
+    (tmp_path / "shards.txt").write_text("clips.zip")
+    assert iobench.open(tmp_path).keys == iobench.open(tmp_path / "shards.txt").keys == ["clips.zip/a.wav"]
+    with zarr.storage.ZipStore(tmp_path / "values.zip", mode="w") as store:
+        zarr.create_array(store, data=np.arange(3))
+    (tmp_path / "stores.txt").write_text("values.zip")
+    for source in (tmp_path, tmp_path / "stores.txt", tmp_path / "values.zip"):
+        assert len(reader := iobench.open(source)) == 1 and reader.read(0).tolist() == [0, 1, 2]

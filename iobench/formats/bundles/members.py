@@ -42,7 +42,8 @@ def format_of(name: str) -> Format | None:
     from iobench.formats import registry  # it imports every format
 
     format = registry.by_any_suffix(name)
-    return None if format is None or format.is_shard else format
+    is_other_zip = name.lower().endswith(".zip") and not name.lower().endswith(".zarr.zip")
+    return None if format is None or format.is_shard or is_other_zip else format
 
 
 def _split(name: str, *, at_first_dot: bool) -> tuple[str, str]:
