@@ -11,7 +11,9 @@ import tempfile
 from importlib import metadata
 from pathlib import Path
 
+import numpy as np
 import psutil
+from PIL import Image
 
 import iobench
 from iobench.storage.eviction import evict
@@ -57,6 +59,20 @@ def speech(folder, count, formats=("wav",)):
 def volumes(folder, count):
     settings = {"count": count, "shape": (192, 512, 512), "masks": False}
     return made(folder / f"ct-{count}", lambda path: synthesize("ct", path, **settings))
+
+
+def photos(folder):
+    """Class folders of smooth pictures with grain, of about the size of ImageNet's."""
+
+    def write(path):
+        rng = np.random.default_rng(0)
+        for item in range(512):
+            smooth = Image.fromarray(rng.integers(0, 240, (12, 16, 3), np.uint8)).resize((500, 375))
+            (path / f"class{item % 8}").mkdir(parents=True, exist_ok=True)
+            picture = Image.fromarray(smooth + rng.integers(0, 16, (375, 500, 3), np.uint8))
+            picture.save(path / f"class{item % 8}/{item}.jpg", quality=92)
+
+    return made(folder / "photos", write)
 
 
 def machine(folder, *packages):

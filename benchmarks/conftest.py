@@ -31,6 +31,10 @@ _VERSIONED = (
     "zarrs",
     "h5py",
     "blosc2",
+    "spdl",
+    "webdataset",
+    "datasets",
+    "pillow",
 )
 
 

@@ -30,7 +30,7 @@ from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 FRAMES, ROUNDS, VOLUMES = 32000, 5, 8
 SHAPE = (192, 512, 512)
 # Long enough for the stand-ins to forget names and attributes, as they would in a large dataset.
-_FORGETTING_S = 3.1
+FORGETTING_S = 3.1
 
 
 def race(starts, draw, make_cold=lambda: None):
@@ -111,7 +111,7 @@ def wav_on_a_mount(folder, profile):
             fetch = clips.decoder(lambda key: io.BytesIO((path / key).read_bytes()))
             starts["32 threads fetch whole files for soundfile"] = on_threads(32, fetch)
         draw = functools.partial(clips.draw, 256 if profile == "disk" else 1024, 64)
-        make_cold = cold_on(mount, path.name, _FORGETTING_S * (profile != "disk"))
+        make_cold = cold_on(mount, path.name, FORGETTING_S * (profile != "disk"))
         yield from rows(f"wav crops on `{profile}`", race(starts, draw, make_cold))
 
 
@@ -166,7 +166,7 @@ def patches_on_a_mount(folder, profile, kind):
             "iobench": lambda: first_visit(mount / data.name),
             f"{library} on 8 threads": on_threads(8, lambda item, box: read(paths[item], box)),
         }
-        make_cold = cold_on(mount, data.name, _FORGETTING_S)
+        make_cold = cold_on(mount, data.name, FORGETTING_S)
         yield from rows(f"{kind} patches on `{profile}`", race(starts, draw_patches, make_cold))
 
 

@@ -1,10 +1,15 @@
 """Crops of 2 s from 16 kHz speech clips of 4 to 12 s. A round visits each file at most once."""
 
+import mmap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import av
 import h5py
 import numpy as np
 import pytest
 import soundfile
+import spdl.io
 import tensorstore
 import torch
 import zarr
@@ -13,6 +18,7 @@ import iobench
 from benchmarks import common
 from benchmarks.duel import Contender
 from iobench.formats.audio.sndfile import mp3_preroll
+from iobench.reading.executor import thread_count
 
 FRAMES, BATCH = 32000, 64
 SCALE = np.float32(2**-15)
@@ -38,6 +44,18 @@ class Clips:
 
         return Contender(name, self.path, lambda: read, **options)
 
+    def threaded(self, peer):
+        """The same peer on as many threads as iobench decodes on, each with an equal part of the batch."""
+        count, read = thread_count(), peer.start()
+        pool = ThreadPoolExecutor(count)
+
+        def read_parts(batch):
+            step = -(-len(batch) // count)
+            parts = pool.map(read, [batch[first : first + step] for first in range(0, len(batch), step)])
+            return [crop for part in parts for crop in part]
+
+        return Contender(f"{peer.name} on threads", self.path, lambda: read_parts, tolerance=peer.tolerance)
+
 
 def ours(path, restarts):
     return Contender("iobench", path, lambda package=iobench: package.open(path).read_batch, restarts)
@@ -51,6 +69,16 @@ def seek_integers(path, start):
     return soundfile.read(path, FRAMES, start, dtype="int16")[0] * SCALE
 
 
+def spdl_crop(data, start):
+    """SPDL takes seconds. Half a frame more keeps them from rounding down."""
+    return np.asarray(spdl.io.load_wav(data, (start + 0.5) / 16000, (FRAMES + 0.5) / 16000))[:FRAMES, 0]
+
+
+def mapped(path):
+    with open(path, "rb", buffering=0) as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 @pytest.fixture(scope="module")
 def wavs(folder):
     return Clips(common.speech(folder, 2048), 1024)
@@ -58,9 +86,14 @@ def wavs(folder):
 
 def test_wav(compete, wavs):
     peers = [wavs.peer("float32", seek_floats), wavs.peer("int16", seek_integers)]
+    peers += [
+        wavs.peer("read", lambda path, start: spdl_crop(Path(path).read_bytes(), start) * SCALE),
+        wavs.peer("mapped", lambda path, start: spdl_crop(mapped(path), start) * SCALE),
+    ]
     rows = [
         ("`soundfile.read(start=, frames=)` as float32", ["float32"]),
         ("the same as int16, scaled by numpy", ["int16"]),
+        ("SPDL's `load_wav`, on the file read or mapped", ["read", "mapped"]),
     ]
     compete("wav crops, first visit", [ours(wavs.path, "always"), *peers], wavs.draw, rows, with_limit=True)
 
@@ -140,6 +173,8 @@ def test_compressed(compete, folder, suffix, visit):
         peers, against = [clips.peer("preroll", seek_mp3, tolerance=1e-4)], "soundfile, seeking with pre-roll"
     else:
         peers, against = [clips.peer("pyav", decode_up_to_crop, tolerance=1e-4)], "PyAV, up to the crop's end"
+    if suffix != "m4a":
+        peers, against = [*peers, *map(clips.threaded, peers)], f"{against}, on one thread or as many"
     contenders = [ours(clips.path, "always" if visit == "first" else "never"), *peers]
     rows = [(against, [peer.name for peer in peers])]
     compete(f"{suffix} crops, {visit} visit", contenders, clips.draw, rows)

@@ -40,7 +40,10 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
     if about:
         yield "Sample", f"size to chunks are estimated from {round(arrays / survey.scale):,} random arrays"
     on_disk, of_values = format_bytes(survey.size_on_disk_bytes), format_bytes(survey.data_bytes)
-    yield "Size", f"{about}{on_disk} on disk, {of_values} of values"
+    yield (
+        "Size",
+        f"{about}{on_disk} {'stored' if survey.source.store.is_remote else 'on disk'}, {of_values} of values",
+    )
     for ndim in sorted({len(info.shape) for info in infos}):
         axes = list(zip(*(info.shape for info in infos if len(info.shape) == ndim)))
         least, most = shape([min(axis) for axis in axes]), shape([max(axis) for axis in axes])
@@ -59,7 +62,7 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
         for array in survey.arrays.describe(survey.positions[:_MOST_LAYOUTS].tolist())
     )
     seen = layouts.total()
-    yield "Chunks", _shares(layouts) + f" (in {seen} of the arrays)" * (seen < len(infos))
+    yield "Chunks", _shares(layouts) + f" (of {seen} arrays that were looked at)" * (seen < len(infos))
     yield from (("Note", caveat) for caveat in survey.caveats)
 
 

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from iobench.core.errors import Error, UsageError
+from iobench.core.errors import Error, UsageError, warn
 from iobench.core.units import format_bytes
 from iobench.core.urls import is_url
 from iobench.formats import registry
@@ -29,6 +29,8 @@ def suggested_target(destination: str) -> str:
     if registry.by_suffix(os.path.basename(destination)):
         targets = ", ".join(TARGETS)
         raise UsageError(f"{destination}: its suffix is not that of a target ({targets}); choose another")
+    if target_name(suffix) in TARGETS:
+        warn(f"{destination}: will be zarr; for shards, give --to tar and a name without {suffix}")
     return DEFAULT_TARGET.name
 
 

@@ -67,6 +67,10 @@ class StoredArray(ABC):
         finish = self.announce(box)
         return ReadPlan((), lambda fetched, out: finish(out))
 
+    def read_cached(self, box: Box, out: Array) -> bool:
+        """Fill `out` if that needs no waiting, and say so. For reads so small that a plan costs as much."""
+        return False
+
     def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
         """Return one plan for many runs along axis 0, or `None` if that is no faster than one for each."""
         return None

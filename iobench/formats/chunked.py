@@ -19,6 +19,7 @@ from iobench.storage.plans import Fetch, ReadPlan
 
 MAX_CHUNK_BYTES = 2**32
 ABSENT = -1
+_MAPPED_FROM_CHUNKS = 8
 _Part = tuple[list[int], Box, Box]
 """A chunk's offset and size, the wanted part of it, and where that goes."""
 
@@ -115,8 +116,16 @@ class ChunkedArray(PlannedArray):
                 zip(shard.table[within].reshape(-1, 2).tolist(), product(*sources), product(*targets))
             )
             fetches.append(self._fetch_of(shard.blob, parts))
-            reads.append((shard.unencoded, parts))
+            reads.append((shard.unencoded, parts, self._is_worth_mapping(shard.blob, fetches[-1], parts)))
         return ReadPlan(fetches, functools.partial(self._decode, reads, absent))
+
+    def _is_worth_mapping(self, blob: Blob, fetch: Fetch, parts: list[_Part]) -> bool:
+        """A mapping spares cached, uncompressed chunks one copy. Faulting new pages in costs more."""
+        starts = fetch[1]
+        if self._pipeline or len(parts) < _MAPPED_FROM_CHUNKS or not len(starts) or MANNER.overlaps:
+            return False
+        probe = np.empty(1, np.uint8)
+        return all(blob.read_cached(starts[at], probe) for at in (len(starts) // 2, 0, -1))
 
     def _wanted_bytes(self, source: Box) -> tuple[int, int]:
         outer = source[self._outer_axis]
@@ -142,7 +151,7 @@ class ChunkedArray(PlannedArray):
 
     def _decode(
         self,
-        reads: list[tuple[frozenset[int], list[_Part]]],
+        reads: list[tuple[frozenset[int], list[_Part], bool]],
         absent: list[Box],
         fetched: Sequence[Blob],
         out: Array,
@@ -153,10 +162,14 @@ class ChunkedArray(PlannedArray):
         chunk_bytes = chunk.reshape(-1).view(np.uint8)
         for target in absent:
             out[target] = self.fill_value()
-        for blob, (unencoded, parts) in zip(fetched, reads):
+        for blob, (unencoded, parts, is_mapped) in zip(fetched, reads):
+            mapping = blob.mapping() if is_mapped and blob.is_mappable else None
             for (offset, size), source, target in parts:
                 if offset == ABSENT:
                     out[target] = self.fill_value()
+                    continue
+                if mapping is not None and size == self._chunk_bytes:
+                    out[target] = np.ndarray(self.chunks, chunk.dtype, mapping, offset)[source]
                     continue
                 if decode and offset not in unencoded and size <= most_bytes:
                     decode(blob.read(offset, size), chunk_bytes)

@@ -112,7 +112,9 @@ class ContiguousArray(PlannedArray):
             shape = (self._shape[0] - length + 1, length, *self._shape[1:])
             mapping = fetched[0].mapping(small_reads=True)
             runs: Array = np.ndarray(shape, self._dtype, mapping, self._offset, (row_bytes, *self._strides))
-            return runs[starts].astype(self.info.dtype, copy=False)
+            # `take` is faster, but would first copy runs that overlap, or that are not aligned.
+            is_plain = runs.flags.c_contiguous and runs.flags.aligned
+            return (runs.take(starts, 0) if is_plain else runs[starts]).astype(self.info.dtype, copy=False)
 
         return ReadPlan([(self._blob, self._offset + starts * row_bytes, length * row_bytes)], decode)
 

@@ -67,10 +67,11 @@ def _fill_window(failure: Failure, window: Sequence[Read]) -> list[None]:
     if is_heavy and thread_count() > 1 and not MANNER.is_ordered:
         _fill_on_cores(failure, window)
         return []
-    planned, started, position = [], [], 0
+    planned, started, position, seems_cached = [], [], 0, not (MANNER.overlaps or MANNER.is_ordered)
     try:
         for position, array, box, out in window:
-            planned.append((position, array.plan(box), out))
+            if not (seems_cached := seems_cached and array.read_cached(box, out)):
+                planned.append((position, array.plan(box), out))
         if MANNER.is_ordered:
             planned.sort(key=lambda read: _disk_order(read[1]))
         for position, plan, out in planned:

@@ -104,7 +104,7 @@ class LazyArray:
         if not (isinstance(local[0], np.ndarray) and local[0].size > 1):
             return self._read([tuple(box)])[0][tuple(local)]
         rows, inverse = np.unique(local[0] + box[0].start, return_inverse=True)
-        block = self._source.gather_windows(0, rows, 1)
+        block = self._source.gather_windows(0, rows.astype(np.int64), 1)
         if block is None:
             block = np.concatenate(self._read([(slice(row, row + 1), *box[1:]) for row in rows.tolist()]))
         else:

@@ -1,6 +1,7 @@
 """`iobench.open` and `iobench.array`."""
 
 import functools
+import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias, Unpack, cast
 
@@ -23,6 +24,11 @@ from iobench.system.forks import READING
 
 Item: TypeAlias = SupportsIndex | str
 _GATHER_FROM = 4
+
+
+def _integers(values: Sequence[Any]) -> Array:
+    """Several times as fast as numpy's own conversion, and it takes neither floats nor texts."""
+    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
 
 
 class Reader:
@@ -99,24 +105,23 @@ class Reader:
             if source.options.rows:
                 if regions[0] not in (None, ..., (), slice(None)) or regions.count(regions[0]) < len(regions):
                     return None
-                positions = np.array(items)
-                in_range = (
-                    positions.dtype.kind == "i" and positions.min() >= 0 and positions.max() < source.count
-                )
-                return source.gather_rows(positions.astype(np.int64)) if in_range else None
+                positions = _integers(items)
+                in_range = positions.view(np.uint64).max() < source.count  # a negative one wraps around
+                return source.gather_rows(positions) if in_range else None
             if items[0] != items[-1] or items.count(items[0]) < len(items):
                 return None
             if type(regions[0]) is tuple:
                 regions = [window for (window,) in regions]
-            starts = np.array([window.start for window in regions if window.step is None])
-            lengths = np.array([window.stop for window in regions]) - starts
+            starts = _integers([window.start for window in regions if window.step is None])
+            length = regions[0].stop - regions[0].start
+            stops = _integers([window.stop for window in regions])
+            if (starts + length).tobytes() != stops.tobytes():
+                return None
         except Error:
             raise
-        except (AttributeError, TypeError, ValueError):
+        except (AttributeError, OverflowError, TypeError, ValueError, struct.error):
             return None
-        if len(starts) < len(items) or lengths.dtype.kind != "i" or (lengths != lengths[0]).any():
-            return None
-        return source.gather_windows(source.position(items[0]), starts.astype(np.int64), int(lengths[0]))
+        return source.gather_windows(source.position(items[0]), starts, int(length))
 
     def array(self, item: Item) -> LazyArray:
         """Return a view of an item that reads only what is indexed."""

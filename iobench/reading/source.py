@@ -335,7 +335,7 @@ class Source:
         array = self.array(position)
         if not math.prod(array.info.shape[1:]) or not array.info.shape or length < 1:
             return None
-        if starts.min() < 0 or starts.max() > array.info.shape[0] - length:
+        if int(starts.view(np.uint64).max()) > array.info.shape[0] - length:  # a negative one wraps around
             return None
         with self._reading(position):
             plan = array.plan_runs(starts, length)

@@ -64,7 +64,8 @@ def cache(trial: Trial) -> str:
 def gain(step: Fix) -> str:
     if step.basis == "at least":
         return f"at least {format_number(step.speedup)}x"
-    interval = f"{format_number(step.low)}-{format_number(step.high)}" if step.low < step.high else ""
+    is_spread = step.high > 1.000001 * step.low  # one round gives the same figure twice, but for rounding
+    interval = f"{format_number(step.low)}-{format_number(step.high)}" * is_spread
     return (
         f"{format_number(step.speedup)}x ({', '.join(filter(None, [interval, step.basis])) or 'no interval'})"
     )

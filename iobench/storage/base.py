@@ -82,6 +82,10 @@ class Blob(ABC):
             part = buffer.data[done : done + _COPIED_BYTES]
             part[:] = self.read(offset + done, len(part))
 
+    def read_cached(self, offset: int, buffer: Array) -> bool:
+        """Fill a contiguous array without a fetch, if all of its bytes are at hand. Say whether they were."""
+        return False
+
     def mapping(self, *, small_reads: bool = False) -> Any:
         """Return a buffer as long as the file, for scattered copies. Only fetched ranges need be in it."""
         return self.read(0, self.size_bytes)

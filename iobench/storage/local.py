@@ -17,6 +17,7 @@ from iobench.system.descriptors import (
     expect_random_access,
     is_cached,
     pread,
+    pread_cached,
     pread_into,
     will_need,
 )
@@ -138,13 +139,20 @@ class LocalBlob(Slot[_Handle], Blob):
         self.value = None
         return FileChangedError(f"{self.path}: was changed or truncated while it was being read")
 
-    def fetch(self, starts: Starts, sizes: Sizes) -> Blob:
+    def _checked(self) -> _Handle:
         handle, call = self.value, READING.calls.get(get_ident())
         if handle is None:
             handle = self._reopen()
         elif call is None or call is not self._checked_in:  # once is enough for a batch
             self.check()
         self._checked_in = call
+        return handle
+
+    def read_cached(self, offset: int, buffer: Array) -> bool:
+        return pread_cached(self._checked().descriptor, buffer, offset) == buffer.nbytes
+
+    def fetch(self, starts: Starts, sizes: Sizes) -> Blob:
+        handle = self._checked()
         if MANNER.overlaps:
             return Fetched(self, pieces(starts, sizes, _GAP_BYTES, _PIECE_BYTES), self._read_piece)
         if not isinstance(sizes, int):

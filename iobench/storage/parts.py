@@ -52,6 +52,9 @@ class Part(Blob):
     def read_into(self, offset: int, buffer: Array) -> None:
         self._whole.read_into(self._placed(offset, len(buffer)), buffer)
 
+    def read_cached(self, offset: int, buffer: Array) -> bool:
+        return self._whole.read_cached(self._placed(offset, buffer.nbytes), buffer)
+
     def check(self) -> None:
         self._whole.check()
 

@@ -63,6 +63,14 @@ def is_cached(descriptor: int, offset: int) -> bool | None:
         return None
 
 
+def pread_cached(descriptor: int, buffer: Any, offset: int) -> int:
+    """Read what the page cache holds from here on, and return its size. Any failure counts as none."""
+    try:
+        return _preadv(descriptor, (buffer,), offset, _NOWAIT) if _preadv and _NOWAIT else 0
+    except (OSError, NotImplementedError):
+        return 0
+
+
 def expect_random_access(mapping: mmap.mmap) -> None:
     if hasattr(mmap, "MADV_RANDOM"):
         mapping.madvise(mmap.MADV_RANDOM)

@@ -61,7 +61,12 @@ def collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, torch.Tensor) and (batch := _common_batch(samples)) is not None:
         _collates_in_place = True
         return _sendable(batch)
-    return default_collate(list(samples))
+    try:
+        return default_collate(list(samples))
+    except RuntimeError as error:
+        if "equal size" in str(error):
+            error.add_note("Give the Dataset a crop, or pad with collate_fn=iobench.pad_collate.")
+        raise
 
 
 def collated(values: torch.Tensor | Sequence[Any]) -> Any:
@@ -91,6 +96,10 @@ def pad_collate(
     batch: dict[str, Any] = {}
     for name, first in samples[0].items():
         values = [sample[name] for sample in samples]
+        if type(first) is tuple:
+            columns = zip(*values, strict=True)
+            batch[name] = [pad_collate([{name: part} for part in parts], pad)[name] for parts in columns]
+            continue
         if not isinstance(first, torch.Tensor | np.ndarray) or not first.ndim:
             batch[name] = collate(values)
             continue

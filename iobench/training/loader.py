@@ -5,6 +5,7 @@ import itertools
 import numbers
 import sys
 import tarfile
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -97,6 +98,12 @@ class _Tasks:
         return self.remaining
 
 
+def _pad_in_kind(samples: Sequence[Any]) -> Any:
+    """`for x, y in loader` goes on working with buckets."""
+    batch = pad_collate(samples)
+    return batch["data"] if type(samples[0]) is tuple else batch
+
+
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -133,6 +140,8 @@ class Loader(DataLoader[Any]):
         for name, value, least in limits:
             if not (isinstance(value, numbers.Integral) and value >= least):
                 raise UsageError(f"{name} is a whole number from {least} up, not {value!r}")
+        if options.get("generator") is not None and shuffle and sampler is None and batch_sampler is None:
+            warnings.warn("a Loader's order follows seed=; a generator only seeds workers", stacklevel=2)
         given = sampler if batch_sampler is None else batch_sampler
         lengths = None
         if given is not None and not isinstance(given, Sized):
@@ -152,7 +161,7 @@ class Loader(DataLoader[Any]):
         is_remote = any(isinstance(part, Dataset) and part._is_remote for part in _parts(dataset))
         self._first_threads = threads or (REMOTE_THREADS if is_remote else 1)
         self._width: Width | None = None
-        collate_fn = collate_fn or (collate if lengths is None else pad_collate)
+        collate_fn = collate_fn or (collate if lengths is None else _pad_in_kind)
         super().__init__(
             dataset, batch_size, sampler=order, drop_last=drop_last, collate_fn=collate_fn, **options
         )

@@ -114,3 +114,29 @@ def test_a_cut_image_is_damaged(suffix, tmp_path):
         path.write_bytes(data[:size])
         with pytest.raises(iobench.DamagedError, match=path.name):
             iobench.open(path).read(0)
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    (folder := tmp_path / "mixed").mkdir()
+    for number in range(70):
+        Image.new("L" if number % 3 else "RGB", (40, 30), number).save(folder / f"{number}.png")
+    return folder
+
+
+def test_grey_among_colour_is_not_converted_to_arrays_that_no_longer_batch(mixed, tmp_path):
+    with pytest.raises(iobench.Error, match="use --to tar"):
+        iobench.convert(mixed, tmp_path / "a.zarr")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mixed", "fields"])
+def test_a_run_drops_no_contender(kind, mixed, tmp_path):
+    if kind == "fields":
+        (tmp_path / kind).mkdir()
+        for number in range(70):
+            tensors = {"a": torch.zeros(4), "b": torch.randn(5 + number, 8).bfloat16()}
+            torch.save(tensors, tmp_path / f"{kind}/{number}.pt")
+    result = iobench.run(tmp_path / kind, (16, 16) if kind == "mixed" else None, budget=10)
+    assert [contender.dropped for contender in result.contenders if contender.dropped] == []
+    assert "iobench" in {trial.contender for trial in result.trials}

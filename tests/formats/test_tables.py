@@ -121,3 +121,12 @@ def test_a_cut_or_compressed_table_is_refused(kind, tmp_path):
     if kind != "parquet":
         with pytest.raises(iobench.Error, match="compressed"):
             iobench.open(write(speech(), tmp_path, kind, compression="lz4"))
+
+
+def test_lengths_pass_over_a_label_of_lists(kind, tmp_path):
+    cells = []
+    for row in range(12):
+        np.save(stream := io.BytesIO(), np.zeros(row + 1))
+        cells.append(stream.getvalue())
+    pq.write_table(pa.table({"x": cells, "ids": [[1, 2]] * 12}), tmp_path / "a.parquet")
+    assert iobench.Dataset(tmp_path).lengths.tolist() == list(range(1, 13))

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import multiprocessing
+import os
 import pickle
 import random
 import sys
@@ -224,8 +225,20 @@ def test_wrong_urls_and_options_say_what_is_wrong(bucket, monkeypatch):
         ("nope://bucket/clips", None, "Protocol not known"),
         (f"simplecache::{bucket.url}/a", None, "chained URLs"),
         (f"{bucket.url}/absent", None, "no such file or folder"),
-        (f"{bucket.url}-absent/a", None, "NoSuchBucket"),
+        (f"{bucket.url}-absent/a", None, "no such bucket"),
         (bucket.url, "{secret", "^storage_options is not valid"),
     ]:
         with pytest.raises(iobench.Error, match=message):
             iobench.open(url, storage_options=options)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r"])
+def test_a_token_with_a_line_break_is_refused_and_not_shown(ending, bucket, clips):
+    url = bucket.put(clips)
+    web = f"{os.environ['AWS_ENDPOINT_URL']}/{url.removeprefix('s3://')}/a.wav"
+    token = f"SECRET{ending}"
+    ways = {url: {"key": "dummy", "secret": "dummy", "token": token}, web: {"headers": {"X-Key": token}}}
+    for source, options in ways.items():
+        with pytest.raises(iobench.UnavailableError, match="line break") as caught:
+            iobench.open(source, storage_options=options).read(0)
+        assert "SECRET" not in "".join(traceback.format_exception(caught.value))

@@ -306,3 +306,14 @@ def test_samplers_devices_and_what_is_refused(clips):
     ]:
         with pytest.raises(iobench.Error, match=message):
             iobench.Loader(dataset, **options)
+
+
+def test_buckets_pad_each_part_of_a_tuple():
+    samples = [(torch.ones(2 + n), n) for n in range(2)]
+    ((values, labels),) = iobench.Loader(samples, shuffle=False, bucket=[2, 3])
+    assert dict(zip(labels.tolist(), values.tolist())) == {0: [1, 1, 0], 1: [1, 1, 1]}
+
+
+def test_a_generator_is_not_silently_ignored():
+    with pytest.warns(UserWarning, match="follows seed="):
+        iobench.Loader(range(4), generator=torch.Generator())

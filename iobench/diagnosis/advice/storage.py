@@ -63,8 +63,9 @@ def _bill(forecast: Forecast, setup: Setup) -> str | None:
     if trial is None or not trial.requests_per_sample:
         return None
     requests, size_bytes = trial.requests_per_sample, trial.disk_bytes_per_sample or 0
+    shown = format_number(requests)
     return (
-        f"{format_number(requests)} requests and {format_bytes(size_bytes)} a sample, or "
+        f"{shown} request{'s' * (shown != '1')} and {format_bytes(size_bytes)} a sample, or "
         f"{format_number(requests * epoch)} and {format_bytes(size_bytes * epoch)} an epoch"
     )
 

@@ -27,6 +27,7 @@ from iobench.system.limits import is_in_memory, usable_cpus
 _LARGER_CHUNKS = 8
 _MANY_FILES, _SMALL_FILE_BYTES = 64, 4 * 2**20
 _COMPRESSES_BELOW = 0.9
+_MOVED = "This also moves the data to this machine's disk, which is part of the gain."
 
 
 def _are_small_files(contenders: Contenders) -> bool:
@@ -57,6 +58,10 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
             if not is_cached
         )
         return
+    tar = [Settings(target_that(keeps_bytes=True).name)] * _are_small_files(contenders)
+    if contenders.survey.mixes_colours():  # as arrays they would no longer batch
+        yield from tar
+        return
     plain = Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
     is_coded = bool(array.codec or not contenders.survey.facts["seekable"].all())
     # Today's own code may be able to read this one.
@@ -66,7 +71,6 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
         yield plain
     # Decoded values would be several times as large, and row groups have to go.
     is_tar_first = bool(array.lossy or array.group_rows) and not contenders.changes_audio
-    tar = [Settings(target_that(keeps_bytes=True).name)] * _are_small_files(contenders)
     yield from tar * is_tar_first
     yield Settings(DEFAULT_TARGET.name, crop, codec="none")
     yield Settings(DEFAULT_TARGET.name, crop, codec="lz4")
@@ -212,6 +216,7 @@ def _add_conversion(
         losses = [
             *filter(is_loss, trial.sample.notes),
             *contenders.dataset_losses * (replay.kind == "iobench"),
+            *[_MOVED] * (is_near and contenders.is_far),
         ]
         contenders.add(way, "convert", replay, code=code, losses=losses, **facts)
         contenders.conversions[way] = settings

@@ -49,11 +49,16 @@ class Loader:
         pass
 
 
+class _AsGiven(SampleTable):
+    def settle_colours(self) -> None:
+        """A sample may lack the pictures that decide this, so the workload does."""
+
+
 class _Requested(Dataset):
     @staticmethod
     def _make_table(source: Any, keys: Any) -> SampleTable:
         """A request names one item, even of a folder whose items a Dataset would pair."""
-        return SampleTable({"data": source}, source.catalog.keys, None, is_plain=True)
+        return _AsGiven({"data": source}, source.catalog.keys, None, is_plain=True)
 
     def load(self, requests: Sequence[Request]) -> list[Any]:
         positions, fractions = map(list, zip(*requests))
@@ -126,7 +131,9 @@ class LibraryLoader(Loader):
         self._adapts = batching.changes != Changes()
         arrays = source.whole_arrays()
         described = arrays.describe(range(arrays.count if arrays.count <= SURVEYED_ITEMS else 8))
-        self._has_views = source.options.rows or any(isinstance(array, View) for array in described)
+        self._has_views = (
+            source.options.rows or source.in_colour or any(isinstance(array, View) for array in described)
+        )
 
     def prepare(self) -> None:
         if not self.source.options.rows:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -30,6 +30,11 @@ _TOLERANCE = 1e-4
 def _is_too_long_to_check(array: StoredArray) -> bool:
     """A library has to decode all of a lossy recording."""
     return array.lossy and array.info.size_bytes > _MOST_DECODED_BYTES
+
+
+def _values(tensor: Any) -> Any:
+    """numpy has no bfloat16."""
+    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
 
 
 @dataclass
@@ -60,6 +65,7 @@ class Replay(BatchSource):
     def _loader_of(self, kind: str, source: Source, reader: str) -> "Loader":
         from iobench.diagnosis.contenders.loaders import LOADERS
 
+        source = replace(source, in_colour=True) if self.batching.in_colour else source
         return LOADERS[kind](self.batching, source, reader)
 
     def prepare(self) -> None:
@@ -126,7 +132,7 @@ class Replay(BatchSource):
             if resamples and not self.original and found.shape == expected.shape:
                 continue  # a library's crop starts on the other grid
             if found.shape != expected.shape or not np.allclose(
-                found.numpy(), expected.numpy(), 0, _TOLERANCE * (array.lossy or resamples), True
+                _values(found), _values(expected), 0, _TOLERANCE * (array.lossy or resamples), True
             ):
                 raise WrongOutputError(
                     f"gave other values than the source holds for {source.catalog.where(request.position)}"

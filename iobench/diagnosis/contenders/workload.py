@@ -3,7 +3,7 @@
 import math
 import statistics
 from dataclasses import dataclass, field
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
 from iobench.conversion.settings import Changes
 from iobench.core.crops import Crop
@@ -66,6 +66,7 @@ class Batching:
     changes: Changes = field(default_factory=Changes)
     downloads: str = ""
     """A folder for the libraries that read only local files."""
+    in_colour: bool = False
 
 
 def assumed_crop(infos: list[Info], typical: Info, count: int) -> Crop:
@@ -109,6 +110,8 @@ def settle(
 ) -> tuple[Workload, Batching]:
     source, infos, typical = survey.source, survey.item_infos(), survey.typical()[0]
     fields, known = samples.fields, samples.known
+    if in_colour := fields == 1 and survey.mixes_colours():
+        typical, *infos = (info._replace(shape=(3, *info.shape[1:])) for info in (typical, *infos))
     crop = flags.crop or cast(Crop, known.get("crop")) or assumed_crop(infos, typical, source.count // fields)
     names = list(map(survey.arrays.catalog.where, survey.positions.tolist()))
     shapes = sample_shapes(infos, crop, names)
@@ -141,7 +144,8 @@ def settle(
         **{**assumptions, **given, "crop": str(crop)}, sample_bytes=sample_bytes, assumed=assumed
     )
     (shape,), dtype = sample_shapes([typical], crop, [""]), FLOAT32 if typical.sample_rate else typical.dtype
-    how, count = stacking(shapes[::fields], infos[::fields]), survey.arrays.count
+    needs = [stacking(shapes[field::fields], infos[field::fields]) for field in range(fields)]
+    how, count = max(needs, key=get_args(Stacking).index), survey.arrays.count
     return workload, Batching(
-        crop, how, workload.batch_size, shape, dtype, sample_bytes, count, count, flags.changes
+        crop, how, workload.batch_size, shape, dtype, sample_bytes, count, count, flags.changes, "", in_colour
     )

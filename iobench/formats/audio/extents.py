@@ -47,6 +47,7 @@ _LAYOUTS = {
     b"riff": _Layout(40, struct.Struct("<4s12xQ"), 24, 8, b"data"),
     b"caff": _Layout(8, struct.Struct(">4sQ"), 0, 1, b"data"),
 }
+_PLAIN_FMT = b"fmt \x10\0\0\0"
 _WAV_STARTS = (b"RIFF", b"RF64", b"RIFX")
 _AU_ORDERS = {b".snd": ">II", b"dns.": "<II"}
 
@@ -65,6 +66,10 @@ class Extent:
 def find_extent(blob: Blob, head: bytes) -> Extent | None:
     """Return `None` for a format that does not state the size of its audio."""
     magic = head[:4]
+    if magic == b"RIFF" and head[12:20] == _PLAIN_FMT and head[36:40] == b"data":  # nearly every wav
+        size = int.from_bytes(head[40:44], "little")
+        if size == blob.size_bytes - 44:
+            return Extent(44, size, {b"fmt ": head[20:36]})
     layout = _LAYOUTS.get(magic)
     chunks: dict[bytes, bytes] = {}
     if layout:

@@ -40,6 +40,16 @@ class WavAudio(Audio):
         elif width == 8:
             self.float_dtype = np.dtype(np.float64)
 
+    def read_cached(self, box: Box, out: Array) -> bool:
+        if self._width != self._dtype.itemsize or self._width == 1:
+            return False
+        (wanted_channels, frames), channels = box, self.info.shape[0]
+        samples = np.empty((frames.stop - frames.start) * channels, self._dtype)
+        if not self._blob.read_cached(self._offset + frames.start * channels * self._width, samples):
+            return False
+        copy_samples(out, samples if channels == 1 else samples.reshape(-1, channels).T[wanted_channels])
+        return True
+
     def plan(self, box: Box) -> ReadPlan:
         wanted_channels, frames = box
         channels = self.info.shape[0]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from iobench.core.items import Array, Box, DType, Info
+from iobench.core.items import Array, Box, DType, Info, box_shape
 from iobench.formats.base import StoredArray
 from iobench.formats.views import View
 
@@ -27,7 +27,7 @@ class _InColour(View):
     def arrange(self, block: Array, box: Box) -> Array:
         if self.base.colour_model == "palette":
             return np.asarray(self._colours.T[box[0]][:, block[0].astype(np.intp)])
-        return block * np.uint8(255) if block.dtype == bool else block
+        return np.broadcast_to(block * np.uint8(255) if block.dtype == bool else block, box_shape(box))
 
     @property
     def exact_dtype(self) -> DType:

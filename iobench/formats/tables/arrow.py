@@ -16,6 +16,7 @@ from iobench.formats.tables import columns
 from iobench.formats.tables.baselines import cell_as_array
 from iobench.storage.base import Blob, Store
 from iobench.storage.parts import Part
+from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 _FILE_MAGIC, _MESSAGE_MARK = b"ARROW1\0\0", b"\xff" * 4
 _HEADER_BYTES = 4096
@@ -127,6 +128,11 @@ class _ArrowFile(IndexedFile):
 
 
 @functools.lru_cache(maxsize=1024)
+def _held_column(files: Any, path: str, wanted: str | None) -> Held[Any]:
+    """In a pool, as a file that is mapped cannot be evicted."""
+    return Held(LIBRARY_HANDLES, functools.partial(_loaded_column, files, path, wanted))
+
+
 def _loaded_column(files: Any, path: str, wanted: str | None) -> Any:
     """As `datasets` does: map a local file, and download any other."""
     arrow = columns.arrow()
@@ -152,9 +158,9 @@ class ArrowFormat(columns.TableFormat):
         return (
             Library(
                 "pyarrow",
-                lambda path, row: cell_as_array(_loaded_column(None, path, self.column), int(row)),
+                lambda path, row: cell_as_array(_held_column(None, path, self.column).get(), int(row)),
                 open_remote=lambda files, url, row: cell_as_array(
-                    _loaded_column(files, url, self.column), int(row)
+                    _held_column(files, url, self.column).get(), int(row)
                 ),
             ),
         )

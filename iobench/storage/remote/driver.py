@@ -28,6 +28,8 @@ _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "
 _TIMES = ("LastModified", "last_modified", "mtime", "updated", "created")
 _TAGS = ("ETag", "etag", "generation", "blob_id")
 _ATTEMPTS = 3  # drivers try several times themselves
+_NO_BUCKET = ("specified bucket", "specified container")
+_ON_RIGHTS = "check the credentials, and that they may list the bucket as well as read it"
 _SECRET_VARIABLES = ("KEY", "SECRET", "TOKEN", "CONNECTION_STRING")
 
 
@@ -90,7 +92,7 @@ class DriverClient(Client):
     def _reason(self, error: Exception) -> str:
         text = redacted(str(error) or type(error).__name__)
         variables = (value for name, value in os.environ.items() if any(map(name.count, _SECRET_VARIABLES)))
-        for secret in (*_texts_in(self._options), *variables):
+        for secret in map(str.strip, (*_texts_in(self._options), *variables)):
             text = text.replace(secret, "...") if len(secret) > 3 else text
         return text
 
@@ -106,10 +108,13 @@ class DriverClient(Client):
                 raise
             except Exception as error:
                 reason = self._reason(error)
-                lacks_bucket = any(word in reason for word in ("specified bucket", "specified container"))
-                if isinstance(error, FileNotFoundError | NotADirectoryError) and not lacks_bucket:
+                if any(word in reason for word in _NO_BUCKET):
+                    failure = UnavailableError(f"{public(self._address)}: there is no such bucket")
+                elif isinstance(error, FileNotFoundError | NotADirectoryError):
                     failure = absent(url)
-                elif isinstance(error, FileNotFoundError | PermissionError | TypeError | NotImplementedError):
+                elif isinstance(error, PermissionError):
+                    failure = UnavailableError(f"{public(url)}: {reason}; {_ON_RIGHTS}")
+                elif isinstance(error, TypeError | NotImplementedError) or "Parameter validation" in reason:
                     failure = UnavailableError(f"{public(url)}: {reason}")
                 elif "Credential" in type(error).__name__:
                     failure = UnavailableError(

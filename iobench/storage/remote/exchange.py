@@ -78,6 +78,9 @@ class _Host:
             self._patience_s = max(_LEAST_PATIENCE_S, 2 * usual_s, 1.25 * late_s)
 
     def exchange(self, target: str, headers: Mapping[str, str], size: int, attempt: int) -> Reply:
+        if broken := [name for name, value in headers.items() if "\n" in value or "\r" in value]:
+            # http.client's own error would quote the value, and pass for a damaged item.
+            raise UnavailableError(f"the header {broken[0]} holds a line break; strip it from the credential")
         try:  # the server may have closed all that lay idle, so only a first attempt takes one
             connection = self._connect() if attempt else self._idle.pop()
         except IndexError:
@@ -99,6 +102,8 @@ class _Host:
             )
         except BaseException as error:
             connection.close()
+            if isinstance(error, ValueError) and not isinstance(error, OSError):
+                raise UnavailableError("a header or address holds what HTTP cannot send") from None
             if not isinstance(error, OSError | http.client.HTTPException):
                 raise
             failure = error

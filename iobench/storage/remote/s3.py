@@ -123,6 +123,8 @@ class S3Client(DriverClient):
             code = re.search(rb"<Code>(\w+)", reply.body)
             if code and code[1] == b"NoSuchKey":
                 raise absent(url)
+            if code and code[1] == b"NoSuchBucket":
+                raise UnavailableError(f"{self._address}: there is no such bucket")
             raise UnavailableError(f"{url}: {code[1].decode() if code else 'status 404, but not from S3'}")
 
         try:
