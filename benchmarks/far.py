@@ -101,7 +101,7 @@ class Clips:
 
 def wav_on_a_mount(folder, profile):
     clips = Clips(folder)
-    with common.slow_mount(profile, folder, folder.with_name(f"{folder.name}-mount")) as mount:
+    with common.slow_mount(profile, folder, folder.with_name(f"{folder.name}-{profile}")) as mount:
         path = mount / clips.path.name
         starts = {"iobench": lambda: iobench.open(path).read_batch}
         if profile == "disk":
@@ -160,7 +160,7 @@ def first_visit(path):
 
 def patches_on_a_mount(folder, profile, kind):
     data, (library, read) = patch_data(folder, kind), _LIBRARIES[kind]
-    with common.slow_mount(profile, folder, folder.with_name(f"{folder.name}-mount")) as mount:
+    with common.slow_mount(profile, folder, folder.with_name(f"{folder.name}-{profile}")) as mount:
         paths = sorted((mount / data.name).iterdir())
         starts = {
             "iobench": lambda: first_visit(mount / data.name),

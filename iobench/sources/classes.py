@@ -1,4 +1,6 @@
-"""Labels from the folders that images lie in, numbered as torchvision's ImageFolder numbers them."""
+"""Labels from the names of folders: splits, and classes as torchvision's ImageFolder numbers them."""
+
+import re
 
 import numpy as np
 
@@ -8,6 +10,21 @@ from iobench.sources.file_catalog import FileCatalog
 
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _PROBES = 16
+
+
+def _split_of(file: str) -> str:
+    """`datasets` saves `train/data-0.arrow`, and the Hub holds `data/train-0.parquet`."""
+    *folders, name = file.split("/")
+    return next((part for part in (*folders, re.split(r"[-_.]", name)[0]) if part.lower() in _SPLITS), "")
+
+
+def add_splits(catalog: FileCatalog) -> None:
+    """Add `split` where shards are named after several."""
+    if "split" in catalog.labels or not all(format.is_shard for format in catalog.formats):
+        return
+    splits = {file: _split_of(file) for file in set(catalog.files)}
+    if len(names := sorted(set(splits.values()))) > 1 and all(names):
+        catalog.labels["split"] = np.array([splits[file] for file in catalog.files], np.dtypes.StringDType())
 
 
 def add_classes(catalog: FileCatalog) -> None:

@@ -15,7 +15,7 @@ from iobench.formats.bundles.tar import TarFormat
 from iobench.formats.npy.reader import RawFormat
 from iobench.sources import lists
 from iobench.sources.catalog import Catalog, Skipped
-from iobench.sources.classes import add_classes
+from iobench.sources.classes import add_classes, add_splits
 from iobench.sources.conventions import unpacked_twins
 from iobench.sources.converted import (
     ConvertedCatalog,
@@ -129,6 +129,7 @@ def _open_folder(store: Store, path: str, options: SourceOptions, skipped: Skipp
     if has_tars and store.is_optional_file(manifest := f"{path}/{NEMO_MANIFEST}"):
         return lists.list_files(store, manifest, options, skipped, catalog)
     add_classes(catalog)
+    add_splits(catalog)
     return catalog
 
 

@@ -42,6 +42,8 @@ class LocalStore(Store):
         if fetch_header and (handle := blob.value):
             is_small = blob.size_bytes <= (_SEEK_BYTES if MANNER.is_ordered else _SMALL_FILE_BYTES)
             will_need(handle.descriptor, 0, blob.size_bytes if is_small else _HEADER_BYTES)
+            if is_small and MANNER.is_ordered:  # among the next files' hints, its parts would be a seek each
+                blob.head(1, max(0, blob.size_bytes - 1))
         return blob
 
     def status(self, path: str) -> Status:

@@ -99,8 +99,12 @@ class Pace:
         started_s, cpu_s = time.perf_counter(), time.process_time()
         results = _side_by_side(work, items)
         wall_s = time.perf_counter() - started_s
-        self._has_gained = wall_s / len(items) < _REQUIRED_COST * self._inline_s
-        if not self._has_gained:
+        # In order, opening a file fetches its data too, so threads would seem to gain where they do not.
+        required_cost = _REQUIRED_COST / 2 if self._seeks else _REQUIRED_COST
+        had_gained, self._has_gained = self._has_gained, wall_s / len(items) < required_cost * self._inline_s
+        if had_gained and not self._has_gained:  # the storage may have slowed down, so both are timed anew
+            self._is_unknown, self._countdown, self._patience = True, 0, _PATIENCE_RANGE[0]
+        elif not self._has_gained:
             self._overlaps = False
             self._seeks = self._inline_s > _SEEK_S and len(items) >= _COMPARABLE_ITEMS
         else:

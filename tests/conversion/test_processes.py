@@ -110,6 +110,7 @@ def run(script, *arguments):
 
 
 @pytest.mark.parametrize("target", ["zarr", "hdf5", "npy", "wav"])
+@pytest.mark.slow
 def test_the_same_command_finishes_after_kills_at_any_moment(target, clips, cases, tmp_path):
     run(PRELUDE + KILLS, cases if target == "npy" else clips, tmp_path / "result", target)
     assert iobench.verify(tmp_path / "result0").items
@@ -129,6 +130,7 @@ def test_a_pool_of_workers_ends_without_a_warning(clips, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["workers", "parent", "ctrl-c"])
+@pytest.mark.slow
 def test_no_worker_outlives_a_broken_conversion(victim, clips, tmp_path):
     arguments = clips, tmp_path / "result", "wav"
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -157,6 +159,7 @@ def test_converting_needs_nothing_that_windows_lacks(clips, tmp_path):
     assert run(AS_ON_WINDOWS, clips, tmp_path / "result").split() == ["12"] * 4
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_finishes_without_one_of_its_workers(clips, tmp_path, monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr("iobench.conversion.plan._TASK_BYTES", 1)
@@ -188,6 +191,7 @@ def test_a_dask_cluster_finishes_without_one_of_its_workers(clips, tmp_path, mon
     assert iobench.verify(clips, tmp_path / "result").items == 12
 
 
+@pytest.mark.slow
 def test_dask_says_that_it_has_no_workers_and_writes_nothing_after_an_interrupt(
     clips, tmp_path, monkeypatch, caplog
 ):

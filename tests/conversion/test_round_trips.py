@@ -51,6 +51,7 @@ def save(kind, folder, arrays):
 
 @pytest.mark.parametrize("target", ARRAY_TARGETS)
 @pytest.mark.parametrize("kind", ["npy", "npz", "zarr", "hdf5", "blosc2"])
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(data=st.data())
 def test_arrays_survive(kind, target, data):

@@ -163,6 +163,7 @@ def profile(folder, script, *words):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=100)
 
 
+@pytest.mark.slow
 def test_a_script_gets_its_arguments_is_diagnosed_and_leaves_no_process(tmp_path):
     ran = profile(tmp_path, SCRIPT, "--budget", "12s", "--json", "train.py", "--html", "-v")
     assert ran.stderr.startswith("iobench really runs train.py"), ran.stderr

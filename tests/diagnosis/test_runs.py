@@ -39,6 +39,7 @@ def kinds(result):
     return {caveat.kind for caveat in result.caveats}
 
 
+@pytest.mark.slow
 def test_a_run_proves_its_cold_trials_and_prints_commands_that_work(on_disk, tmp_path, scratch, rng):
     folder = tmp_path / "<b>[red]=1+1 $(x)'"
     folder.mkdir()
@@ -90,6 +91,7 @@ def test_a_dataset_in_memory_gets_no_cold_figure_and_a_fair_copy(on_disk, clips,
     assert [contender.dropped for contender in result.contenders if contender.role == "copy"] == [None]
 
 
+@pytest.mark.slow
 def test_scratch_in_memory_is_named_and_is_no_place_for_a_result(on_disk, clips):
     if not is_in_memory("/dev/shm"):
         pytest.skip("needs a tmpfs")
@@ -102,6 +104,7 @@ def test_scratch_in_memory_is_named_and_is_no_place_for_a_result(on_disk, clips)
     assert not any(folder in command for command in commands)
 
 
+@pytest.mark.slow
 def test_an_eviction_that_fails_is_reported_and_decides_nothing(on_disk, tmp_path, scratch, rng):
     np.save(tmp_path / "a.npy", rng.random((2000, 256)))
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
@@ -130,6 +133,7 @@ def test_the_users_function_is_split_and_no_evict_spares_the_cache(clips, tmp_pa
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_an_interrupted_run_leaves_no_file_and_no_process(ending, clips, scratch):
     command = [sys.executable, "-m", "iobench", "run", clips, "--scratch", scratch]
     with psutil.Popen(command, stderr=subprocess.PIPE, text=True) as run:

@@ -128,5 +128,13 @@ def test_lengths_pass_over_a_label_of_lists(kind, tmp_path):
     for row in range(12):
         np.save(stream := io.BytesIO(), np.zeros(row + 1))
         cells.append(stream.getvalue())
-    pq.write_table(pa.table({"x": cells, "ids": [[1, 2]] * 12}), tmp_path / "a.parquet")
+    write(pa.table({"x": cells, "ids": [[1, 2]] * 12}), tmp_path, kind)
     assert iobench.Dataset(tmp_path).lengths.tolist() == list(range(1, 13))
+
+
+def test_shards_of_several_splits_say_which_they_are(kind, tmp_path):
+    for split in ("test", "train"):
+        (tmp_path / split).mkdir()
+        write(speech(), tmp_path / split, kind)
+    assert iobench.open(tmp_path).labels["split"].tolist() == ["test"] * 12 + ["train"] * 12
+    assert "split" not in iobench.open(tmp_path / "train").labels

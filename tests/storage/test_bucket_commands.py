@@ -28,6 +28,7 @@ def volumes(tmp_path, rng):
 
 
 @pytest.mark.parametrize(("to", "name"), [("zarr", ""), ("zarr2", ""), ("zarr", "0.npy")])
+@pytest.mark.slow
 def test_zarr_goes_straight_into_a_bucket_as_it_would_onto_a_disk(to, name, bucket, volumes, tmp_path):
     url, options = (
         f"{bucket.url}/out.zarr",
@@ -84,6 +85,7 @@ def test_what_lies_in_a_bucket_is_never_written_over(bucket, volumes):
     assert bucket.names() == before
 
 
+@pytest.mark.slow
 def test_a_result_that_is_replaced_is_not_read_by_the_old_index(bucket, clips):
     iobench.convert(clips, url := f"{bucket.url}/out.zarr", jobs=1)
     reader = iobench.open(url)
@@ -136,6 +138,7 @@ def test_an_outage_ends_a_check_instead_of_calling_everything_broken(bucket, cli
         list(broken_items(source, 1))
 
 
+@pytest.mark.slow
 def test_shards_tables_tensors_and_images_read_from_a_bucket_and_are_packed_into_one(bucket, tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq

@@ -57,6 +57,13 @@ def test_threads_come_with_the_latency_and_go_with_it(monkeypatch):
     assert storage.batches(20) == {"inline": 1}
 
 
+def test_threads_stay_when_the_storage_slows_down(monkeypatch):
+    storage = Simulation(monkeypatch, 1e-3, 4)
+    storage.batches(30)
+    storage.wait_s = 1e-2
+    assert storage.batches(10)["wide"] > 0.9
+
+
 def test_the_first_batch_does_not_sit_through_every_wait(monkeypatch):
     assert Simulation(monkeypatch, 15e-3, 32).batches(1)["wide"] > 0.9
 
