@@ -13,7 +13,7 @@ R = TypeVar("R")
 # A shorter wait for an item is less than handing it to a thread costs.
 _LONG_WAIT_S = 0.25e-3
 _SEEK_S = 2e-3
-_ENOUGH_SEEN_S = 0.02
+_ENOUGH_SEEN_S, _ENOUGH_SEEN_AGAIN_S = 0.02, 0.003
 _REQUIRED_COST = 0.8
 _PATIENCE_RANGE = (4, 256)
 _COMPARABLE_ITEMS = 4
@@ -66,14 +66,18 @@ class Pace:
         seen, results = _Seen(), []
         # Growing parts show a long wait early, where a whole batch would sit through all of them.
         self._is_unknown |= self._has_gained and not self._overlaps
-        while self._is_unknown and seen.items < len(items) and seen.waited_s < _ENOUGH_SEEN_S:
+        enough_s = _ENOUGH_SEEN_AGAIN_S if self._has_gained else _ENOUGH_SEEN_S
+        while self._is_unknown and seen.items < len(items) and seen.waited_s < enough_s:
             results += seen.time(work, items[seen.items : 2 * seen.items + 1])
         if seen.items:
             self._is_unknown = False
             self._judge_inline(seen)
-        if rest := items[seen.items :]:
-            results += self._overlapped(work, rest) if self._overlaps else self._inline(work, rest)
-        return results
+        if not (rest := items[seen.items :]):
+            return results
+        if not self._overlaps:
+            return results + self._inline(work, rest)
+        is_telling = not seen.items or len(rest) >= _COMPARABLE_ITEMS  # a batch's last few are not
+        return results + (self._overlapped if is_telling else _side_by_side)(work, rest)
 
     def _inline(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         seen, MANNER.is_ordered = _Seen(), self._seeks
@@ -92,7 +96,7 @@ class Pace:
         if seen.is_slow and is_due:
             self._countdown = self._patience
             self._patience = min(4 * self._patience, _PATIENCE_RANGE[1])
-        self._overlaps = seen.is_slow and is_due
+        self._overlaps = seen.is_slow and (is_due or self._has_gained)
         self._seeks &= seen.is_slow
 
     def _overlapped(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:

@@ -57,6 +57,12 @@ def test_threads_come_with_the_latency_and_go_with_it(monkeypatch):
     assert storage.batches(20) == {"inline": 1}
 
 
+@pytest.mark.parametrize("wait_s", [5e-4, 1e-3, 5e-3, 0.1])
+@pytest.mark.parametrize("lanes", [2, 4, 16])
+def test_threads_that_gain_are_kept(wait_s, lanes, monkeypatch):
+    assert Simulation(monkeypatch, wait_s, lanes).batches(100)["wide"] > 0.9
+
+
 def test_threads_stay_when_the_storage_slows_down(monkeypatch):
     storage = Simulation(monkeypatch, 1e-3, 4)
     storage.batches(30)
