@@ -9,11 +9,12 @@ import urllib.request
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import unquote, urlsplit
 
 from iobench.core.errors import UnavailableError
 from iobench.storage.remote.client import PassingError
+from iobench.storage.remote.response import Response
 from iobench.system.descriptors import after_fork
 
 MOST_UNRANGED_BYTES = 64 * 2**20
@@ -63,6 +64,7 @@ class _Host:
             connection: http.client.HTTPConnection = http.client.HTTPSConnection(place, context=_tls())
         else:
             connection = http.client.HTTPConnection(place)
+        connection.response_class = Response
         if proxy:
             login = {"Proxy-Authorization": basic_login(proxy.netloc)} if proxy.username else {}
             connection.set_tunnel(address.netloc, headers=login)
@@ -93,13 +95,11 @@ class _Host:
             connection.request("GET", target, headers=headers)
             socket, sent_s = connection.sock, time.perf_counter()
             socket.settimeout(patience_s)
-            response = connection.getresponse()
+            response = cast(Response, connection.getresponse())
             self._note(time.perf_counter() - sent_s)
             if not response.isclosed():
                 socket.settimeout(timeout_s)
-            reply = Reply(
-                response.status, {k.lower(): v for k, v in response.getheaders()}, _body(response, size)
-            )
+            reply = Reply(response.status, response.fields, _body(response, size))
         except BaseException as error:
             connection.close()
             if isinstance(error, ValueError) and not isinstance(error, OSError):

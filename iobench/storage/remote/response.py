@@ -1,0 +1,36 @@
+"""An HTTP response with a cheap head. http.client parses it as an email, in a third of a read's CPU time."""
+
+import http.client
+import re
+
+_MOST_LINES, _MOST_LINE_BYTES = 200, 2**16
+_STATUS_LINE = re.compile(r"HTTP/1\.(\d) (\d{3})\b")
+_WITHOUT_BODY = (204, 304)
+
+
+class Response(http.client.HTTPResponse):
+    fields: dict[str, str]
+    """By their names in lower case."""
+
+    def _head_lines(self) -> list[str]:
+        lines: list[str] = []
+        while len(lines) < _MOST_LINES and (line := self.fp.readline(_MOST_LINE_BYTES)).endswith(b"\n"):
+            if line.isspace():
+                return lines
+            lines.append(line.decode("latin-1"))
+        raise http.client.RemoteDisconnected("its head was cut short, or is too long")
+
+    def begin(self) -> None:
+        self.status = 100
+        while self.status < 200:
+            first, *lines = self._head_lines() or [""]
+            if not (start := _STATUS_LINE.match(first)):
+                raise http.client.BadStatusLine("not HTTP")
+            self.status, is_old = int(start[2]), start[1] == "0"
+        pairs = (line.partition(":") for line in lines)
+        self.fields = fields = {name.lower(): value.strip() for name, _, value in pairs}
+        self.chunked, self.chunk_left = fields.get("transfer-encoding", "").lower() == "chunked", None
+        length = "0" if self.status in _WITHOUT_BODY else fields.get("content-length", "")
+        self.length = int(length) if length.isdecimal() and len(length) < 20 and not self.chunked else None
+        ends_by_closing = self.length is None and not self.chunked
+        self.will_close = is_old or ends_by_closing or "close" in fields.get("connection", "").lower()
