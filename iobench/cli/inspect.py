@@ -10,6 +10,7 @@ from iobench.cli.console import progress_bar, show
 from iobench.core.errors import DataWarning, Error, OutageError
 
 if TYPE_CHECKING:
+    from iobench.core.items import Info
     from iobench.survey.summary import Survey
 
 _MOST_LISTED = 5
@@ -24,16 +25,42 @@ def _shares(counts: Mapping[str, int]) -> str:
     return ", ".join(listed) + f" and {len(counts) - len(common):,} more" * (len(counts) > len(common))
 
 
+def _shapes(infos: list["Info"]) -> Iterator[str]:
+    from iobench.report.wording import shape
+
+    for ndim in sorted({len(info.shape) for info in infos}):
+        alike = sorted((info for info in infos if len(info.shape) == ndim), key=lambda info: info.size_bytes)
+        axes = list(zip(*(info.shape for info in alike)))
+        least, most = shape([min(axis) for axis in axes]), shape([max(axis) for axis in axes])
+        yield (
+            least if least == most else f"{least} to {most}, typically {shape(alike[len(alike) // 2].shape)}"
+        )
+
+
+def _fields(survey: "Survey") -> Iterator[tuple[str, str]]:
+    """Say what a Dataset makes of members with one stem, or of the tensors of one file."""
+    from iobench.sources.conventions import member_fields
+
+    try:
+        samples, fields = member_fields(survey.arrays.catalog.labels, survey.source.path) or ([], {})
+    except Error as error:
+        yield "Note", str(error)
+        return
+    if not fields:
+        return
+    yield "Samples", f"{len(samples):,}, each of {len(fields):,} items"
+    info_at = dict(zip(survey.positions.tolist(), survey.item_infos()))
+    for name, positions in list(fields.items())[:_MOST_LISTED]:
+        if infos := [info_at[position] for position in positions.tolist() if position in info_at]:
+            dtypes = _shares(Counter(info.dtype.name for info in infos))
+            yield "Field", f"{name}: {' or '.join(_shapes(infos))}, {dtypes}"
+
+
 def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
     from iobench.core.units import format_bytes, format_count, format_seconds
     from iobench.report.wording import shape
 
-    infos, usual, items, arrays = (
-        survey.item_infos(),
-        survey.typical()[0],
-        survey.source.count,
-        survey.arrays.count,
-    )
+    infos, items, arrays = survey.item_infos(), survey.source.count, survey.arrays.count
     about = "about " * (survey.scale != 1)
     yield "Items", f"{items:,}" + f" (rows of {format_count(arrays, 'array')})" * (items != arrays)
     yield "Formats", ", ".join(f"{name} ({number:,})" for name, number in survey.formats.items())
@@ -44,12 +71,11 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
         "Size",
         f"{about}{on_disk} {'stored' if survey.source.store.is_remote else 'on disk'}, {of_values} of values",
     )
-    for ndim in sorted({len(info.shape) for info in infos}):
-        axes = list(zip(*(info.shape for info in infos if len(info.shape) == ndim)))
-        least, most = shape([min(axis) for axis in axes]), shape([max(axis) for axis in axes])
-        typical = f", typically {shape(usual.shape)}" * (len(usual.shape) == ndim)
-        yield "Shapes", least if least == most else f"{least} to {most}{typical}"
-    yield "Dtypes", _shares(Counter(info.dtype.name for info in infos))
+    fields = list(_fields(survey))
+    yield from fields
+    if not any(title == "Field" for title, _ in fields):
+        yield from (("Shapes", shapes) for shapes in _shapes(infos))
+        yield "Dtypes", _shares(Counter(info.dtype.name for info in infos))
     if seconds := [info.shape[-1] / info.sample_rate for info in infos if info.sample_rate]:
         yield "Rates", _shares(Counter(f"{info.sample_rate:,} Hz" for info in infos if info.sample_rate))
         total = format_seconds(sum(seconds) * survey.scale)
@@ -88,6 +114,7 @@ def command(
         name: value for name, value in locals().items() if name not in ("path", "check", "jobs", "scheduler")
     }
     from iobench.core.units import format_count
+    from iobench.formats.base import FIELD, SAMPLE
     from iobench.reading.reader import source_of
     from iobench.survey.checking import broken_items
     from iobench.survey.summary import Survey
@@ -103,7 +130,8 @@ def command(
             error, OutageError
         ):  # where no header can be read, the check still lists every file
             raise
-    facts += [("Labels", ", ".join(source.catalog.labels))] if source.catalog.labels else []
+    labels = [name for name in source.catalog.labels if name not in (SAMPLE, FIELD)]
+    facts += [("Labels", ", ".join(labels))] if labels else []
     facts += [("Skipped", line) for line in source.skipped.lines()]
     if errors and not check:
         facts += [("Broken", error) for error in errors[:_MOST_LISTED]]

@@ -97,6 +97,28 @@ def test_inspect_summarises_and_says_what_is_estimated(cli, clips, monkeypatch):
     assert "estimated from 4 random" in cli("inspect", clips).out
 
 
+@pytest.fixture
+def features(tmp_path):
+    import torch
+
+    (folder := tmp_path / "features").mkdir()
+    for n in range(3):
+        torch.save({"mel": torch.ones(8, 10 + n), "units": torch.arange(5), "speaker": n}, folder / f"{n}.pt")
+    return folder
+
+
+def test_inspect_describes_each_field_of_a_sample(cli, features):
+    out = cli("inspect", features).out
+    for part in ("3, each of 2 items", "mel: 8x10 to 8x12, typically 8x11, float32", "units: 5, int64"):
+        assert part in out
+    assert "Labels     speaker\n" in out
+
+
+def test_a_crop_that_suits_one_field_alone_says_how_to_choose_it(cli, features):
+    done = cli("run", features, "--crop", "8,4")
+    assert done.status == 1 and "--pattern" in done.err
+
+
 def test_check_lists_each_broken_file_and_escapes_its_name(cli, clips, rng):
     assert cli("inspect", clips, "--check").status == 0
     (clips / "\x1b[31m\n.wav").write_bytes(b"RIFF")

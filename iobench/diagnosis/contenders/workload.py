@@ -114,7 +114,12 @@ def settle(
         typical, *infos = (info._replace(shape=(3, *info.shape[1:])) for info in (typical, *infos))
     crop = flags.crop or cast(Crop, known.get("crop")) or assumed_crop(infos, typical, source.count // fields)
     names = list(map(survey.arrays.catalog.where, survey.positions.tolist()))
-    shapes = sample_shapes(infos, crop, names)
+    try:
+        shapes = sample_shapes(infos, crop, names)
+    except Error as error:
+        if fields == 1:
+            raise
+        raise Error(f"{error}. The crop applies to every field; choose one field with pattern=") from None
     widths = [4 if info.sample_rate else info.dtype.itemsize for info in infos]
     sample_bytes = math.ceil(
         fields * statistics.mean(math.prod(shape) * width for shape, width in zip(shapes, widths))
