@@ -217,14 +217,6 @@ def test_the_hit_rate_of_random_crops_is_that_of_a_simulated_cache(cached_share,
     assert hit_share(cached_share, "replacement", 1, 0.5) == cached_share
 
 
-@pytest.mark.parametrize(("chunks", "is_slower"), [(None, True), ([32, 32, 32], False)])
-def test_a_partly_cached_patch_costs_iobench_more_than_its_missing_bytes(chunks, is_slower):
-    whole = measured({("today", 0): (500, 60), ("iobench", 0): (500, 60)}, size=15 * GB, crop="96,128,128")
-    dataset = whole.dataset.model_copy(update={"typical_shape": [1, 192, 512, 512], "chunks": chunks})
-    forecast = Forecast(whole.model_copy(update={"dataset": dataset}))
-    assert (60 < forecast.rate(Setup("iobench", 0)) < forecast.rate(Setup("today", 0))) == is_slower
-
-
 def test_a_result_survives_its_file(tmp_path):
     result = conclude(measured(PATCHES, size=100 * GB))
     result.save(tmp_path / "result.json")

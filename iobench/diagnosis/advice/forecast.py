@@ -99,16 +99,7 @@ class Forecast:
         read_bytes = cold and (cold.disk_bytes_per_sample or cold.wanted_bytes_per_sample)
         share_read = read_bytes / max(1, item_bytes) if read_bytes else 1
         cached_share = self.cached_share(setup.contender, growth)
-        hits = hit_share(cached_share, self.measured.workload.sampler, share_read, self._crop_share)
-        return hits**2 if self._copies_whole_patches(setup) else hits
-
-    def _copies_whole_patches(self, setup: Setup) -> bool:
-        """iobench reads all of an unchunked patch in the cold way once a part of it is missing."""
-        dataset, lengths = self.measured.dataset, Crop.parse(self.measured.workload.crop).lengths
-        cut_axes = sum(
-            0 < (length or 0) < size for length, size in zip(lengths[::-1], dataset.typical_shape[::-1])
-        )
-        return self.contenders[setup.contender].role == "reader" and not dataset.chunks and cut_axes > 2
+        return hit_share(cached_share, self.measured.workload.sampler, share_read, self._crop_share)
 
     @functools.cached_property
     def _crop_share(self) -> float:
