@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -79,6 +80,8 @@ if __name__ == "__main__":
             model(**batch)["loss"].backward()
 """
 TORCHRUN = "torchrun --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+# Both cure a dataset that sleeps, and either may win.
+WORKERS_OR_THREADS = r"\(\.\.\., num_workers=\d|iobench\.Loader\(dataset, batch_size=8,"
 
 
 def profile(folder, script, words):
@@ -97,10 +100,10 @@ def profile(folder, script, words):
 @pytest.mark.parametrize(
     ("script", "words", "ranks", "code"),
     [
-        (LIGHTNING, "train.py 1", 1, "(..., num_workers="),
-        (LIGHTNING, "train.py 2", 2, "(..., num_workers="),
-        (HUGGING_FACE, "-m train", 1, "dataloader_num_workers="),
-        (RANKS, f"{TORCHRUN} train.py", 2, "(..., num_workers="),
+        (LIGHTNING, "train.py 1", 1, WORKERS_OR_THREADS),
+        (LIGHTNING, "train.py 2", 2, WORKERS_OR_THREADS),
+        (HUGGING_FACE, "-m train", 1, r"dataloader_num_workers=\d"),
+        (RANKS, f"{TORCHRUN} train.py", 2, WORKERS_OR_THREADS),
         (SPAWN, "train.py", 1, ""),
     ],
     ids=["lightning", "lightning on two ranks", "hugging face", "torchrun", "spawn"],
@@ -112,7 +115,7 @@ def test_the_training_loader_is_found_and_diagnosed(tmp_path, script, words, ran
     assert (result["loader"]["dataset"], result["loop"]["ranks"]) == ("Slow", ranks)
     assert (Path(result["costs"][0]["file"]).name, result["costs"][0]["line"]) == ("data.py", 8)
     assert result["verdict"]["bottleneck"] == "disk"
-    assert code in result["verdict"]["steps"][0]["command"]
+    assert re.search(code, result["verdict"]["steps"][0]["command"])
 
 
 @pytest.mark.parametrize(
