@@ -10,7 +10,7 @@ import numpy as np
 from iobench.core.crops import Crop
 from iobench.results import Contender, CurvePoint, Measurements, Outlook, Sampler, Trial
 
-FORECAST_ERROR = 0.4
+FORECAST_ERROR = 0.45
 """The band of a forecast that mixes cold and warm, from benchmarks/forecast.py."""
 _CURVE_POINTS = 14
 _PLACES = 200
