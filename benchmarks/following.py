@@ -62,7 +62,8 @@ def users_loader(dataset, result, workers):
 
 
 def run(command):
-    subprocess.run(command, shell=True, check=True, env=ENVIRONMENT, capture_output=True)
+    ran = subprocess.run(command, shell=True, env=ENVIRONMENT, capture_output=True, text=True)
+    assert not ran.returncode, f"{command}\n{ran.stderr}"
 
 
 def follow(step, dataset, result):

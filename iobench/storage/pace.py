@@ -48,6 +48,8 @@ class Pace:
         self._has_gained, self._inline_s = False, 0.0
         self._patience, self._countdown = _PATIENCE_RANGE[0], 0
         """Batches between looks at the other way, and until the next."""
+        self._futile_items = 0
+        """The size of the largest batch on which threads gained nothing. It says nothing of a larger one."""
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.map(lambda part: list(map(function, part)), items)
@@ -63,6 +65,8 @@ class Pace:
             results = work(items)
             self._is_quick = time.perf_counter() - started_s < _LONG_WAIT_S * len(items)
             return results
+        if 0 < 2 * self._futile_items <= len(items):
+            self._look_anew()
         seen, results = _Seen(), []
         # Growing parts show a long wait early, where a whole batch would sit through all of them.
         self._is_unknown |= self._has_gained and not self._overlaps
@@ -77,7 +81,14 @@ class Pace:
         if not self._overlaps:
             return results + self._inline(work, rest)
         is_telling = not seen.items or len(rest) >= _COMPARABLE_ITEMS  # a batch's last few are not
-        return results + (self._overlapped if is_telling else _side_by_side)(work, rest)
+        results += (self._overlapped if is_telling else _side_by_side)(work, rest)
+        if not self._overlaps:
+            self._futile_items = max(self._futile_items, len(items))
+        return results
+
+    def _look_anew(self) -> None:
+        self._is_unknown, self._futile_items = True, 0
+        self._patience, self._countdown = _PATIENCE_RANGE[0], 0
 
     def _inline(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         seen, MANNER.is_ordered = _Seen(), self._seeks
@@ -107,7 +118,7 @@ class Pace:
         required_cost = _REQUIRED_COST / 2 if self._seeks else _REQUIRED_COST
         had_gained, self._has_gained = self._has_gained, wall_s / len(items) < required_cost * self._inline_s
         if had_gained and not self._has_gained:  # the storage may have slowed down, so both are timed anew
-            self._is_unknown, self._countdown, self._patience = True, 0, _PATIENCE_RANGE[0]
+            self._look_anew()
         elif not self._has_gained:
             self._overlaps = False
             self._seeks = self._inline_s > _SEEK_S and len(items) >= _COMPARABLE_ITEMS

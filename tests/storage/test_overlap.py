@@ -39,12 +39,20 @@ class Simulation:
             self.manners.append("wide" if MANNER.overlaps else "ordered" if MANNER.is_ordered else "inline")
         return item
 
-    def batches(self, count):
+    def batches(self, count, size=32):
         """Return the share of the items that went each way."""
         self.manners.clear()
         for _ in range(count):
-            assert self._pace.each(self._visit, range(32)) == list(range(32))
+            assert self._pace.each(self._visit, range(size)) == list(range(size))
         return {way: self.manners.count(way) / len(self.manners) for way in set(self.manners)}
+
+
+@pytest.mark.parametrize("singles", [2, 10, 40, 200])
+def test_single_reads_do_not_keep_later_batches_from_threads(monkeypatch, singles):
+    storage = Simulation(monkeypatch, 5e-3, 1)  # one item has nothing to overlap with
+    storage.batches(singles, 1)
+    storage.lanes = 32
+    assert storage.batches(2)["wide"] > 0.8
 
 
 def test_threads_come_with_the_latency_and_go_with_it(monkeypatch):
