@@ -13,8 +13,6 @@ import torch
 
 from benchmarks.common import PATCH
 
-ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
 
 class UsersDataset(torch.utils.data.Dataset):
     """What people write: one file for each sample."""
@@ -62,7 +60,8 @@ def users_loader(dataset, result, workers):
 
 
 def run(command):
-    ran = subprocess.run(command, shell=True, env=ENVIRONMENT, capture_output=True, text=True)
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    ran = subprocess.run(command, shell=True, env=environment, capture_output=True, text=True)
     assert not ran.returncode, f"{command}\n{ran.stderr}"
 
 
