@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from iobench.storage.overlap import dismiss_threads
 from iobench.training.batches import size_bytes
@@ -12,8 +12,24 @@ from iobench.training.batches import size_bytes
 MOST_THREADS, MOST_AHEAD_BYTES = 16, 512 * 2**20
 _SPARE_BATCHES = 2
 _WINDOW_S, _STARVED_FROM, _REQUIRED_GAIN = 0.1, 0.05, 1.15
+_CLEAR_GAIN, _CONFIRMING_WINDOWS, _COMPUTES_FROM_CORES = 1.6, 3, 0.5
 _MOST_PATIENCE = 256
 _END = object()
+
+
+class _Window(NamedTuple):
+    threads: int
+    rate: float
+    waiting: float
+    """The trainer's share of time."""
+    cores: float
+    """What the loading threads keep busy."""
+
+    def beats(self, other: "_Window") -> bool:
+        # Work that computes gains only by using more cores. Anything else is the machine's own drift.
+        if other.cores > _COMPUTES_FROM_CORES and self.cores < _REQUIRED_GAIN * other.cores:
+            return False
+        return self.rate >= _REQUIRED_GAIN * other.rate
 
 
 class Width:
@@ -21,46 +37,56 @@ class Width:
 
     def __init__(self, threads: int, may_grow: Callable[[], bool]) -> None:
         self.threads, self._may_grow = threads, may_grow
-        self._before: tuple[int, float, float] | None = None
-        """During a trial: the threads, the rate and the share of waiting that it has to beat."""
-        self._patience = self._countdown = 0
+        self._before: _Window | None = None
+        """During a trial: what it has to beat."""
+        self._patience = self._countdown = self._unconfirmed = 0
         self.restart()
 
     def restart(self) -> None:
         """The batches that are under way say nothing of this width."""
-        self._batches, self._waited_s, self._since_s = -self.threads, 0.0, time.perf_counter()
+        self._batches, self._since_s = -self.threads, time.perf_counter()
+        self._waited_s = self._cpu_s = 0.0
 
-    def note(self, waited_s: float) -> None:
+    def note(self, waited_s: float, cpu_s: float = 0) -> None:
         self._batches, now_s = self._batches + 1, time.perf_counter()
         if self._batches <= 0:
             self._since_s = now_s
             return
-        self._waited_s += waited_s
+        self._waited_s, self._cpu_s = self._waited_s + waited_s, self._cpu_s + cpu_s
         if (wall_s := now_s - self._since_s) >= _WINDOW_S and self._batches >= max(2, self.threads):
-            self._judge(self._batches / wall_s, self._waited_s / wall_s)
+            self._judge(
+                _Window(self.threads, self._batches / wall_s, self._waited_s / wall_s, self._cpu_s / wall_s)
+            )
             self.restart()
 
-    def _judge(self, rate: float, waiting: float) -> None:
+    def _judge(self, now: _Window) -> None:
         if before := self._before:
-            self._before = None
-            if rate < _REQUIRED_GAIN * before[1] and waiting > before[2] / 2:
-                self.threads = before[0]
+            if not now.beats(before) and now.waiting > before.waiting / 2:
+                self.threads = before.threads
                 self._patience = self._countdown = min(4 * self._patience + 4, _MOST_PATIENCE)
+            elif now.rate < _CLEAR_GAIN * before.rate and self._unconfirmed:
+                self._unconfirmed -= 1  # a small gain may be noise, and a thread that is kept costs memory
+                return
+            self._before = None
         self._countdown -= 1
         if (
-            waiting > _STARVED_FROM
+            now.waiting > _STARVED_FROM
             and self._countdown < 0
             and self.threads < MOST_THREADS
             and self._may_grow()
         ):
-            self._before, self.threads = (self.threads, rate, waiting), min(2 * self.threads, MOST_THREADS)
+            self._before, self.threads = (
+                now,
+                min(2 * self.threads, MOST_THREADS),
+            )
+            self._unconfirmed = _CONFIRMING_WINDOWS
 
 
 class _Prefetcher:
     def __init__(self, load: Callable[[Any], Any], tasks: Iterator[Any], width: Width) -> None:
         self._load, self._tasks, self._width = load, tasks, width
         self._changed = threading.Condition()
-        self._loaded: dict[int, tuple[Any, BaseException | None]] = {}
+        self._loaded: dict[int, tuple[Any, BaseException | None, float]] = {}
         self._threads: list[threading.Thread] = []
         self._started = self._taken = self._batch_bytes = 0
         self._has_ended = False
@@ -73,6 +99,7 @@ class _Prefetcher:
 
     def _work(self, lane: int) -> None:
         while True:
+            before_s = time.thread_time()
             try:
                 with self._changed:
                     while not (self._has_ended or (lane < self._width.threads and self._has_room())):
@@ -86,7 +113,7 @@ class _Prefetcher:
             except BaseException as error:
                 batch, failure = _END, error
             with self._changed:
-                self._loaded[number] = batch, failure
+                self._loaded[number] = batch, failure, time.thread_time() - before_s
                 self._has_ended |= batch is _END
                 self._changed.notify_all()
             del batch
@@ -100,9 +127,9 @@ class _Prefetcher:
         with self._changed:
             while self._taken not in self._loaded:
                 self._changed.wait()
-            batch, failure = self._loaded.pop(self._taken)
+            batch, failure, cpu_s = self._loaded.pop(self._taken)
             self._taken += 1
-            self._width.note(time.perf_counter() - asked_s)
+            self._width.note(time.perf_counter() - asked_s, cpu_s)
             self._changed.notify_all()
         if failure:
             raise failure

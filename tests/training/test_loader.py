@@ -279,6 +279,30 @@ def test_threads_are_added_while_they_help(useful, may_grow, wanted, monkeypatch
     assert widths.count(wanted) > 0.95 * len(widths)
 
 
+def test_noise_does_not_pass_for_a_gain_of_threads(monkeypatch):
+    now_s, rng = [0.0], np.random.default_rng(0)
+    monkeypatch.setattr(prefetch, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
+    width, widths = prefetch.Width(1, lambda: True), []
+    for _ in range(3000):
+        now_s[0] += (wait_s := 0.05 * rng.uniform(0.75, 1.25))
+        width.note(wait_s)
+        widths.append(width.threads)
+    assert widths.count(1) > 0.95 * len(widths)
+
+
+@pytest.mark.parametrize("cores", [1, 4])
+def test_work_that_computes_gets_threads_for_its_cores_while_the_machine_speeds_up(cores, monkeypatch):
+    now_s = [0.0]
+    monkeypatch.setattr(prefetch, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
+    width, widths = prefetch.Width(1, lambda: True), []
+    for batch in range(3000):
+        cpu_s = 0.2 * max(0.9**batch, 0.05)
+        now_s[0] += (wait_s := cpu_s / min(cores, width.threads))
+        width.note(wait_s, cpu_s)
+        widths.append(width.threads)
+    assert widths.count(cores) > 0.9 * len(widths)
+
+
 def test_a_dataset_with_an_open_file_gets_one_thread(tmp_path):
     loader = iobench.Loader(dataset := Numbers())
     list(loader)
