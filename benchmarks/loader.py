@@ -200,9 +200,9 @@ def busy(folder):
         shares, loader = [], iobench.Loader(dataset, size)
         collections.deque(loader, 0)
         for _ in range(5):
+            batches = iter(DataLoader(dataset, size, True, collate_fn=iobench.collate))
             started_s = time.perf_counter()
-            for _ in range(10):
-                dataset[list(range(size))]
+            collections.deque(itertools.islice(batches, 10), 1)
             step_s, slept_s = 1.2 * (time.perf_counter() - started_s) / 10, 0
             for number, _ in enumerate(loader):
                 woke_s = time.perf_counter()
