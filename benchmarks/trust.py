@@ -104,7 +104,7 @@ def promises(folder, path, flags, dataset, **timing):
     counts = collections.Counter(" + ".join(step.action for step in r.verdict.steps) for r in results)
     quoted_s, taken_s, exact = zip(*quotes)
     return {
-        "Steps advised": "; ".join(f"{steps}: {n}" for steps, n in counts.most_common()),
+        "Steps advised": "; ".join(f"{steps or 'nothing'}: {n}" for steps, n in counts.most_common()),
         **{f"`{action}` within 20%": _within(*zip(*pairs), 0.2) for action, pairs in gains.items()},
         "Every step within 20%": f"{kept} of {RUNS}",
         "A conversion's time within 30%": _within(quoted_s, taken_s, 0.3),
