@@ -47,7 +47,7 @@ class Width:
         self._batches, self._since_s = -self.threads, time.perf_counter()
         self._waited_s = self._cpu_s = 0.0
 
-    def note(self, waited_s: float, cpu_s: float = 0) -> None:
+    def note(self, waited_s: float, cpu_s: float) -> None:
         self._batches, now_s = self._batches + 1, time.perf_counter()
         if self._batches <= 0:
             self._since_s = now_s
@@ -75,11 +75,8 @@ class Width:
             and self.threads < MOST_THREADS
             and self._may_grow()
         ):
-            self._before, self.threads = (
-                now,
-                min(2 * self.threads, MOST_THREADS),
-            )
-            self._unconfirmed = _CONFIRMING_WINDOWS
+            self._before, self._unconfirmed = now, _CONFIRMING_WINDOWS
+            self.threads = min(2 * self.threads, MOST_THREADS)
 
 
 class _Prefetcher:

@@ -265,41 +265,40 @@ def test_reading_ahead_stays_within_its_memory(monkeypatch):
         assert len(dataset.asked) <= taken + 3
 
 
+def simulated_widths(monkeypatch, costs_s, may_grow=True):
+    """Return the threads after each batch. `costs_s(batch, threads)` gives its wait and its CPU time."""
+    now_s, widths = [0.0], []
+    monkeypatch.setattr(prefetch, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
+    width = prefetch.Width(1, lambda: may_grow)
+    for batch in range(3000):
+        wait_s, cpu_s = costs_s(batch, width.threads)
+        now_s[0] += wait_s
+        width.note(wait_s, cpu_s)
+        widths.append(width.threads)
+    return widths
+
+
 @pytest.mark.parametrize(
     ("useful", "may_grow", "wanted"), [(1, True, 1), (4, True, 4), (99, True, 16), (4, False, 1)]
 )
 def test_threads_are_added_while_they_help(useful, may_grow, wanted, monkeypatch):
-    now_s, widths = [0.0], []
-    monkeypatch.setattr(prefetch, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
-    width = prefetch.Width(1, lambda: may_grow)
-    for _ in range(3000):
-        now_s[0] += (wait_s := 0.05 / min(useful, width.threads))
-        width.note(wait_s)
-        widths.append(width.threads)
+    widths = simulated_widths(monkeypatch, lambda _, threads: (0.05 / min(useful, threads), 0), may_grow)
     assert widths.count(wanted) > 0.95 * len(widths)
 
 
 def test_noise_does_not_pass_for_a_gain_of_threads(monkeypatch):
-    now_s, rng = [0.0], np.random.default_rng(0)
-    monkeypatch.setattr(prefetch, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
-    width, widths = prefetch.Width(1, lambda: True), []
-    for _ in range(3000):
-        now_s[0] += (wait_s := 0.05 * rng.uniform(0.75, 1.25))
-        width.note(wait_s)
-        widths.append(width.threads)
+    rng = np.random.default_rng(0)
+    widths = simulated_widths(monkeypatch, lambda *_: (0.05 * rng.uniform(0.75, 1.25), 0))
     assert widths.count(1) > 0.95 * len(widths)
 
 
 @pytest.mark.parametrize("cores", [1, 4])
 def test_work_that_computes_gets_threads_for_its_cores_while_the_machine_speeds_up(cores, monkeypatch):
-    now_s = [0.0]
-    monkeypatch.setattr(prefetch, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
-    width, widths = prefetch.Width(1, lambda: True), []
-    for batch in range(3000):
+    def costs_s(batch, threads):
         cpu_s = 0.2 * max(0.9**batch, 0.05)
-        now_s[0] += (wait_s := cpu_s / min(cores, width.threads))
-        width.note(wait_s, cpu_s)
-        widths.append(width.threads)
+        return cpu_s / min(cores, threads), cpu_s
+
+    widths = simulated_widths(monkeypatch, costs_s)
     assert widths.count(cores) > 0.9 * len(widths)
 
 
