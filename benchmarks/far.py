@@ -178,7 +178,10 @@ def wav_from_the_bucket(folder, size):
     with common.slow_bucket(folder) as address:
         name = clips.path.name
         store = obstore.store.S3Store(name, endpoint=address, client_options={"allow_http": True})
-        s3 = s3fs.S3FileSystem(endpoint_url=address, config_kwargs={"max_pool_connections": 64})
+        # With any more concurrency, s3fs asks for each object's size first.
+        s3 = s3fs.S3FileSystem(
+            endpoint_url=address, max_concurrency=1, config_kwargs={"max_pool_connections": 64}
+        )
         starts = {
             "iobench": lambda: iobench.open(f"s3://{name}").read_batch,
             "64 threads on obstore": on_threads(
