@@ -27,9 +27,9 @@ _ROUNDS, _MOST_S, _FORGETTING_S = 3, 4, 3.1
 
 
 def from_a_bucket(url):
-    return following.two_seconds(
-        soundfile.read(io.BytesIO(fsspec.filesystem("s3").cat_file(url)), dtype="float32")[0]
-    )
+    # With any more concurrency, s3fs asks for each object's size first.
+    fetched = fsspec.filesystem("s3", max_concurrency=1).cat_file(url)
+    return following.two_seconds(soundfile.read(io.BytesIO(fetched), dtype="float32")[0])
 
 
 def cold_rate(loader, files):

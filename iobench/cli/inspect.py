@@ -83,12 +83,15 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
             "Durations",
             f"{format_seconds(min(seconds))} to {format_seconds(max(seconds))}, {about}{total} in all",
         )
+    described = survey.arrays.describe(survey.positions[:_MOST_LAYOUTS].tolist())
     layouts = Counter(
         f"{shape(array.chunks) if array.chunks else 'unchunked'}{f' {array.codec}' if array.codec else ''}"
-        for array in survey.arrays.describe(survey.positions[:_MOST_LAYOUTS].tolist())
+        for array in described
     )
     seen = layouts.total()
     yield "Chunks", _shares(layouts) + f" (of {seen} arrays that were looked at)" * (seen < len(infos))
+    if any(array.is_bfloat16 for array in described):
+        yield "Note", "bfloat16 is counted as float32, which a reader gives; a Dataset gives bfloat16"
     yield from (("Note", caveat) for caveat in survey.caveats)
 
 

@@ -16,6 +16,7 @@ from iobench.reading.source import Source
 from iobench.sources import lists
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
+from iobench.storage.base import Store
 from iobench.storage.local import LOCAL
 from iobench.system.limits import free_inodes
 
@@ -67,15 +68,20 @@ def _linked_folders(source: Source) -> Iterator[str]:
                 yield path
 
 
-def check_place(source: Source, destination: str) -> None:
+def check_apart(store: Store, paths: list[str], destination: str) -> None:
+    """`paths` are the source's own, and then any others through which it reaches its items."""
     real = PurePath(destination if is_url(destination) else LOCAL.real_path(destination))
-    parts = [PurePath(source.store.real_path(path)) for path in (source.path, *_linked_folders(source))]
-    if PurePath(destination).is_relative_to(source.path) or any(
+    parts = [PurePath(store.real_path(path)) for path in paths]
+    if PurePath(destination).is_relative_to(paths[0]) or any(
         real.is_relative_to(part) or part.is_relative_to(real) for part in parts
     ):
         raise Error(
-            f"{destination}: overlaps the source {source.path}, which is never written; choose another place"
+            f"{destination}: overlaps the source {paths[0]}, which is never written; choose another place"
         )
+
+
+def check_place(source: Source, destination: str) -> None:
+    check_apart(source.store, [source.path, *_linked_folders(source)], destination)
     if os.path.ismount(destination):
         raise Error(f"{destination}: is a mount point, which cannot be replaced; name a new folder inside it")
 

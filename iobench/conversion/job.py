@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -190,7 +190,12 @@ class Job:
         self._read_back(result)
         listed = None
         if not self._is_trial:
-            self._confirm_source(plan, stamp, result)
+            self._confirm_source(
+                stamp,
+                lambda: _could_be_mapped(source, plan),
+                lambda: self._forget_outdated(plan),
+                has_changed=bool(compare_sidecars(source, result)),
+            )
             listed = write_list(plan, set(written.bad), staging.site, self.destination)
         staging.publish()
         self._note(listed)
@@ -235,15 +240,19 @@ class Job:
         self._staging.check_room(needed_bytes, plan.file_count())
         return plan, sidecars
 
-    def _confirm_source(self, plan: Plan, stamp: Stamp, result: ConvertedCatalog) -> None:
+    def _confirm_source(
+        self,
+        stamp: Stamp,
+        could_be_mapped: Callable[[], bool],
+        reads_otherwise: Callable[[], bool],
+        *,
+        has_changed: bool = False,
+    ) -> None:
         """The result has to hold the source as it is now."""
         source, now = self._arrays, retried(Stamp.of, self._arrays)
-        has_changed = now.contents != stamp.contents or bool(compare_sidecars(source, result))
         # With the same inodes, only a write through a mapping can have gone unnoticed.
-        is_suspect = now.identity != stamp.identity or (
-            not stamp.is_settled and _could_be_mapped(source, plan)
-        )
-        if has_changed or (is_suspect and self._forget_outdated(plan)):
+        is_suspect = now.identity != stamp.identity or (not stamp.is_settled and could_be_mapped())
+        if has_changed or now.contents != stamp.contents or (is_suspect and reads_otherwise()):
             self._staging.journal.forget("stamp")
             raise Error(f"{source.path}: changed during the conversion; run the command again")
         if note := changes_in_listing(source):

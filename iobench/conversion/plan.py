@@ -1,4 +1,4 @@
-"""From a survey to stored arrays and a list of disjoint, repeatable tasks. Nothing here reads or writes."""
+"""From a survey to stored arrays and a list of disjoint, repeatable tasks. Nothing here writes."""
 
 import functools
 import json

@@ -14,7 +14,7 @@ from iobench.conversion.plan import Plan
 from iobench.core.urls import is_url, without_signatures
 from iobench.formats.writing import Site
 from iobench.sources import kaldi
-from iobench.sources.dialects import is_content
+from iobench.sources.dialects import is_content, paths_as_in
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.ids import file_stem
 from iobench.sources.lists import AUDIO_FOLDERS, PLACEHOLDER, locate
@@ -85,7 +85,8 @@ def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -
 
     def parse(lines: list[str], exists: Callable[[str], bool]) -> Table:
         bare = [line.rstrip("\r\n").removeprefix("\ufeff") for line in lines]
-        return read_table(bare, source.options.column, exists, is_scp=listing.is_kaldi)
+        with paths_as_in(bare):
+            return read_table(bare, source.options.column, exists, is_scp=listing.is_kaldi)
 
     if kept.segments is not None and (kept.segments[:, 2] != Extent.NEMO_DURATION).any():
         return None

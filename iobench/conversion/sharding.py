@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -35,15 +36,15 @@ class Original:
     start: bytes
     """Its first piece, which was fetched together with those of others."""
 
-    def pieces(self) -> Iterator[bytes]:
+    def pieces(self, digest: xxhash.xxh3_64) -> Iterator[bytes]:
+        digest.update(self.start)
         yield self.start
         for offset in range(len(self.start), self.blob.size_bytes, _PIECE_BYTES):
-            yield self.blob.read(offset, min(_PIECE_BYTES, self.blob.size_bytes - offset))
+            digest.update(piece := self.blob.read(offset, min(_PIECE_BYTES, self.blob.size_bytes - offset)))
+            yield piece
 
     def checksum(self) -> int:
-        digest = xxhash.xxh3_64()
-        for piece in self.pieces():
-            digest.update(piece)
+        deque(self.pieces(digest := xxhash.xxh3_64()), maxlen=0)
         return digest.intdigest()
 
 
@@ -117,9 +118,9 @@ class _Shard:
         """Return the item's name in the shard, its place, and its file's checksum."""
         path = file.blob.path
         if path not in self._files:
-            name = self._name(position, file)
-            place = TarTarget.add(self._stream, name, file.blob.size_bytes, file.pieces())
-            self._files[path] = name, place, file.checksum()
+            name, digest = self._name(position, file), xxhash.xxh3_64()
+            place = TarTarget.add(self._stream, name, file.blob.size_bytes, file.pieces(digest))
+            self._files[path] = name, place, digest.intdigest()
         name, place, checksum = self._files[path]
         return [posixpath.join(name, file.inner).rstrip("/"), place, checksum]
 
@@ -128,6 +129,7 @@ class _Shard:
         format = registry.by_any_suffix(path) or registry.by_content(file.blob.store, path)
         assert format is not None
         field = next((s for s in format.suffixes if path.lower().endswith(s)), format.suffixes[0])[1:]
+        field = "zarr.zip" if field == "zip" else field  # in a tar, any other zip is no item
         key, sample = catalog.keys.at(position).removesuffix(f"/{file.inner}"), path
         if FIELD in self._labels and catalog.origin(position).format.is_shard:
             field = str(self._labels[FIELD][position]).partition("/")[0] or field

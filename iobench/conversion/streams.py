@@ -7,12 +7,13 @@ import re
 import tarfile
 from collections.abc import Iterator
 
-from iobench.conversion.destination import nearest_folder
+from iobench.conversion.destination import check_apart, nearest_folder
 from iobench.conversion.outcomes import Progress
-from iobench.core.errors import blame
+from iobench.core.errors import Error, blame
 from iobench.formats.bundles.tar import CompressedTarError
 from iobench.reading.reader import Reader, source_of
 from iobench.reading.source import Source
+from iobench.sources.catalog import Skipped
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
 from iobench.storage.base import Store
 from iobench.storage.remote.store import locate
@@ -38,21 +39,28 @@ def _decompress(store: Store, file: str, plain: str) -> None:
 def readable(
     src: PathLike | Reader, options: SourceArguments, beside: str, progress: Progress
 ) -> Iterator[Source]:
-    files: tuple[str, ...] = ()
     try:
         source = source_of(src, options)
     except CompressedTarError as error:
-        source, files = None, error.files
+        source, found = None, error
     if source:
         yield source
         return
     assert not isinstance(src, Reader)
-    parsed = SourceOptions.parse(options)
+    parsed, files = SourceOptions.parse(options), found.files
     store, path = locate(src, parsed.storage_options)
+    if not found.are_all or not (files == (path,) or store.is_folder(path)):
+        raise Error(
+            f"{path}: has the compressed tar {files[0]}, and those are converted only alone or as a "
+            "folder of their own; convert that, or decompress them"
+        )
+    check_apart(store, [path], beside)
     with scratch_folder(".iobench-", nearest_folder(beside)) as folder:
         for done, file in enumerate(files):
             progress("decompressing", done, len(files))
             name = os.path.basename(file) if file == path else file.removeprefix(f"{path}/")
             plain = f"{folder}/{_SUFFIX.sub('', name).replace('..', '__')}.tar"
             _decompress(store, file, plain)
-        yield Source.open(plain if files == (path,) else folder, dataclasses.replace(parsed, kinds=None))
+        source = Source.open(plain if files == (path,) else folder, dataclasses.replace(parsed, kinds=None))
+        source.skipped.extend(found.skipped or Skipped())
+        yield source

@@ -1,5 +1,6 @@
 """A conversion to tar shards, and its checks. They compare bytes, where all others compare values."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -11,8 +12,8 @@ from iobench.conversion.losses import other_files
 from iobench.conversion.outcomes import Progress, VerificationError
 from iobench.conversion.settings import Settings
 from iobench.conversion.sharding import Original, originals, plan_shards, write_shard
-from iobench.conversion.stamps import Stamp, changes_in_listing
-from iobench.core.errors import Error, OutageError, blame
+from iobench.conversion.stamps import Stamp
+from iobench.core.errors import DamagedError, Error, OutageError, blame
 from iobench.core.retries import retried
 from iobench.core.version import __version__
 from iobench.formats.checksums import file_checksum
@@ -96,6 +97,14 @@ def compare_shards(source: Source, index: Manifest, workers: Workers, progress: 
     return problems
 
 
+def _could_be_mapped(source: Source) -> bool:
+    """Going by the first item, as a tar conversion surveys none."""
+    with contextlib.suppress(DamagedError):
+        array = source.array(0)
+        return array.seekable and not (array.info.sample_rate or array.codec)
+    return True
+
+
 class TarJob(Job):
     def _earlier_result(self) -> Header:
         if (index := shard_index(self.store, self.destination)) is None:
@@ -142,13 +151,9 @@ class TarJob(Job):
                 f"{VerificationError(self.destination, problems)}\nWhat was written did not read back."
             )
         if not self._is_trial:
-            now = retried(Stamp.of, source)
-            if now.contents != stamp.contents or (
-                now.identity != stamp.identity and self._forget_changed(shards)
-            ):
-                journal.forget("stamp")
-                raise Error(f"{source.path}: changed during the conversion; run the command again")
-            self._note(changes_in_listing(source))
+            self._confirm_source(
+                stamp, lambda: _could_be_mapped(source), lambda: self._forget_changed(shards)
+            )
         staging.publish()
         return index.header
 

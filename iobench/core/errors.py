@@ -67,7 +67,7 @@ class DamageWarning(DataWarning):
 
 
 class TruncatedWarning(DamageWarning):
-    """A wav or Ogg file ends early, and reads as the frames that it holds.
+    """An audio file or a tar ends early, and reads as the frames or members that it holds.
 
     `warnings.simplefilter("error", iobench.TruncatedWarning)` turns it into an `iobench.Error`.
     """

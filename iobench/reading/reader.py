@@ -46,7 +46,7 @@ class Reader:
 
     @property
     def labels(self) -> Mapping[str, Array]:
-        """A file list's other columns, in item order."""
+        """The columns that a list, table, shard or class folder gives its items, in item order."""
         return self._source.catalog.labels
 
     def info(self, item: Item) -> Info:

@@ -57,6 +57,11 @@ class Skipped:
         if is_array and len(self.arrays) < _MAX_SKIPPED_ARRAYS:
             self.arrays[key] = reason
 
+    def extend(self, other: "Skipped") -> None:
+        for reason, count in other.counts.items():
+            self.counts[reason] = self.counts.get(reason, 0) + count
+            self.examples[reason] = [*self.examples.get(reason, ()), *other.examples[reason]][:_EXAMPLES]
+
     def lines(self) -> list[str]:
         return [
             f"{', '.join(self.examples[reason])}"

@@ -10,7 +10,7 @@ from iobench.core.errors import Error
 from iobench.core.items import Array
 from iobench.core.urls import is_web
 from iobench.formats.base import FIELD, SAMPLE
-from iobench.formats.registry import suffix_pattern
+from iobench.formats.registry import suffix_pattern, without_any_suffix
 from iobench.sources.keys import Keys, Strings
 from iobench.storage.base import Store
 
@@ -39,7 +39,7 @@ def item_id(key: str) -> str:
 
 def masks_and_ids(keys: Strings) -> Array:
     """Say which items are named as the masks or ids of the others. A mark on all keys tells nothing."""
-    ids, marked = list(map(item_id, keys)), np.zeros(len(keys), bool)
+    ids, marked = [item_id(without_any_suffix(key)) for key in keys], np.zeros(len(keys), bool)
     for mark in _MASK_MARKS:
         more = marked | np.fromiter((mark.search(id) is not None for id in ids), bool)
         marked = marked if more.all() else more

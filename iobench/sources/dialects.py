@@ -57,7 +57,7 @@ def paths_as_in(lines: list[str]) -> Iterator[None]:
         _BY_SUFFIX.reset(token)
 
 
-def is_data_path(cell: str) -> bool:
+def is_data_path(cell: str, *, any_kind: bool = False) -> bool:
     """A suffix alone, as in a column of formats, is no path."""
     if span := SPAN.search(cell):
         cell = cell[: span.start()]
@@ -66,7 +66,8 @@ def is_data_path(cell: str) -> bool:
     if "." not in cell[1:] or cell.lower().lstrip(".") == "nii.gz":
         return False
     suffixes = (*RawFormat.suffixes, ".zip") if span else RawFormat.suffixes
-    return _BY_SUFFIX.get()(cell) is not None or cell.lower().endswith(suffixes)
+    by_suffix = registry.by_any_suffix if any_kind else _BY_SUFFIX.get()
+    return by_suffix(cell) is not None or cell.lower().endswith(suffixes)
 
 
 @dataclass(frozen=True)

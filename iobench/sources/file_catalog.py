@@ -248,6 +248,7 @@ class FileCollector:
 
     def add_all(self, files: list[tuple[str, Format]]) -> None:
         """Add files and the items in containers, which are listed side by side."""
+        loose = len(self.keys)
         for first in range(0, len(files), _LISTED_AT_ONCE):
             block = files[first : first + _LISTED_AT_ONCE]
             pace = self.store.pace(self.root, "containers")
@@ -257,7 +258,9 @@ class FileCollector:
         if compressed := [
             file for file, cause in self.unlisted.items() if isinstance(cause, CompressedTarError)
         ]:
-            raise CompressedTarError(*(_below(os.path.join(self.root, ""), file) for file in compressed))
+            error = CompressedTarError(*(_below(os.path.join(self.root, ""), file) for file in compressed))
+            error.are_all, error.skipped = len(compressed) == loose + len(files), self.skipped
+            raise error
 
     def add_members(
         self, file: str, format: Format, members: Members | None = None, *, bare_keys: bool = False

@@ -72,14 +72,14 @@ def _printable(text: str) -> str:
     return text.replace("\0", "\ufffd").encode(errors="replace").decode()
 
 
-def _path_in(cell: str) -> str:
-    parts = cell.split('"') if cell.startswith(("{", '["')) else (cell, *cell.split())
-    return SPAN.sub("", next(filter(is_data_path, parts), ""))
-
-
-def paths_in(column: Array) -> Iterator[str] | None:
+def paths_in(column: Array, *, any_kind: bool = False) -> Iterator[str] | None:
     """Yield the file that each cell names, alone or among more, if this is a column of paths."""
-    return map(_path_in, column) if column.dtype.kind == "T" and any(map(_path_in, column[:64])) else None
+
+    def path_in(cell: str) -> str:
+        parts = cell.split('"') if cell.startswith(("{", '["')) else (cell, *cell.split())
+        return SPAN.sub("", next((part for part in parts if is_data_path(part, any_kind=any_kind)), ""))
+
+    return map(path_in, column) if column.dtype.kind == "T" and any(map(path_in, column[:64])) else None
 
 
 def numbers(column: Array) -> Array | None:

@@ -21,7 +21,7 @@ from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
 from iobench.sources.segments import Extent, segments_of
 from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
-from iobench.sources.stretches import Stretches
+from iobench.sources.stretches import Stretches, is_edge_column
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
 from iobench.storage.base import Kind, Store
 from iobench.storage.remote.store import UrlStore
@@ -186,6 +186,8 @@ def list_files(
     catalog = _catalog(store, root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels({name: label_column(cells) for name, cells in table.columns.items()})
     if all(format.is_shard for format in catalog.formats):
+        if edges := [n for n, cells in catalog.labels.items() if is_edge_column(n, cells, table.path_name)]:
+            warn(f"{path}: iobench keeps {edges[0]!r} as a label only, as a shard stands for all its items")
         return expanded(catalog, skipped)
     if NEMO_COLUMN in catalog.labels and (shards or not locate(store, table.paths[0], [(root, folder)])):
         catalog = in_tars(catalog, shards)

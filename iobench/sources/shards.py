@@ -18,6 +18,7 @@ from iobench.storage.base import Store
 
 NEMO_MANIFEST, NEMO_COLUMN = "tarred_audio_manifest.json", "shard_id"
 _NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$|$)")
+_SHARD_NUMBER = re.compile(r"(?<!\d)0*(\d+)\.tar$", re.IGNORECASE)
 
 
 def shard_index(store: Store, folder: str) -> Manifest | None:
@@ -66,8 +67,20 @@ def in_tars(listed: FileCatalog, shards: FileCatalog | None) -> FileCatalog:
             break
     if shards is None or shards.names is None:
         return listed
-    places = {name: place for place, name in enumerate(shards.names)}
-    found = [places.get(name, places.get(_NEMO_REPEAT.sub("", name))) for name in listed.files]
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(shards.names):
+        places.setdefault(name, []).append(place)
+
+    def place_of(name: str, shard_id: object) -> int | None:
+        held = places.get(name) or places.get(_NEMO_REPEAT.sub("", name), [])
+        if len(held) > 1:
+            numbers = (_SHARD_NUMBER.findall(shards.files[place]) for place in held)
+            held = [place for place, number in zip(held, numbers) if number == [str(shard_id)]]
+            if len(held) != 1:
+                raise ValueError(f"names {name}, which is in several tars, and its shard_id tells none apart")
+        return held[0] if held else None
+
+    found = list(map(place_of, listed.files, listed.labels[NEMO_COLUMN].tolist()))
     if None in found:
         raise ValueError(
             f"names {listed.files[found.index(None)]}, which is in none of the tars in {shards.root}, "

@@ -15,7 +15,7 @@ from iobench.formats import registry
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
 from iobench.sources.file_catalog import FileCatalog
-from iobench.sources.ids import file_stem, pair, shared_id
+from iobench.sources.ids import file_stem, is_repeat, pair, shared_id
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import paths_in
 from iobench.sources.segments import SLACK_S, Extent
@@ -42,11 +42,16 @@ def pair_sources(sources: Mapping[str, Source]) -> tuple[Strings, dict[str, Arra
     return distinct(Strings.of(ids), [first_keys]), positions
 
 
+def _gives_way(catalog: Catalog) -> bool:
+    return isinstance(catalog, FileCatalog) and any(format.gives_way for format in catalog.formats)
+
+
 def _names(catalog: Catalog) -> Sequence[str]:
-    """`cat.jpg` meets its mask `cat.png`."""
-    if isinstance(catalog, FileCatalog) and any(format.gives_way for format in catalog.formats):
-        return list(map(registry.without_any_suffix, catalog.keys))
-    return catalog.keys
+    """`cat.jpg` meets its mask `cat.png`, also where a list repeats it."""
+    if not _gives_way(catalog):
+        return catalog.keys
+    files = (shared_id(key) if "#" in key and is_repeat(key) else key for key in catalog.keys)
+    return list(map(registry.without_any_suffix, files))
 
 
 def _pair_rows(
@@ -91,7 +96,7 @@ def _look_up(wanted: Iterable[Any], held: Iterable[Any]) -> Array:
 def _other_paths(catalog: Catalog, other: Catalog) -> Sequence[str] | None:
     """Return the label that holds the paths which are `other`'s items."""
     for name, cells in catalog.labels.items():
-        if name not in other.labels and (paths := paths_in(cells)):
+        if name not in other.labels and (paths := paths_in(cells, any_kind=_gives_way(other))):
             return list(paths)
     return None
 
@@ -193,7 +198,7 @@ def _check_paths(others: list[tuple[Source, Array]], b: Source, in_b: Array) -> 
         (a, in_a, name, [path and file_stem(path) for path in paths])
         for a, in_a in others
         for name, cells in a.catalog.labels.items()
-        if (paths := paths_in(cells[in_a]))
+        if (paths := paths_in(cells[in_a], any_kind=_gives_way(b.catalog)))
     ]
     root = b.catalog.root if isinstance(b.catalog, FileCatalog) else ""
     files = [file_stem(f"{root}/{_START.sub('', shared_id(key))}") for key in b.catalog.keys if columns]

@@ -232,3 +232,15 @@ def test_the_manual_names_every_flag():
         assert f"iobench {name}" in manual
         for flag in (option.opts[0] for option in command.params if option.opts[0].startswith("--")):
             assert re.search(rf"{flag}\b", manual), f"{name} {flag}"
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_widened_dtype_is_named_by_inspect_and_as_a_conversions_loss(cli, step):
+    import torch
+
+    torch.save(torch.ones(8, 8, dtype=torch.bfloat16)[:, ::step], "a.pt")
+    assert "a Dataset gives bfloat16" in cli("inspect", "a.pt").out
+    done = cli("convert", "a.pt", "a.zarr", "--dry-run")
+    assert "bfloat16" in done.out + done.err
+    torch.save(torch.ones(8, 8), "b.pt")
+    assert "bfloat16" not in cli("inspect", "b.pt").out

@@ -104,3 +104,15 @@ def test_what_is_not_a_file_or_would_change_is_refused(listed, tmp_path):
     iobench.convert(listed, tmp_path / "a.zarr", jobs=1)
     with pytest.raises(iobench.Error, match="convert to zarr"):
         iobench.convert(tmp_path / "a.zarr", tmp_path / "out", "tar", jobs=1)
+
+
+def test_a_write_through_a_mapping_during_the_conversion_is_noticed(tmp_path):
+    (tmp_path / "in").mkdir()
+    mapped = np.lib.format.open_memmap(tmp_path / "in/a.npy", "w+", "u1", (100,))
+    mapped[:] = 1
+
+    def progress(stage, done, total):
+        mapped[0] = 2 if stage == "verifying" else 1
+
+    with pytest.raises(iobench.Error, match="changed during the conversion"):
+        iobench.convert(tmp_path / "in", tmp_path / "out", "tar", jobs=1, progress=progress)

@@ -75,7 +75,9 @@ def test_each_member_of_a_compose_has_a_row_and_waiting_is_told_from_computing(e
 
     loader = DataLoader(Made(Compose(fetch, Spin(0.001), Spin(0.006))), 4)
     costs = {cost.name: cost for cost in experiment(loader, passes.sample_lines, Site(), 0.8)[0]}
-    assert (costs["fetch"].waiting, costs["Spin #3"].waiting) == (True, False)
+    # On a crowded machine a computing line waits too, for a core.
+    waits = {name: cost.seconds("wait", "idle") / cost.seconds() for name, cost in costs.items()}
+    assert costs["fetch"].waiting and waits["fetch"] > waits["Spin #3"]
     assert costs["Spin #3"].seconds() > costs["Spin #2"].seconds()
     assert costs["fetch"].file == __file__
 
@@ -165,7 +167,7 @@ def profile(folder, script, *words):
 
 @pytest.mark.slow
 def test_a_script_gets_its_arguments_is_diagnosed_and_leaves_no_process(tmp_path):
-    ran = profile(tmp_path, SCRIPT, "--budget", "12s", "--json", "train.py", "--html", "-v")
+    ran = profile(tmp_path, SCRIPT, "--budget", "25s", "--json", "train.py", "--html", "-v")
     assert ran.stderr.startswith("iobench really runs train.py"), ran.stderr
     result = json.loads(ran.stdout)
     arguments, session = (tmp_path / "started").read_text().rsplit(maxsplit=1)

@@ -237,3 +237,48 @@ def test_a_zip_is_a_zarr_store_where_it_holds_one_and_else_an_archive(tmp_path):
     (tmp_path / "stores.txt").write_text("values.zip")
     for source in (tmp_path, tmp_path / "stores.txt", tmp_path / "values.zip"):
         assert len(reader := iobench.open(source)) == 1 and reader.read(0).tolist() == [0, 1, 2]
+
+
+def test_compressed_tars_convert_whole_or_not_at_all(tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    tar(folder / "a.tar.gz", {"a.npy": npy(1)}, "w:gz")
+    (folder / "shards.csv").write_text("path,speaker\na.tar.gz,ann\n")
+    notes = iobench.convert(folder, tmp_path / "whole", "tar", jobs=1).notes
+    assert any(note.startswith("Not converted: shards.csv") for note in notes)
+    with pytest.raises(iobench.Error, match="overlaps the source"):
+        iobench.convert(folder, folder / "out", "tar", jobs=1)
+    (folder / "a.tar.gz").rename(folder / "a.tar")
+    tar(folder / "b.tar", {"b.npy": npy(2)})
+    (folder / "shards.csv").write_text("path,speaker\na.tar,ann\n")
+    for source in (folder, folder / "shards.csv"):
+        with pytest.raises(iobench.Error, match=r"compressed tar .*a\.tar, and those are converted only"):
+            iobench.convert(source, tmp_path / "part", "tar", jobs=1)
+
+
+def test_a_name_in_several_tars_goes_by_nemos_shard_id(tmp_path):
+    for n in (1, 11):
+        tar(tmp_path / f"audio_{n}.tar", {"0.wav": wav(n)})
+
+    def opened(*ids):
+        entries = (dict(audio_filepath="0.wav", duration=0.1, text=f"of {n}", shard_id=n) for n in ids)
+        (tmp_path / "tarred_audio_manifest.json").write_text("\n".join(map(json.dumps, entries)))
+        return iobench.open(tmp_path)
+
+    assert [opened(11, 1).read(n)[0, 0] * 2**15 for n in range(2)] == [11, 1]
+    with pytest.raises(iobench.Error, match="in several tars"):
+        opened(1, 2)
+
+
+def test_a_stretch_of_a_listed_shard_is_not_passed_over_in_silence(tmp_path):
+    tar(tmp_path / "a.tar", {"0.wav": wav(0)})
+    (tmp_path / "list.csv").write_text("path,start_s,end_s\na.tar,0.02,0.05\n")
+    with pytest.warns(iobench.DataWarning, match="'start_s' as a label only"):
+        assert iobench.open(tmp_path / "list.csv").info(0).shape == (1, 800)
+
+
+def test_a_zipped_zarr_store_is_read_from_the_tar_that_it_was_packed_into(tmp_path):
+    (tmp_path / "in").mkdir()
+    with zarr.storage.ZipStore(tmp_path / "in/a.zip", mode="w") as store:
+        zarr.create_array(store, data=np.arange(4))
+    iobench.convert(tmp_path / "in", tmp_path / "out", "tar", jobs=1)
+    assert iobench.open(tmp_path / "out").read(0).tolist() == [0, 1, 2, 3]

@@ -1,7 +1,11 @@
 """Pillow and tifffile are the oracles."""
 
+import io
+
 import imagecodecs
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tifffile
 import torch
@@ -140,3 +144,49 @@ def test_a_run_drops_no_contender(kind, mixed, tmp_path):
     result = iobench.run(tmp_path / kind, (16, 16) if kind == "mixed" else None, budget=10)
     assert [contender.dropped for contender in result.contenders if contender.dropped] == []
     assert "iobench" in {trial.contender for trial in result.trials}
+
+
+@pytest.fixture
+def masked(tmp_path):
+    for folder, suffix in (("images", "jpg"), ("masks", "png")):
+        (tmp_path / folder).mkdir()
+        for value, name in enumerate("ab"):
+            Image.new("L", (4, 4), value).save(tmp_path / folder / f"{name}.{suffix}")
+    return tmp_path
+
+
+def test_a_picture_that_a_list_repeats_meets_its_mask_each_time(masked):
+    (masked / "list.csv").write_text("path,text\nimages/b.jpg,one\nimages/b.jpg,two\nimages/a.jpg,three\n")
+    dataset = iobench.Dataset({"image": masked / "list.csv", "mask": masked / "masks"})
+    assert [int(dataset[n]["mask"].max()) for n in range(3)] == [1, 1, 0]
+
+
+def test_a_list_that_pairs_pictures_otherwise_than_their_names_is_heard(masked):
+    (masked / "list.csv").write_text("image,mask\nimages/a.jpg,masks/b.png\nimages/b.jpg,masks/a.png\n")
+    with pytest.warns(iobench.DataWarning, match="'mask'"):
+        iobench.Dataset(
+            {"image": iobench.open(masked / "list.csv", column="image"), "mask": masked / "masks"}
+        )
+
+
+def test_a_list_of_pictures_keeps_its_form_when_converted(masked):
+    (masked / "list.jsonl").write_text(
+        '{"image": "images/a.jpg", "n": 1}\n{"image": "images/b.jpg", "n": 2}\n'
+    )
+    iobench.convert(masked / "list.jsonl", masked / "out", "npy", jobs=1)
+    assert iobench.open(next((masked / "out").glob("*.jsonl"))).labels["n"].tolist() == [1, 2]
+
+
+def test_a_cast_spares_a_picture_that_is_named_as_a_mask(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("a", "a_seg"):
+        Image.new("L", (4, 4), 3).save(tmp_path / f"in/{name}.png")
+    iobench.convert(tmp_path / "in", tmp_path / "out.zarr", cast="float16", jobs=1)
+    assert [iobench.open(tmp_path / "out.zarr").info(n).dtype for n in range(2)] == ["float16", "uint8"]
+
+
+@pytest.mark.parametrize("format", ["bmp", "png", "tiff"])
+def test_a_picture_in_a_cell_is_known_by_its_content(format, tmp_path):
+    Image.new("L", (4, 3), 7).save(stream := io.BytesIO(), format)
+    pq.write_table(pa.table({"image": [stream.getvalue()]}), tmp_path / "a.parquet")
+    np.testing.assert_array_equal(iobench.open(tmp_path / "a.parquet").read(0), np.full((1, 3, 4), 7))

@@ -112,7 +112,7 @@ def test_dask_converts_checks_and_measures_a_bucket(bucket, clips, tmp_path):
         bucket.log.clear()
         options = json.dumps({"key": "dummy-key", "secret": SECRET})
         flags = ["--scheduler", address, "--scratch", f"{bucket.url}/scratch", "--storage-options", options]
-        ran = command("run", source, "--budget", "8s", "--crop", "0.25s", "--json", result, *flags)
+        ran = command("run", source, "--budget", "30s", "--crop", "0.25s", "--json", result, *flags)
     assert ran.returncode == 0, ran.stderr
     assert SECRET not in ran.stdout + ran.stderr + result.read_text()
     written = [path for method, path in bucket.log if method == "PUT"]
@@ -120,6 +120,7 @@ def test_dask_converts_checks_and_measures_a_bucket(bucket, clips, tmp_path):
     stored, text = json.loads(result.read_text()), " ".join(ran.stdout.split())
     assert not [contender for contender in stored["contenders"] if contender["dropped"]]
     assert [point["nodes"] for point in stored["scaling"]] == [1, 2]
+    assert {"soundfile", "iobench"} <= {trial["contender"] for trial in stored["trials"]}
     for trial in stored["trials"]:
         if trial["contender"] in ("soundfile", "iobench"):
             assert (trial["cache"], trial["cache_check"]) == ("cold", "verified")

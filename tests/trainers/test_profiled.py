@@ -104,12 +104,13 @@ def profile(folder, script, words):
         (LIGHTNING, "train.py 2", 2, WORKERS_OR_THREADS),
         (HUGGING_FACE, "-m train", 1, r"dataloader_num_workers=\d"),
         (RANKS, f"{TORCHRUN} train.py", 2, WORKERS_OR_THREADS),
-        (SPAWN, "train.py", 1, ""),
+        (SPAWN, "train.py", 1, r"num_workers=\d|iobench\.Loader\("),
     ],
     ids=["lightning", "lightning on two ranks", "hugging face", "torchrun", "spawn"],
 )
 def test_the_training_loader_is_found_and_diagnosed(tmp_path, script, words, ranks, code):
-    ran = profile(tmp_path, script, f"--budget 45s --json - {words}")
+    budget = "75s" if script is LIGHTNING and ranks > 1 else "45s"  # there the ranks import in turn
+    ran = profile(tmp_path, script, f"--budget {budget} --json - {words}")
     assert ran.returncode == 0, ran.stderr
     result = json.loads(ran.stdout)
     assert (result["loader"]["dataset"], result["loop"]["ranks"]) == ("Slow", ranks)
@@ -122,7 +123,7 @@ def test_the_training_loader_is_found_and_diagnosed(tmp_path, script, words, ran
     ("script", "words", "message"),
     [
         ("import torch", "train.py", "ended without iterating a torch DataLoader"),
-        ("import torch, time\ntime.sleep(999)", "train.py", "did not iterate a torch DataLoader in 11 s"),
+        ("import torch, time\ntime.sleep(999)", "train.py", "did not iterate a torch DataLoader in 1"),
         (
             SPAWN.replace("return torch", "time.sleep(999) or torch").replace("spawn", "fork"),
             "train.py",

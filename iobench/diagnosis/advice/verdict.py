@@ -25,6 +25,9 @@ def conclude(measured: Measurements) -> Result:
     verdict = _verdict(forecast)
     if verdict.bottleneck == "unknown":
         verdict = _from_warm_figures(measured) or verdict
+    if verdict.bottleneck == "unknown":
+        today = Setup(measured.workload.baseline, measured.workload.workers)
+        verdict = verdict.model_copy(update={"remarks": storage_remarks(forecast, today, today)})
     drawn = [Setup(step.after.contender, step.after.workers) for step in verdict.steps]
     for name, contender in forecast.contenders.items():
         own = [setup for setup in forecast.setups if setup.contender == name]
@@ -109,9 +112,7 @@ def _verdict(forecast: Forecast) -> Verdict:
     ranking, workload = Ranking(forecast), forecast.measured.workload
     start = ranking.start
     if start is None or (len(forecast.rounds(start)) < CONFIRMING_ROUNDS and not ranking.advised):
-        verdict = _with_failed_baseline(forecast) or _unknown(_why_unknown(forecast))
-        today = Setup(workload.baseline, workload.workers)
-        return verdict.model_copy(update={"remarks": storage_remarks(forecast, today, today)})
+        return _with_failed_baseline(forecast) or _unknown(_why_unknown(forecast))
     now = before = forecast.outlook(start)
     steps: list[Step] = []
     for candidate in ranking.advised:

@@ -16,7 +16,6 @@ from iobench.core.errors import Error
 from iobench.diagnosis.contenders.contenders import Contenders, best_library
 from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
-from iobench.formats.bundles.tar import TarFormat
 from iobench.formats.targets import DEFAULT_TARGET, target_that
 from iobench.results import Caveat, Quote
 from iobench.sources.file_catalog import FileCatalog
@@ -37,7 +36,7 @@ def _are_small_files(contenders: Contenders) -> bool:
     if not is_small or contenders.source.options.rows or not isinstance(catalog, FileCatalog):
         return False
     format, _, name = catalog.origin(0)
-    if isinstance(format, TarFormat) or (name and not format.gives_way):
+    if format.name == target_that(keeps_bytes=True).format_name or (name and not format.gives_way):
         return False
     try:
         return catalog.file_of(0) is not None

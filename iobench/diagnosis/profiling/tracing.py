@@ -28,6 +28,7 @@ class FileTracer:
         self.held = sorted(filter(None, map(self._data_file, set(open_files().values()))))
         self._real: dict[str, str | None] = {}
         self._of_this_sample: set[str] = set()
+        self._hooked: set[str] = set()
         self._is_on = True
 
     def __enter__(self) -> Self:
@@ -53,7 +54,7 @@ class FileTracer:
                     return os.path.abspath(path)
         return None
 
-    def _see(self, value: Any) -> None:
+    def _see(self, value: Any, *, is_polled: bool = False) -> None:
         if not self._is_on or not issubclass(type(value), str | bytes | os.PathLike):
             return
         with contextlib.suppress(AttributeError):  # a path that is still being made
@@ -62,9 +63,13 @@ class FileTracer:
                 if path not in self._real:
                     self._real[path] = None
                     self._real[path] = self._data_file(path)
-                if (file := self._real[path]) and (real := LOCAL.real_path(file)) not in self._of_this_sample:
-                    self._of_this_sample.add(real)
-                    self.opened[file] = self.opened.get(file, 0) + 1
+                if file := self._real[path]:
+                    real = LOCAL.real_path(file)
+                    if not is_polled:
+                        self._hooked.add(real)
+                    if real not in self._of_this_sample:
+                        self._of_this_sample.add(real)
+                        self.opened[file] = self.opened.get(file, 0) + 1
 
     def next_sample(self) -> None:
         self._of_this_sample = set()
@@ -91,6 +96,7 @@ class FileTracer:
         while self._is_on:
             time.sleep(_POLL_S)
             now = set(open_files().values())
-            for path in now - before:
-                self._see(path)
+            # A sighting may be handled after its sample has ended, so one that a hook has too is left to it.
+            for path in now - before - self._hooked:
+                self._see(path, is_polled=True)
             before = now

@@ -18,7 +18,7 @@ from iobench.results import Cache, Caveat, Contender, CurvePoint, Emulation, Rep
 from iobench.system.limits import usable_cpus
 
 Setup: TypeAlias = tuple[str, int]
-_FIRST_TRIAL_S = 60  # librosa compiles for 20 s on its first call
+_FIRST_TRIAL_S = 120  # librosa compiles for 20 s on its first call
 _USUAL_START_S = 5
 _OVERSHOOT = 0.2
 _MOST_WORKERS_BYTES = 700 * 10**6
@@ -90,7 +90,8 @@ class Schedule:
             self._fail((name, 0), answer)
             return
         self._probes[name] = probed = answer["warm"]
-        if self._contenders[name].role == "baseline":  # its imports and compiling may outlast a budget
+        # The server's imports, and the baseline's with its compiling, may outlast a budget.
+        if len(self._probes) == 1 or self._contenders[name].role == "baseline":
             one_off_s = time.perf_counter() - started_s - 3 * probed.seconds
             self._deadline_s += max(0, one_off_s - max(_USUAL_START_S, self._budget_s / 4))
         if is_slow(probed, settings):
@@ -194,8 +195,9 @@ class Schedule:
 
     def charge_the_rest(self, function: str, reading: str) -> float | None:
         """Split a user's function into reading and the rest, which every other contender then pays too."""
-        for _ in range(3):
-            self.run_round([(function, 0), (reading, 0)], "timing your function", cold=False)
+        for number in range(3):  # the first at any cost, as it finds a function that cannot run
+            setups = [(function, 0), (reading, 0)]
+            self.run_round(setups, "timing your function", cold=False, optional=None if number else ())
         own, plain = (list(self._timings.get((name, 0, "warm"), {}).values()) for name in (function, reading))
         if not own or not plain or plain[0].is_bound:
             return None

@@ -26,6 +26,11 @@ _COMPRESSED_MAGIC = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ")
 class CompressedTarError(Error):
     """`files` are the paths of all such tars in a source."""
 
+    are_all = True
+    """Whether the source holds no other items."""
+    skipped: Any = None
+    """What the source's listing passed over."""
+
     def __init__(self, *files: str) -> None:
         super().__init__(*files)
         self.files = files

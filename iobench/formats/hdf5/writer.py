@@ -12,9 +12,9 @@ import xxhash
 
 from iobench.core.grid import tiles
 from iobench.core.items import Array, Box, box_shape, whole
+from iobench.formats.chunk_files import grid_position, read_shard, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
-from iobench.formats.shards import grid_position, read_shard, write_shard
 from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
 from iobench.storage.base import Store
 

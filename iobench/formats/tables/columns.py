@@ -165,6 +165,8 @@ def format_of_cell(head: bytes) -> Format:
 
     if head[8:12] == b"WEBP":
         return registry.by_name("webp")
+    if head.startswith(b"BM"):  # too short a mark for a file of any kind
+        return registry.by_name("bmp")
     marked = (format for format in registry.formats() if isinstance(format, HeaderFormat))
     unmarked = registry.by_name("m4a" if head[4:8] == b"ftyp" else "mp3")
     return next((format for format in marked if head.startswith(format.magic)), unmarked)

@@ -13,6 +13,7 @@ from iobench.formats.indexed import IndexedFile
 from iobench.formats.views import Rearranged, View
 
 BFLOAT16 = "bfloat16"
+WIDENED = ("the dtype bfloat16, whose values become float32",)
 
 
 class _Bfloat16(View):
@@ -22,7 +23,7 @@ class _Bfloat16(View):
 
     def __init__(self, bits: StoredArray) -> None:
         super().__init__(bits, Info(bits.info.shape, FLOAT32))
-        self.is_bfloat16, self.other_metadata = True, ("the dtype bfloat16, whose values become float32",)
+        self.is_bfloat16, self.other_metadata = True, WIDENED
 
     def arrange(self, block: Array, box: Box) -> Array:
         return np.asarray(block.astype(np.uint32) << 16).view(FLOAT32)

@@ -13,7 +13,7 @@ from iobench.core.errors import UnavailableError
 from iobench.core.items import Array, Box, array_info
 from iobench.formats.archives import SharedZipFile, data_offset
 from iobench.formats.base import Container, Library, Listing, StoredArray, StoreFormat
-from iobench.formats.tensors.placed import BFLOAT16, TensorFile, as_one_sample, place_of
+from iobench.formats.tensors.placed import BFLOAT16, WIDENED, TensorFile, as_one_sample, place_of
 from iobench.storage.base import Blob, Store
 
 # Before it, a crafted file could run code in spite of weights_only: CVE-2025-32434, CVE-2026-24747.
@@ -63,6 +63,7 @@ class _LoadedWhole(StoredArray):
         self._blob, self._name = blob, name
         values = as_numpy(tensor := _load_one(blob.file(), name))
         self.info, self.is_bfloat16 = array_info(values.shape, values.dtype), BFLOAT16 in str(tensor.dtype)
+        self.other_metadata = WIDENED if self.is_bfloat16 else ()
 
     def read(self, box: Box, out: Array) -> None:
         self._blob.check()

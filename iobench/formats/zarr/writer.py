@@ -11,9 +11,9 @@ import numpy as np
 
 from iobench.core.grid import grid_shape
 from iobench.core.items import Array, Box, DType
+from iobench.formats.chunk_files import encoded_chunks, grid_position, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.packing import XARRAY_ATTRIBUTES
-from iobench.formats.shards import encoded_chunks, grid_position, write_shard
 from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
 from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, Entries
