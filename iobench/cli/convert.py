@@ -19,7 +19,8 @@ def command(
     to: Annotated[
         str | None,
         text(
-            "zarr, zarr2, hdf5, npy, blosc2, wav, flac or tar. Default: by DST's suffix, or zarr.", "FORMAT"
+            "zarr, zarr2, hdf5, npy, blosc2, wav, flac or tar. Default: by DST's suffix (not tar), or zarr.",
+            "FORMAT",
         ),
     ] = None,
     crop: flags.Crop = None,

@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from iobench.core.units import format_number
+from iobench.core.units import format_bytes, format_number
 from iobench.report import selection, wording
 from iobench.report.selection import Series
 from iobench.results import Result
@@ -84,9 +84,13 @@ def table(result: Result) -> Table:
     if has_sizes:
         notes = {size: "< over cache" for size in steady_sizes if size > memory_bytes}
         legend = "Each size was read until its rate held."
-    elif all(row.is_measured for row in rows):
-        legend = "Measured on a sample, from the cache. --sizes measures larger ones."
     else:
-        legend = "Measured on a sample, from the cache; ~ marks a forecast, which --sizes would measure."
+        legend = f"Measured on parts of your {format_bytes(result.dataset.size_bytes)}, from the cache"
+        is_measured = all(row.is_measured for row in rows)
+        legend += (
+            ". --sizes measures larger ones."
+            if is_measured
+            else "; ~ marks a forecast, which --sizes would measure."
+        )
     titles = [series.mark or wording.setup(series.contender, series.workers) for series in shown]
     return Table(titles, [row._replace(note=notes.get(row.size_bytes, "")) for row in rows], legend)

@@ -70,11 +70,11 @@ def experiment(tmp_path):
 
 def test_each_member_of_a_compose_has_a_row_and_waiting_is_told_from_computing(experiment):
     def fetch(index):
-        time.sleep(0.004)
+        time.sleep(0.03)  # long beside the wait for a core when it wakes
         return index
 
-    loader = DataLoader(Made(Compose(fetch, Spin(0.001), Spin(0.006))), 4)
-    costs = {cost.name: cost for cost in experiment(loader, passes.sample_lines, Site(), 0.8)[0]}
+    loader = DataLoader(Made(Compose(fetch, Spin(0.003), Spin(0.018))), 4)
+    costs = {cost.name: cost for cost in experiment(loader, passes.sample_lines, Site(), 1.5)[0]}
     # On a crowded machine a computing line waits too, for a core.
     waits = {name: cost.seconds("wait", "idle") / cost.seconds() for name, cost in costs.items()}
     assert costs["fetch"].waiting and waits["fetch"] > waits["Spin #3"]
@@ -105,7 +105,7 @@ def test_a_profile_leaves_the_loader_the_random_state_and_other_files_as_they_we
 
     def read(index):
         both = [(tmp_path / f"{folder}/{index % 4}.jpg").read_bytes() for folder in ("data", "other")]
-        return Spin(0.001)(np.frombuffer(both[0], np.uint8)[:1000].copy())
+        return Spin(0.003)(np.frombuffer(both[0], np.uint8)[:1000].copy())
 
     def states():
         return (
@@ -117,7 +117,7 @@ def test_a_profile_leaves_the_loader_the_random_state_and_other_files_as_they_we
 
     loader, children = DataLoader(Made(read), 4, shuffle=True), psutil.Process().children()
     before = states()
-    result = iobench.profile(loader, "0.1ms", tmp_path / "data", budget="3s")
+    result = iobench.profile(loader, "0.1ms", tmp_path / "data", budget="6s")
     assert (states(), psutil.Process().children()) == (before, children)
     assert resident_share(others) in (None, 1)
     assert (result.wait_share, result.files.opened_per_sample, result.files.used_bytes_per_sample) == (

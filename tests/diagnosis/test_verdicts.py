@@ -364,3 +364,14 @@ def test_no_reader_is_advised_that_the_next_step_gives_up():
     contenders = [*whole.contenders[:2], whole.contenders[2].model_copy(update={"reader": "today"})]
     (step,) = conclude(whole.model_copy(update={"contenders": contenders})).verdict.steps
     assert (step.action, step.speedup) == ("convert", pytest.approx(30))
+
+
+@pytest.mark.parametrize(
+    ("rate", "noise", "rounds", "words"),
+    [(150, 0.8, 4, "too noisy to tell"), (900, 0.03, 1, "one round only"), (105, 0.03, 10, None)],
+)
+def test_too_few_rounds_for_the_noise_are_named(rate, noise, rounds, words):
+    result = conclude(measured({("today", 0): 100, ("iobench", 0): rate}, noise=noise, rounds=rounds))
+    said = [caveat.text for caveat in result.caveats if caveat.kind == "noisy"]
+    assert [words in text for text in said] == [True] * bool(words)
+    assert bool(result.verdict.steps) == (rounds == 1)

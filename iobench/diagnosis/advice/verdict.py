@@ -4,6 +4,7 @@ from iobench.core.units import format_bytes, format_count, format_number, format
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.ranking import (
     ADVISE_FROM,
+    CERTAIN_FROM,
     CONFIRMING_ROUNDS,
     FED_UTILISATION,
     Candidate,
@@ -11,7 +12,7 @@ from iobench.diagnosis.advice.ranking import (
 )
 from iobench.diagnosis.advice.remarks import remarks, shared_memory_remark
 from iobench.diagnosis.advice.storage import far_cause, storage_remarks
-from iobench.results import Bottleneck, Caveat, Measurements, Outlook, Result, Step, Verdict, Workload
+from iobench.results import Bottleneck, Caveat, Measurements, Outlook, Result, Step, Verdict
 
 _DISK_SHARE = 1 / 3
 _NOISY_SPREAD = 1.5
@@ -37,7 +38,7 @@ def conclude(measured: Measurements) -> Result:
             drawn.append(max(own, key=forecast.rate))
     curve = [point for point in measured.curve if point.measured]
     curve += [point for setup in forecast.setups if setup in drawn for point in forecast.curve(setup)]
-    doubts = _doubts(verdict, measured.workload)
+    doubts = _doubts(verdict, forecast)
     caveats = [*(caveat for caveat in measured.caveats if caveat.kind not in ("forecast", "noisy")), *doubts]
     return Result(**{**dict(measured), "curve": curve, "caveats": caveats, "verdict": verdict})
 
@@ -309,14 +310,28 @@ def _step(forecast: Forecast, candidate: Candidate, before: Outlook, earlier_spe
     )
 
 
-def _doubts(verdict: Verdict, workload: Workload) -> list[Caveat]:
-    doubts = []
+def _noise(verdict: Verdict, forecast: Forecast) -> str | None:
+    if any(step.high > _NOISY_SPREAD * step.low for step in verdict.steps):
+        return "The machine was noisy; a larger --budget narrows the intervals."
+    if any(len(forecast.rounds(Setup(s.after.contender, s.after.workers))) == 1 for s in verdict.steps):
+        return "A step was measured in one round only; a larger --budget gives it an interval."
+    if verdict.steps or not verdict.now:
+        return None
+    for _, setup, gain, _ in Ranking(forecast).candidates:
+        if gain.value >= ADVISE_FROM and gain.low <= CERTAIN_FROM:
+            return (
+                f"{setup.contender} with {setup.workers or 'no'} workers may be {format_number(gain.value)}x "
+                "as fast, but the machine was too noisy to tell; give a larger --budget."
+            )
+    return None
+
+
+def _doubts(verdict: Verdict, forecast: Forecast) -> list[Caveat]:
+    doubts, workload = [], forecast.measured.workload
     if verdict.now and not verdict.now.measured:
         remedy = "; --steady measures them" * ("memory_bytes" in workload.assumed)
         text = f"Figures at the full size are forecast from cold and warm trials{remedy}."
         doubts.append(Caveat(kind="forecast", text=text))
-    if any(step.high > _NOISY_SPREAD * step.low for step in verdict.steps):
-        doubts.append(
-            Caveat(kind="noisy", text="The machine was noisy; a larger --budget narrows the intervals.")
-        )
+    if noise := _noise(verdict, forecast):
+        doubts.append(Caveat(kind="noisy", text=noise))
     return doubts

@@ -13,7 +13,7 @@ from iobench.diagnosis.contenders.requests import Cells
 from iobench.diagnosis.contenders.samples import Samples
 from iobench.diagnosis.contenders.workload import Batching
 from iobench.formats.audio.adapted import adapt
-from iobench.formats.base import Library
+from iobench.formats.base import FIELD, SAMPLE, Library
 from iobench.reading.source import Source
 from iobench.results import Caveat, Contender, Role, Storage, Workload
 from iobench.storage.eviction import evict
@@ -28,6 +28,7 @@ _NO_AFFINE = (
     "Samples are plain tensors on the stored grid, without the affine: transforms that need orientation or "
     "spacing have to take it from iobench.open(path).attrs(key)."
 )
+_NO_LABELS = "Samples come without labels until the Dataset gets label=NAME; iobench inspect lists the names."
 READER, LOADER = "iobench", "iobench.Loader"
 OWN_READ = "plain-read"
 CEILING = "nothing (the DataLoader's ceiling)"
@@ -76,6 +77,7 @@ class Contenders:
         stored = self.survey.arrays.describe(self.survey.positions[:_RATES_SEEN].tolist())
         self.stored_rates = sorted({array.info.sample_rate or 0 for array in stored} - {0})
         self.dataset_losses = [_NO_AFFINE] * (b'"affine": ' in self.survey.attrs.blob)
+        self.dataset_losses += [_NO_LABELS] * bool(self.survey.arrays.catalog.labels.keys() - {SAMPLE, FIELD})
         changes = self.batching.changes
         self.changes_audio = any(
             adapt(array, changes.sample_rate, changes.mono) is not array for array in stored
