@@ -78,9 +78,11 @@ class Source:
         self._described: dict[int, StoredArray] = {}
         self._ids: HashIndex | None = None
         self._listed_ids: HashIndex | None = None
-        self._opening, self._reading_data, self._gathering = (
-            self.store.pace(self.path, activity) for activity in ("headers", "data", "rows")
+        are_files = isinstance(self.catalog, FileCatalog) and all(
+            isinstance(format, HeaderFormat) for format in self.catalog.formats
         )
+        self._opening = self.store.pace(self.path, "headers", reads_heads=are_files)
+        self._reading_data, self._gathering = (self.store.pace(self.path, name) for name in ("data", "rows"))
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions, store: Store | None = None) -> "Source":

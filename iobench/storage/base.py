@@ -131,8 +131,8 @@ class _Stream(io.RawIOBase):
 
 
 @functools.lru_cache(maxsize=256)
-def _pace(dataset: str, activity: str) -> Pace:
-    return Pace()
+def _pace(dataset: str, activity: str, reads_heads: bool) -> Pace:
+    return Pace(reads_heads=reads_heads)
 
 
 class Store(ABC):
@@ -149,8 +149,8 @@ class Store(ABC):
         """Open a file of which this range is needed first. A negative offset counts from the end."""
         return self.open(path)
 
-    def pace(self, dataset: str, activity: str) -> Pace:
-        return FAR if self.is_remote else _pace(dataset, activity)
+    def pace(self, dataset: str, activity: str, *, reads_heads: bool = False) -> Pace:
+        return FAR if self.is_remote else _pace(dataset, activity, reads_heads)
 
     def remembering(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile, a store may answer from the listings that it has made."""

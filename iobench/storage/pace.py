@@ -42,8 +42,9 @@ class _Seen:
 class Pace:
     """One activity on one dataset. Threads are tried where it mostly waits, and kept while they pay."""
 
-    def __init__(self, *, is_far: bool = False) -> None:
-        self._is_far = is_far
+    def __init__(self, *, is_far: bool = False, reads_heads: bool = False) -> None:
+        """With `reads_heads`, an item is the header of one file, whose data will be wanted next."""
+        self._is_far, self._reads_heads = is_far, reads_heads
         self._is_unknown, self._is_quick, self._overlaps, self._seeks = True, False, False, False
         self._has_gained, self._inline_s = False, 0.0
         self._patience, self._countdown = _PATIENCE_RANGE[0], 0
@@ -113,9 +114,12 @@ class Pace:
     def _overlapped(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         started_s, cpu_s = time.perf_counter(), time.process_time()
         results = _side_by_side(work, items)
-        wall_s = time.perf_counter() - started_s
+        wall_s, cpu_s = time.perf_counter() - started_s, time.process_time() - cpu_s
+        # Threads hide the work between a disk's seeks, but leave each file a second seek for its data.
+        is_queued = len(items) >= 2 * _COMPARABLE_ITEMS and wall_s - cpu_s > _SEEK_S * len(items)
+        may_seek = self._seeks or (self._reads_heads and is_queued)
         # In order, opening a file fetches its data too, so threads would seem to gain where they do not.
-        required_cost = _REQUIRED_COST / 2 if self._seeks else _REQUIRED_COST
+        required_cost = _REQUIRED_COST / 2 if may_seek else _REQUIRED_COST
         had_gained, self._has_gained = self._has_gained, wall_s / len(items) < required_cost * self._inline_s
         if had_gained and not self._has_gained:  # the storage may have slowed down, so both are timed anew
             self._look_anew()
@@ -124,7 +128,7 @@ class Pace:
             self._seeks = self._inline_s > _SEEK_S and len(items) >= _COMPARABLE_ITEMS
         else:
             # A process that is busy throughout, or a batch that beats one wait, may mean cached data.
-            self._countdown -= 8 if time.process_time() - cpu_s > wall_s else 1
+            self._countdown -= 8 if cpu_s > wall_s else 1
             self._is_unknown = self._countdown <= 0 or wall_s < 0.7 * self._inline_s
             self._seeks = False
         return results

@@ -19,11 +19,11 @@ from iobench.storage.overlap import MANNER, MOST_THREADS, overlap
 class Simulation:
     """A clock that moves only by the waits that are reported to it."""
 
-    def __init__(self, monkeypatch, wait_s, lanes):
+    def __init__(self, monkeypatch, wait_s, lanes, **kind):
         self.now_s, self.wait_s, self.lanes, self.manners = 0.0, wait_s, lanes, []
         monkeypatch.setattr(pace, "time", self)
         monkeypatch.setattr(pace, "times_blocked", self.perf_counter)
-        self._lock, self._pace = threading.Lock(), pace.Pace()
+        self._lock, self._pace = threading.Lock(), pace.Pace(**kind)
 
     def perf_counter(self):
         return self.now_s
@@ -84,6 +84,13 @@ def test_the_first_batch_does_not_sit_through_every_wait(monkeypatch):
 
 def test_storage_that_seeks_is_read_in_order(monkeypatch):
     assert Simulation(monkeypatch, 8e-3, 1).batches(60)["ordered"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("lanes", "reads_heads", "way"), [(1.5, True, "ordered"), (1.5, False, "wide"), (4, True, "wide")]
+)
+def test_a_small_gain_on_headers_does_not_hide_that_a_disk_seeks(monkeypatch, lanes, reads_heads, way):
+    assert Simulation(monkeypatch, 12e-3, lanes, reads_heads=reads_heads).batches(60)[way] > 0.9
 
 
 def test_nested_overlaps_stay_within_the_bound_and_raise_the_first_failure():
