@@ -102,9 +102,11 @@ def test_a_gain_within_the_noise_is_not_advised():
     assert result.verdict.no_gain == ["num_workers=4"]
 
 
-def test_workers_that_restart_are_the_cause_and_have_their_own_row():
-    kept = LoaderSetup(workers=2, persistent=True)
-    result = measured(0.1, 0.02, {"decode": 0.01}, {TWO: [0.12] * 3, kept: [0.02] * 3}, start_s=1)
+@pytest.mark.parametrize(
+    "cure", [LoaderSetup(workers=2, persistent=True), LoaderSetup(workers=0, reads_ahead=True), NONE]
+)
+def test_workers_that_restart_are_the_cause_and_have_their_own_row(cure):
+    result = measured(0.1, 0.02, {"decode": 0.01}, {TWO: [0.12] * 3, cure: [0.02] * 3}, start_s=1)
     assert (result.verdict.bottleneck, result.costs[0].name) == ("startup", "each epoch's start")
 
 

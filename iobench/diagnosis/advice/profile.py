@@ -234,10 +234,8 @@ def _cause(measured: ProfileMeasurements, steps: list[ProfileStep], most_gain: f
     best = max(tuned, key=lambda step: step.speedup, default=None)
     cause = max(_CAUSES, key=lambda cause: measured.batch_s(*_CAUSES[cause]))
     # Settings are the cause if they close half of the gap, on a scale of ratios.
-    are_settings = best and (
-        tuned[-1].total_speedup ** 2 >= most_gain or best.action in ("threads", "persistent")
-    )
-    if best and best.action == "persistent" and (are_settings or cause == "startup"):
+    are_settings = best and (tuned[-1].total_speedup ** 2 >= most_gain or best.action == "threads")
+    if best and (best.action == "persistent" or (cause == "startup" and not facts.setup.persistent)):
         return "startup", "The workers are started anew for each epoch, and the epochs are short."
     if best and are_settings and cause != "disk":
         if best.action == "threads":
