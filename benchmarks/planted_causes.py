@@ -71,6 +71,8 @@ def followed(changes, step):
     """Return a script's changes after one more step, done as it is printed."""
     if step["action"] == "code":
         return {**changes, "removed": True}
+    if step["action"] == "loader":
+        return {**changes, "code": f"import iobench\nloader = {step['command'].splitlines()[-1]}"}
     if step["action"] in ("convert", "copy"):
         run("-m", *shlex.split(step["command"]))
     if step["action"] in ("reader", "convert", "copy"):

@@ -62,7 +62,7 @@ def train(dataset, step, the_rest=None, **options):
         torch.set_num_threads(1)
     loader = torch.utils.data.DataLoader(dataset, **options)
     if code := CHANGES.get("code"):
-        exec(code, names := {"the_rest": the_rest})
+        exec(code, names := {"dataset": dataset, "the_rest": the_rest})
         loader = names["loader"]
     marks, first_s = [], None
     for _ in itertools.count():
