@@ -1,7 +1,9 @@
 """Converting into a bucket, and the commands on one."""
 
+import contextlib
 import itertools
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -11,6 +13,12 @@ import pytest
 import zarr
 
 import iobench
+from iobench.core.crops import Crop
+from iobench.diagnosis.contenders.preparation import prepare
+from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.trials.process import TrialProcess
+from iobench.diagnosis.trials.schedule import Schedule
+from iobench.reading.reader import source_of
 
 SECRET = "dummy-secret-0123"
 
@@ -128,6 +136,25 @@ def test_dask_converts_checks_and_measures_a_bucket(bucket, clips, tmp_path):
     assert all(
         words in text for words in ("has a latency of", "an epoch. With iobench's reader", "on 2 nodes")
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("to", "name"), [("zarr", "all.zarr"), ("hdf5", "all.h5")])
+def test_a_library_whose_first_trial_has_workers_reads_a_bucket(to, name, bucket, volumes, tmp_path):
+    """That trial checks the output, and so has opened the arrays before it forks."""
+    (folder := tmp_path / "converted").mkdir()
+    iobench.convert(volumes, folder / name, to, jobs=1)
+    source = source_of(f"{bucket.put(folder)}/{name}", {})
+    with (
+        contextlib.closing(TrialProcess()) as process,
+        contextlib.closing(prepare(source, Flags(Crop.parse("8,8,8"), batch_size=1), 60)) as contenders,
+    ):
+        contenders.add_readers(steady=False)
+        records, workload = contenders.records, contenders.workload
+        schedule = Schedule(records, contenders.replays, workload, process, 60, math.inf, print)
+        schedule.run_round([(workload.baseline, 2)], "")
+    assert not schedule.caveats
+    assert [trial.contender for trial in schedule.trials()] == [workload.baseline]
 
 
 def test_an_outage_ends_a_check_instead_of_calling_everything_broken(bucket, clips):

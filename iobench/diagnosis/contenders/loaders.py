@@ -126,7 +126,8 @@ class LibraryLoader(Loader):
         super().__init__(batching, source, reader)
         self._routes: dict[int, _Route] = {}
         self._libraries: dict[str, Library | None] = {}
-        self._open: dict[tuple[str, str], Any] = {}
+        self._open: dict[tuple[int, str, str], Any] = {}
+        """By process: a worker that used its parent's connections would fail or hang."""
         self._lengths: dict[tuple[int, int | None], Any] = {}
         self._adapts = batching.changes != Changes()
         arrays = source.whole_arrays()
@@ -179,11 +180,11 @@ class LibraryLoader(Loader):
             ).T[:, :frames]
         return samples, Info(samples.shape, FLOAT32, to_rate)
 
-    def _open_remote(self, library: Library, origin: Origin) -> Any:
+    def _open_remote(self, library: Library, origin: Origin, key: tuple[int, str, str]) -> Any:
         assert isinstance(self.source.store, UrlStore)
         file_system, url = self.source.store.for_library(origin.path)
         if library.open_remote:
-            return self._open.setdefault(origin[1:], library.open_remote(file_system, url, origin.name))
+            return self._open.setdefault(key, library.open_remote(file_system, url, origin.name))
         path = f"{self.batching.downloads}/{os.getpid()}{''.join(PurePath(origin.path).suffixes[-2:])}"
         file_system.get_file(url, path)
         return library.open(path, origin.name)
@@ -191,13 +192,13 @@ class LibraryLoader(Loader):
     def _sample(self, position: int, fractions: list[float]) -> torch.Tensor:
         route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
         origin, library, views = route
-        stored = self._open.get(origin[1:])
+        stored = self._open.get(key := (os.getpid(), origin.path, origin.name))
         if stored is None and is_url(origin.path):
-            stored = self._open_remote(library, origin)
+            stored = self._open_remote(library, origin, key)
         elif stored is None:
             stored = library.open(origin.path, origin.name)
             if self._is_worth_keeping(library, stored):
-                self._open[origin[1:]] = stored
+                self._open[key] = stored
         info = views[0].info if views else Info(stored.shape, FLOAT32, getattr(stored, "sample_rate", None))
         if info.sample_rate and self._adapts:
             stored, info = self._adapted(stored, views, info, fractions)
