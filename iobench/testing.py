@@ -19,9 +19,9 @@ from iobench.reading.source import Source
 from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import FileCollector
 from iobench.sources.options import PathLike, SourceOptions
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
-from iobench.storage.memory import MemoryStore
+from iobench.storage.memory import MemoryFileSystem
 
 __all__ = ["check_format"]
 
@@ -101,9 +101,9 @@ class _Sample:
         self._sample_rate, self._tolerance = sample_rate, tolerance
         self._requests = [(key, box) for key, array in arrays.items() for box in _boxes(array.shape)]
 
-    def _open(self, path: Path | None = None, store: Store = LOCAL) -> Source:
+    def _open(self, path: Path | None = None, fs: FileSystem = LOCAL) -> Source:
         path = path or self._path
-        collector = FileCollector(store, str(path.parent), Skipped())
+        collector = FileCollector(fs, str(path.parent), Skipped())
         if self._format.holds_many:
             collector.add_members(path.name, self._format, bare_keys=True)
         else:
@@ -184,9 +184,9 @@ class _Sample:
         path = Path("/in-memory", self._path.name)
         files = [*_files(self._path), *map(Path, self._format.linked_files(LOCAL, str(self._path)))]
         moved = {path.parent / os.path.relpath(file, self._path.parent): file for file in files}
-        store = MemoryStore({str(new): old.read_bytes() for new, old in moved.items()})
-        _expect(self._path.is_dir() or claims_in(self._format, store, str(path)), "claims refuses it")
-        self._compare_batch(reader := Reader(self._open(path, store)))
+        fs = MemoryFileSystem({str(new): old.read_bytes() for new, old in moved.items()})
+        _expect(self._path.is_dir() or claims_in(self._format, fs, str(path)), "claims refuses it")
+        self._compare_batch(reader := Reader(self._open(path, fs)))
         self._compare_batch(pickle.loads(pickle.dumps(reader)))
 
     def truncation(self) -> None:

@@ -69,7 +69,7 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
     on_disk, of_values = format_bytes(survey.size_on_disk_bytes), format_bytes(survey.data_bytes)
     yield (
         "Size",
-        f"{about}{on_disk} {'stored' if survey.source.store.is_remote else 'on disk'}, {of_values} of values",
+        f"{about}{on_disk} {'stored' if survey.source.fs.is_remote else 'on disk'}, {of_values} of values",
     )
     fields = list(_fields(survey))
     yield from fields

@@ -22,7 +22,7 @@ from iobench.reading.source import Source
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
 from iobench.sources.shards import shard_index
-from iobench.storage.remote.store import UrlStore, locate
+from iobench.storage.remote.file_system import UrlFileSystem, locate
 from iobench.system.workers import Workers
 
 
@@ -53,11 +53,11 @@ def convert(
     `to` defaults to the format that `dst`'s suffix names, and otherwise to zarr. `executor` is any
     `concurrent.futures.Executor`, or the address of a dask scheduler. docs/converting.md has the rest.
     """
-    store, destination = locate(dst, SourceOptions.parse(options).storage_options)
-    if isinstance(store, UrlStore):
-        store.driver(destination)
+    fs, destination = locate(dst, SourceOptions.parse(options).storage_options)
+    if isinstance(fs, UrlFileSystem):
+        fs.driver(destination)
     elif os.path.isdir(destination):  # noqa: TID251
-        destination = store.real_path(destination)
+        destination = fs.real_path(destination)
     settings = Settings(
         target_name(to) if to else suggested_target(destination),
         Crop.parse(crop),
@@ -72,7 +72,7 @@ def convert(
     workers, report = Workers(jobs, executor), progress or no_progress
     with readable(src, options, destination, report) as (source, audience):
         if dry_run:
-            return estimate(source, store, destination, settings, workers.jobs, skip_bad)
+            return estimate(source, fs, destination, settings, workers.jobs, skip_bad)
         with workers:
             job = job_for(settings)(
                 source,
@@ -82,7 +82,7 @@ def convert(
                 skip_bad,
                 restart,
                 report,
-                store=store,
+                fs=fs,
                 audience=audience,
             )
             return job.run()
@@ -108,7 +108,7 @@ def verify(
     result = result.as_stored().whole_arrays()
     catalog = result.catalog
     converted = catalog if isinstance(catalog, ConvertedCatalog) and catalog.is_whole else None
-    index = None if converted else shard_index(result.store, result.path)
+    index = None if converted else shard_index(result.fs, result.path)
     manifest = converted.manifest if converted else index
     if manifest is None and dst is None:
         raise Error(
@@ -123,7 +123,7 @@ def verify(
             if converted:
                 problems |= merged(check_result(converted, workers, report)) | check_container(converted)
             elif index:
-                problems |= check_shards(result.store, result.path, index, workers, report)
+                problems |= check_shards(result.fs, result.path, index, workers, report)
         except Exception as error:
             raise blame(result.path, error) from error
         if dst is not None:

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from iobench.core.urls import is_url, is_web, parents
-from iobench.storage.base import Store
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.base import FileSystem
+from iobench.storage.remote.file_system import UrlFileSystem
 
 _READ, _ENTER = 0o4, 0o1
 _FILES_AT_ONCE = 512
@@ -61,7 +61,7 @@ def _common(audiences: Iterable[Audience]) -> Audience:
     return functools.reduce(operator.and_, audiences, EVERYONE)
 
 
-def readers_of(store: Store, source: str, files: Iterable[str]) -> Audience:
+def readers_of(fs: FileSystem, source: str, files: Iterable[str]) -> Audience:
     """Return who can read a source and all of its files, through every folder and link on the way."""
     if os.name == "nt":  # a new file takes the rights of its folder there
         return EVERYONE
@@ -76,14 +76,14 @@ def readers_of(store: Store, source: str, files: Iterable[str]) -> Audience:
 
     def of_file(path: str) -> Audience:
         if is_url(path):  # only an address that needs no login is known to be open
-            is_open = is_web(path) and not (isinstance(store, UrlStore) and store.has_secrets)
+            is_open = is_web(path) and not (isinstance(fs, UrlFileSystem) and fs.has_secrets)
             return EVERYONE if is_open else OWNER
         ways = (path, os.path.realpath(path)) if os.path.islink(path) else (path,)
         return _allowed(path, _READ) & _common(through(os.path.dirname(way)) for way in ways)
 
     found, remaining = of_file(source), iter(files)
     while found != OWNER and (block := list(itertools.islice(remaining, _FILES_AT_ONCE))):
-        found &= _common(store.pace(source, "status").each(of_file, block))
+        found &= _common(fs.concurrency(source, "status").each(of_file, block))
     return found
 
 

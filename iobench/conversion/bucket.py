@@ -15,7 +15,7 @@ from iobench.core.urls import address
 from iobench.formats.sites import BucketSite
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
 from iobench.storage.overlap import overlap
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.system.signals import remove_temporary_folders
 
 _LEASE = "lease-"
@@ -24,24 +24,24 @@ _LEASE = "lease-"
 class _BucketJournal(Journal):
     """Its records are read once, as each is a request."""
 
-    def __init__(self, store: UrlStore, folder: str) -> None:
-        self._store, self._prefix = store, f"{folder}/"
+    def __init__(self, fs: UrlFileSystem, folder: str) -> None:
+        self._fs, self._prefix = fs, f"{folder}/"
         self.records: dict[str, bytes] = {}
 
     def load(self) -> None:
-        paths = self._store.files_in(self._prefix[:-1])
-        contents = overlap(lambda path: self._store.open(path).file().read(), paths)
+        paths = self._fs.files_in(self._prefix[:-1])
+        contents = overlap(lambda path: self._fs.open(path).file().read(), paths)
         self.records = {path.removeprefix(self._prefix): content for path, content in zip(paths, contents)}
 
     def get(self, name: str) -> Any:
         return json.loads(self.records.get(name, b"null"))
 
     def put(self, name: str, record: Any) -> None:
-        self._store.write(self._prefix + name, content := json.dumps(record).encode())
+        self._fs.write(self._prefix + name, content := json.dumps(record).encode())
         self.records[name] = content
 
     def forget(self, *names: str) -> None:
-        self._store.remove([self._prefix + name for name in names if self.records.pop(name, None)])
+        self._fs.remove([self._prefix + name for name in names if self.records.pop(name, None)])
 
     def forget_all(self, prefix: str) -> None:
         self.forget(*(name for name in self.records if name.startswith(prefix) and name != JOB))
@@ -55,23 +55,23 @@ class BucketStaging(Staging):
 
     journal: _BucketJournal
 
-    def __init__(self, store: UrlStore, destination: str) -> None:
-        self._store, self.destination, self._records = store, destination, f"{destination}/{PARTIAL_SUFFIX}"
+    def __init__(self, fs: UrlFileSystem, destination: str) -> None:
+        self._fs, self.destination, self._records = fs, destination, f"{destination}/{PARTIAL_SUFFIX}"
         self._lease_name = _LEASE + uuid.uuid4().hex
         self.lease = f"{self._records}/{self._lease_name}"
-        self.site = BucketSite(destination, self.lease, store)  # its temporaries are named after the lease
-        self.journal = _BucketJournal(store, self._records)
+        self.site = BucketSite(destination, self.lease, fs)  # its temporaries are named after the lease
+        self.journal = _BucketJournal(fs, self._records)
         self._has_finished = self._has_left = False
         self._earlier_leases: list[str] = []
 
     def is_free(self) -> bool:
         is_bucket = self.destination == address(self.destination)
-        if self.exists() or self._store.find(self.destination) is None:
+        if self.exists() or self._fs.find(self.destination) is None:
             return True
-        return is_bucket and not any(self._store.entries(self.destination))
+        return is_bucket and not any(self._fs.entries(self.destination))
 
     def exists(self) -> bool:
-        return self._store.is_file(f"{self._records}/{JOB}")
+        return self._fs.is_file(f"{self._records}/{JOB}")
 
     def check_room(self, size_bytes: float, files: int) -> None:
         """A bucket does not fill up."""
@@ -89,11 +89,11 @@ class BucketStaging(Staging):
                     self.clear()
                     self.journal.forget(JOB)
                 if self._has_left or self._has_finished:
-                    self._store.end_uploads(self.destination)
+                    self._fs.end_uploads(self.destination)
 
     def end_lease(self) -> None:
         with contextlib.suppress(Error):
-            if self.journal.get(self._lease_name) and self._store.is_file(self.lease):
+            if self.journal.get(self._lease_name) and self._fs.is_file(self.lease):
                 self.journal.forget(self._lease_name)
                 self._has_left = True
 
@@ -107,15 +107,15 @@ class BucketStaging(Staging):
     def discard_tasks(self) -> None:
         self.journal.forget_all("write-")
         if self.journal.get(JOB):  # without it, what lies there is not ours
-            files = self._store.files_in(self.destination)
-            self._store.remove([file for file in files if not file.startswith(f"{self._records}/")])
+            files = self._fs.files_in(self.destination)
+            self._fs.remove([file for file in files if not file.startswith(f"{self._records}/")])
 
     def clear(self) -> None:
         self.journal.forget_all("")
         self.discard_tasks()
 
     def publish(self) -> None:
-        if not self._store.is_file(self.lease):
+        if not self._fs.is_file(self.lease):
             raise Error(f"{self.destination}: another conversion has taken it over")
         self.journal.load()
         self.journal.forget_all("")

@@ -114,7 +114,7 @@ def compare_items(
         return found
 
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        for found in each_item(result if result.store.is_remote else source, compare_one):
+        for found in each_item(result if result.fs.is_remote else source, compare_one):
             problems.update(found)
     source.close()
     result.close()
@@ -137,7 +137,7 @@ def _can_be_read(item: Source) -> bool:
 def _partners(source: Source, result: Source, left_out: dict[str, str], problems: dict[str, str]) -> Array:
     """Return where each of the source's items is in the result, or -1."""
     keys, found = source.catalog.keys, result.catalog.keys
-    if keys == found or (source.count == result.count == 1 and not source.store.is_folder(source.path)):
+    if keys == found or (source.count == result.count == 1 and not source.fs.is_folder(source.path)):
         return np.arange(source.count)
     partners = np.full(source.count, -1)
     following = 0

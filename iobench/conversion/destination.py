@@ -16,7 +16,7 @@ from iobench.reading.source import Source
 from iobench.sources import lists
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
 from iobench.system.limits import free_inodes
 
@@ -68,14 +68,14 @@ def _linked_folders(source: Source) -> Iterator[str]:
     for folder in catalog.files if isinstance(catalog, FileCatalog) and catalog.root == source.path else ():
         while (folder := folder.rpartition("/")[0]) not in seen:
             seen.add(folder)
-            if source.store.is_link(path := join(source.path, folder)):
+            if source.fs.is_link(path := join(source.path, folder)):
                 yield path
 
 
-def check_apart(store: Store, paths: list[str], destination: str) -> None:
+def check_apart(fs: FileSystem, paths: list[str], destination: str) -> None:
     """`paths` are the source's own, and then any others through which it reaches its items."""
     real = PurePath(destination if is_url(destination) else LOCAL.real_path(destination))
-    parts = [PurePath(store.real_path(path)) for path in paths]
+    parts = [PurePath(fs.real_path(path)) for path in paths]
     if PurePath(destination).is_relative_to(paths[0]) or any(
         real.is_relative_to(part) or part.is_relative_to(real) for part in parts
     ):
@@ -85,7 +85,7 @@ def check_apart(store: Store, paths: list[str], destination: str) -> None:
 
 
 def check_place(source: Source, destination: str) -> None:
-    check_apart(source.store, [source.path, *_linked_folders(source)], destination)
+    check_apart(source.fs, [source.path, *_linked_folders(source)], destination)
     if os.path.ismount(destination):
         raise Error(f"{destination}: is a mount point, which cannot be replaced; name a new folder inside it")
 

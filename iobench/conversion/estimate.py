@@ -19,7 +19,7 @@ from iobench.conversion.tar_job import job_for
 from iobench.core.errors import DamagedError, Error, blame
 from iobench.core.items import Array
 from iobench.reading.source import Source
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
 from iobench.survey.headers import read_headers
 from iobench.survey.sampling import take_sample
@@ -45,11 +45,11 @@ class ConvertedSample:
 
 
 def estimate(
-    source: Source, store: Store, destination: str, settings: Settings, jobs: int, skip_bad: bool
+    source: Source, fs: FileSystem, destination: str, settings: Settings, jobs: int, skip_bad: bool
 ) -> Conversion:
     """A dry run: convert a sample on the destination's file system, and remove it again."""
     check_place(source, destination)
-    if store.find(destination) if store.is_remote else not is_free(destination):
+    if fs.find(destination) if fs.is_remote else not is_free(destination):
         raise Error(f"{destination}: already exists")
     survey = _survey_of_some(settings.changes.applied_to(source))
     survey = dataclasses.replace(survey, source=source)
@@ -75,7 +75,7 @@ def estimate(
     notes += [f"Cannot be read: {e}" for e in [*survey.errors.values(), *tried.sample.skipped.values()][:3]]
     if source.options.dtype:
         notes.append(_first_values(source))
-    if store.is_remote:
+    if fs.is_remote:
         notes.append("The sample was converted on this machine, so the time leaves out the upload.")
     else:
         check_room(destination, tried.whole.size_bytes * settings.target.space_factor, tried.whole.files)
@@ -101,7 +101,7 @@ def convert_sample(
     destination: str,
     jobs: int,
     skip_bad: bool = False,
-    store: Store = LOCAL,
+    fs: FileSystem = LOCAL,
 ) -> ConvertedSample:
     """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
     options, count, target = survey.source.options, survey.arrays.count, settings.target
@@ -124,7 +124,7 @@ def convert_sample(
         Workers(1),
         skip_bad,
         full_bytes=survey.data_bytes if plan else survey.size_on_disk_bytes,
-        store=store,
+        fs=fs,
     )
     converted = job.run()
     scale = survey.data_bytes / max(1, sample_bytes)
@@ -144,7 +144,7 @@ def convert_sample(
         files=files,
         duration_s=_START_UP_S + max(duration_s, min(converted.duration_s, converted.duration_s * scale)),
     )
-    result = Source.open(path, type(options)(rows=options.rows), store)
+    result = Source.open(path, type(options)(rows=options.rows), fs)
     return ConvertedSample(result, converted, whole)
 
 

@@ -76,7 +76,7 @@ def finish(
     extra = target.describe(site, map(plan.array, arrays.tolist()), groups)
     for name, original in sidecars.items():
         with site.creating(site.path(name)) as temporary, open(temporary, "wb") as copy:
-            shutil.copyfileobj(survey.source.store.open(original).file(), copy)
+            shutil.copyfileobj(survey.source.fs.open(original).file(), copy)
         extra.append(site.path(name))
     files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
     files += [(_METADATA_TASK, path[len(site.result) + 1 :], site.checksum(path)) for path in extra]
@@ -118,6 +118,4 @@ def finish(
             np.savez(stream, **columns)  # type: ignore[arg-type]
         extra.append(sidecar)
     site.make_durable(extra)
-    return ConvertedCatalog(
-        ResultArrays(site.store, site.result, registry.by_name(target.format_name), sidecar)
-    )
+    return ConvertedCatalog(ResultArrays(site.fs, site.result, registry.by_name(target.format_name), sidecar))

@@ -36,9 +36,9 @@ from iobench.sources import lists
 from iobench.sources.converted import ConvertedCatalog, is_listed
 from iobench.sources.manifest import SHARD_INDEX, Header, text_column
 from iobench.sources.options import SourceOptions
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.survey.headers import Headers, read_headers
 from iobench.survey.summary import Survey
 from iobench.system.workers import Workers
@@ -58,15 +58,15 @@ def without_paths(source: Source, position: int, error: str) -> tuple[str, str]:
 
 def _files_of_labels(source: Source) -> Iterator[str]:
     """Yield the files that keys and labels may have come from, besides those of the items."""
-    store, catalog = source.store, source.catalog
+    fs, catalog = source.fs, source.catalog
     if isinstance(catalog, ConvertedCatalog):
         yield catalog.stored.sidecar or catalog.stored.path
-    elif store.is_remote or not catalog.labels:
+    elif fs.is_remote or not catalog.labels:
         return
-    elif store.is_folder(source.path):
-        yield from (file for file in store.walk(source.path) if file.lower().endswith(_LABEL_ENDINGS))
+    elif fs.is_folder(source.path):
+        yield from (file for file in fs.walk(source.path) if file.lower().endswith(_LABEL_ENDINGS))
     elif catalog.listing and catalog.listing.is_kaldi:
-        yield from (join(parent(source.path), name) for name, _ in store.entries(parent(source.path)))
+        yield from (join(parent(source.path), name) for name, _ in fs.entries(parent(source.path)))
 
 
 def _could_be_mapped(source: Source, plan: Plan) -> bool:
@@ -86,7 +86,7 @@ class Job:
     restart: bool = False
     progress: Progress = no_progress
     full_bytes: int | None = None
-    store: Store = LOCAL
+    fs: FileSystem = LOCAL
     """Of the destination."""
     audience: Audience | None = None
     """Who may read the original, if the source is a copy of that."""
@@ -95,8 +95,8 @@ class Job:
         self.source = self.source.as_stored()
         self._arrays = self.source.whole_arrays()
         self._staging = (
-            BucketStaging(self.store, self.destination)
-            if isinstance(self.store, UrlStore)
+            BucketStaging(self.fs, self.destination)
+            if isinstance(self.fs, UrlFileSystem)
             else Staging(self.destination, self.settings.target.suffix)
         )
         self._notes: list[str] = []
@@ -115,7 +115,7 @@ class Job:
             header = None if self._staging.is_free() else self._earlier_result()
             if header is None or self._staging.exists():
                 header = self._run_locked(header)
-            size_bytes, files = self.store.measure(self.destination)
+            size_bytes, files = self.fs.measure(self.destination)
         except BadItemError as error:
             raise Error(f"{error}\nMend or remove it, or add --skip-bad to leave it out.") from error
         except Exception as error:
@@ -143,7 +143,7 @@ class Job:
                 if header is None and self._staging.is_free():
                     if not is_locked:
                         self._note("This file system cannot lock, so nothing keeps a second conversion out.")
-                    if not self.store.is_remote:
+                    if not self.fs.is_remote:
                         self._staging.keep_to(self._readers())
                     return self._convert()
                 header = header or self._earlier_result()
@@ -159,7 +159,7 @@ class Job:
         source = self._arrays
         copied = sidecar_files(source, self.settings.target).values()
         files = itertools.chain(source.files(), copied, _files_of_labels(source))
-        return self.audience or readers_of(source.store, source.path, files)
+        return self.audience or readers_of(source.fs, source.path, files)
 
     def _begin(self, stamp: Stamp) -> None:
         request = {**self._request, "iobench version": _PLANNED_AS_IN}
@@ -181,7 +181,7 @@ class Job:
     def _earlier_result(self) -> Header:
         """Running a finished conversion again only checks it: by value, as names and times prove nothing."""
         try:
-            stored = Source.open(self.destination, SourceOptions(unpack=False), self.store)
+            stored = Source.open(self.destination, SourceOptions(unpack=False), self.fs)
         except UnavailableError:
             raise
         except Error:

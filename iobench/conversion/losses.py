@@ -56,7 +56,7 @@ def other_files(source: Source, copied: int) -> Iterator[str]:
     yield from (f"Not converted: {line}" for line in Skipped(counts, source.skipped.examples).lines())
     if copied:
         yield f"Copied unchanged: {format_count(copied, f'{PICKLE_SUFFIX} file')}."
-    yield from conversion_remarks(source.store, source.path)
+    yield from conversion_remarks(source.fs, source.path)
 
 
 def _uncast_arrays(plan: Plan) -> Iterator[str]:
@@ -72,7 +72,7 @@ def _has_group_attrs(source: Source) -> bool:
     origins = map(source.catalog.origin, range(0, source.count, -(-source.count // _CONTAINERS_SEEN)))
     for path, format in {origin.path: origin.format for origin in origins if origin.name}.items():
         with contextlib.suppress(Exception):  # the survey has named it
-            opened = open_in(format, source.store, path)
+            opened = open_in(format, source.fs, path)
             if isinstance(opened, Container) and opened.attrs().keys() - {GROUP}:
                 return True
     return False

@@ -116,7 +116,7 @@ class Plan:
         if not self._mirrors or self.is_bare:
             return {}
         source = self.survey.arrays
-        container = open_in(source.catalog.origin(0).format, source.store, source.path)
+        container = open_in(source.catalog.origin(0).format, source.fs, source.path)
         assert isinstance(container, Container)
         arrays, groups = set(self.array_names), {}
         for name in ("", *container.listing().groups):

@@ -66,21 +66,23 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
 def check_pieces(arrays: ResultArrays, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
     """A task: return what is wrong, by item or file."""
     paths = [f"{arrays.path}/{name}" if name else arrays.path for name, _ in files]
-    if not arrays.store.is_remote:
+    if not arrays.fs.is_remote:
         start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
 
     def fault(number: int) -> str | None:
         try:
-            return None if file_checksum(paths[number], arrays.store) == files[number][1] else _MISMATCH
+            return None if file_checksum(paths[number], arrays.fs) == files[number][1] else _MISMATCH
         except (OSError, ValueError) as error:
             return getattr(error, "strerror", None) or str(error)
 
     # Memory stays bounded, as a task's files hold a bounded amount between them.
-    faults = arrays.store.pace(arrays.path, "checksums").each(fault, range(len(files)))
+    faults = arrays.fs.concurrency(arrays.path, "checksums").each(fault, range(len(files)))
     problems = {f"file {name}".strip(): text for (name, _), text in zip(files, faults) if text}
     groups = [list(group) for _, group in itertools.groupby(pieces, lambda piece: piece.array_name)]
     for batch in in_batches(groups, lambda group: sum(piece.size_bytes for piece in group)):
-        for found in arrays.store.pace(arrays.path, "pieces").each(partial(_damaged_items, arrays), batch):
+        for found in arrays.fs.concurrency(arrays.path, "pieces").each(
+            partial(_damaged_items, arrays), batch
+        ):
             problems.update(found)
     arrays.close()
     return problems
@@ -166,7 +168,7 @@ def check_container(result: ConvertedCatalog) -> dict[str, str]:
     try:
         if arrays.sidecar is None:
             columns = ["header", "header_checksum", *header.checksums]
-            TARGETS[header.request["to"]].check_embedded(arrays.store, arrays.path, GROUP, columns)
+            TARGETS[header.request["to"]].check_embedded(arrays.fs, arrays.path, GROUP, columns)
     except OutageError:
         raise
     except Exception as error:

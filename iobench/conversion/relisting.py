@@ -97,12 +97,12 @@ def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -
 
     if is_cut and kept.segments is not None and (kept.segments[:, 2] != Extent.NEMO_DURATION).any():
         return None
-    with source.store.open(source.path).file() as stream:
+    with source.fs.open(source.path).file() as stream:
         data = stream.read()
     lines = _LINE.findall((gzip.decompress(data) if source.path.lower().endswith(".gz") else data).decode())
     places = [(kept.root, folder) for folder in ("", *AUDIO_FOLDERS)]
     with contextlib.suppress(LookupError, ValueError):
-        old = parse(lines, lambda cell: bool(locate(source.store, cell, places)))
+        old = parse(lines, lambda cell: bool(locate(source.fs, cell, places)))
         has_root = "/" in old.root_line
         if old.segments is not None or (has_root and plan.settings.changes.sample_rate):  # stale lengths
             return None

@@ -87,10 +87,10 @@ def originals(source: Source, *, checks_headers: bool) -> Iterator[Original | Da
         except DamagedError as error:
             return error
 
-    pace = source.store.pace(source.path, "originals")
+    concurrency = source.fs.concurrency(source.path, "originals")
     for first in range(0, source.count, _AT_ONCE):
         with READING:
-            block = pace.each(fetch_or_fail, range(source.count)[first : first + _AT_ONCE])
+            block = concurrency.each(fetch_or_fail, range(source.count)[first : first + _AT_ONCE])
         yield from block
     source.close()
 
@@ -106,12 +106,12 @@ def _labels_text(catalog: Catalog, position: int) -> bytes:
 
 def _sizes(source: Source) -> Iterator[tuple[str, int]]:
     """Yield the path and the size of each item's file."""
-    store, catalog = source.store, source.catalog
+    fs, catalog = source.fs, source.catalog
 
     def find(position: int) -> tuple[str, int]:
         listed = catalog.listed_origin(position) if isinstance(catalog, FileCatalog) else None
         if listed and not listed.format.is_shard:
-            status = store.find(listed.path)
+            status = fs.find(listed.path)
             return listed.path, status.size_bytes if status else 0
         try:
             blob = retried(_file_of, source, position)[0]
@@ -119,12 +119,12 @@ def _sizes(source: Source) -> Iterator[tuple[str, int]]:
             return "", 0
         return blob.path, blob.size_bytes
 
-    with store.remembering():
-        if store.is_remote and store.is_folder(source.path):
-            store.list_below(source.path)
+    with fs.remembering():
+        if fs.is_remote and fs.is_folder(source.path):
+            fs.list_below(source.path)
         for first in range(0, source.count, _AT_ONCE):
             with READING:
-                block = store.pace(source.path, "sizes").each(
+                block = fs.concurrency(source.path, "sizes").each(
                     find, range(source.count)[first : first + _AT_ONCE]
                 )
             yield from block
@@ -198,7 +198,7 @@ class _Shard:
 
     def _name(self, position: int, file: Original) -> str:
         path, catalog = file.blob.path, self._items.catalog
-        format = registry.by_any_suffix(path) or registry.by_content(file.blob.store, path)
+        format = registry.by_any_suffix(path) or registry.by_content(file.blob.fs, path)
         assert format is not None
         field = next((s for s in format.suffixes if path.lower().endswith(s)), format.suffixes[0])[1:]
         field = "zarr.zip" if field == "zip" else field  # in a tar, any other zip is no item
@@ -235,7 +235,7 @@ def write_shard(items: Source, name: str, site: Site, lease: str, skips_bad: boo
                 rows.append(shard.add(position, file) if isinstance(file, Original) else str(file))
             if name:
                 TarTarget.end(stream)
-        if not site.store.is_file(lease):
+        if not site.fs.is_file(lease):
             raise Error("the conversion that this task belongs to has ended")
         size_bytes = os.path.getsize(temporary)
     site.flush()

@@ -14,10 +14,10 @@ from iobench.sources.walking import walk
 
 def sidecar_files(source: Source, target: Target) -> dict[str, str]:
     """Return their paths, by their names in the result."""
-    store = source.store
-    if target.is_container or not store.is_folder(source.path) or registry.by_content(store, source.path):
+    fs = source.fs
+    if target.is_container or not fs.is_folder(source.path) or registry.by_content(fs, source.path):
         return {}
-    names = (name for name, _ in walk(store, source.path, Skipped()) if name.lower().endswith(PICKLE_SUFFIX))
+    names = (name for name, _ in walk(fs, source.path, Skipped()) if name.lower().endswith(PICKLE_SUFFIX))
     return {name: join(source.path, name) for name in names}
 
 
@@ -29,7 +29,7 @@ def compare_sidecars(source: Source, result: ConvertedCatalog) -> dict[str, str]
     copied = dict(zip(manifest.strings("file_names"), manifest.column("file_hash").tolist()))
     for name, path in sidecar_files(source, TARGETS[manifest.header.request["to"]]).items():
         try:
-            if copied.get(name) != file_checksum(path, source.store):
+            if copied.get(name) != file_checksum(path, source.fs):
                 problems[f"file {name}"] = "differs" if name in copied else "is missing"
         except OSError as error:
             problems[f"file {name}"] = f"cannot be read in the source: {error.strerror}"

@@ -34,7 +34,7 @@ def _listing_digest(catalog: Catalog) -> bytes:
 def change_in_listing(source: Source) -> str | None:
     """List the source again, and say how it differs."""
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        now = Source.open(source.path, source.options, source.store).catalog
+        now = Source.open(source.path, source.options, source.fs).catalog
     if _listing_digest(now) == _listing_digest(source.catalog):
         return None
     if new := [key for key in now.keys if key not in source.catalog.keys]:
@@ -43,20 +43,20 @@ def change_in_listing(source: Source) -> str | None:
 
 
 def _statuses(source: Source) -> Iterator[tuple[str, Status | None]]:
-    store = source.store
+    fs = source.fs
 
     def find(file: str) -> Status | None:
         try:
-            return store.find(file)
+            return fs.find(file)
         except OSError as error:
             raise blame(file, error) from error
 
-    with store.remembering():
-        if store.is_remote and store.is_folder(source.path):
-            store.list_below(source.path)
+    with fs.remembering():
+        if fs.is_remote and fs.is_folder(source.path):
+            fs.list_below(source.path)
         files = source.files()
         while block := list(itertools.islice(files, _FILES_AT_ONCE)):
-            yield from zip(block, store.pace(source.path, "status").each(find, block))
+            yield from zip(block, fs.concurrency(source.path, "status").each(find, block))
 
 
 @dataclass(frozen=True)

@@ -19,24 +19,24 @@ from iobench.reading.source import Source
 from iobench.sources.accounting import refuse_unserved
 from iobench.sources.catalog import Skipped
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.storage.base import Store
-from iobench.storage.remote.store import locate
+from iobench.storage.base import FileSystem
+from iobench.storage.remote.file_system import locate
 from iobench.system.signals import scratch_folder
 
 _SUFFIX = re.compile(r"\.(?:tar(?:\.\w+)?|tgz|tbz2|txz)$", re.IGNORECASE)
 _PIECE_BYTES = 2**22
 
 
-def _decompress(store: Store, file: str, plain: str) -> None:
+def _decompress(fs: FileSystem, file: str, plain: str) -> None:
     """No member is extracted, so no member's name becomes a path."""
     os.makedirs(os.path.dirname(plain), exist_ok=True)
     try:
-        with tarfile.open(fileobj=store.open(file).file()) as archive, open(plain, "xb") as stream:
+        with tarfile.open(fileobj=fs.open(file).file()) as archive, open(plain, "xb") as stream:
             archive.fileobj.seek(0)
             stream.writelines(iter(lambda: archive.fileobj.read(_PIECE_BYTES), b""))
     except Exception as error:
         raise blame(file, error) from error
-    os.utime(plain, ns=(store.status(file).modified_ns,) * 2)  # so that unfinished work still counts
+    os.utime(plain, ns=(fs.status(file).modified_ns,) * 2)  # so that unfinished work still counts
 
 
 @contextlib.contextmanager
@@ -53,23 +53,23 @@ def readable(
         return
     assert not isinstance(src, Reader)
     parsed, files = SourceOptions.parse(options), found.files
-    store, path = locate(src, parsed.storage_options)
-    if not found.are_all or not (files == (path,) or store.is_folder(path)):
+    fs, path = locate(src, parsed.storage_options)
+    if not found.are_all or not (files == (path,) or fs.is_folder(path)):
         raise Error(
             f"{path}: has the compressed tar {files[0]}, and those are converted only alone or as a "
             "folder of their own; convert that, or decompress them"
         )
-    check_apart(store, [path], beside)
+    check_apart(fs, [path], beside)
     with scratch_folder(".iobench-", nearest_folder(beside)) as folder:
         for done, file in enumerate(files):
             progress("decompressing", done, len(files))
             name = base_name(file) if file == path else file.removeprefix(f"{path}/")
             plain = f"{folder}/{_SUFFIX.sub('', name).replace('..', '__')}.tar"
-            _decompress(store, file, plain)
+            _decompress(fs, file, plain)
         source = Source.open(plain if files == (path,) else folder, dataclasses.replace(parsed, kinds=None))
         source.skipped.extend(found.skipped or Skipped())
         refuse_unserved(path, source.skipped, parsed)
         try:
-            yield source.as_stored(), readers_of(store, path, files)
+            yield source.as_stored(), readers_of(fs, path, files)
         finally:
             close_files()

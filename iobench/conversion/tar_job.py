@@ -28,7 +28,7 @@ from iobench.sources.converted import is_listed
 from iobench.sources.manifest import SHARD_INDEX, SHARD_MEMBER, Header, Manifest, text_column
 from iobench.sources.options import SourceOptions
 from iobench.sources.shards import added_to_shards, indexed, shard_index, shard_paths
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.system.workers import Workers
 
 LAYOUT = "tar, packed"
@@ -46,7 +46,7 @@ def _check_shard(
 ) -> dict[str, str]:
     """A task: return what is wrong, by shard and item."""
     try:
-        if file_checksum(join(items.path, name), items.store, size_bytes) == checksum:
+        if file_checksum(join(items.path, name), items.fs, size_bytes) == checksum:
             return {}
     except OutageError:
         raise
@@ -63,10 +63,10 @@ def _check_shard(
 
 
 def check_shards(
-    store: Store, path: str, index: Manifest, workers: Workers, progress: Progress
+    fs: FileSystem, path: str, index: Manifest, workers: Workers, progress: Progress
 ) -> dict[str, str]:
     folder, names = shard_paths(path, index)
-    result = Source(folder, SourceOptions(), indexed(store, path, index))
+    result = Source(folder, SourceOptions(), indexed(fs, path, index))
     shards, members = index.column("shard"), index.column("checksum")
     order, total_bytes = np.argsort(shards, kind="stable"), index.header.data_bytes
     parts = np.split(order, shards[order].searchsorted(np.arange(1, len(names))))
@@ -116,15 +116,15 @@ def _could_be_mapped(source: Source) -> bool:
 
 class TarJob(Job):
     def _earlier_result(self) -> Header:
-        if (index := shard_index(self.store, self.destination)) is None:
+        if (index := shard_index(self.fs, self.destination)) is None:
             raise self._refusal("something else")
-        if added := added_to_shards(self.store, self.destination, index):
+        if added := added_to_shards(self.fs, self.destination, index):
             raise VerificationError(self.destination, added)
         if index.header.request != self._request:
             raise self._refusal("a conversion with other options")
         if (left_out := index.header.skipped) and not self.skip_bad:
             raise self._refusal(f"a conversion that left out {next(iter(left_out))} with --skip-bad")
-        if problems := check_shards(self.store, self.destination, index, self.workers, self.progress):
+        if problems := check_shards(self.fs, self.destination, index, self.workers, self.progress):
             raise VerificationError(self.destination, problems)
         for name, reason in compare_shards(self._arrays, index, self.workers, self.progress).items():
             raise self._refusal(f"a conversion of another source, or of this one as it was ({name} {reason})")
@@ -157,7 +157,7 @@ class TarJob(Job):
             journal.put(f"write-{number}", record)
             self.progress("writing", size_bytes * done / len(shards), size_bytes)
         index = self._write_index(shards, names, stamp)
-        if problems := check_shards(self.store, staging.site.result, index, self.workers, self.progress):
+        if problems := check_shards(self.fs, staging.site.result, index, self.workers, self.progress):
             journal.forget_all("write-")
             raise Error(
                 f"{VerificationError(self.destination, problems)}\nWhat was written did not read back."
@@ -230,7 +230,7 @@ class TarJob(Job):
             with site.creating(path := site.path(SHARD_INDEX)) as temporary, open(temporary, "wb") as file:
                 file.write(archive.getbuffer())
         site.make_durable([path])
-        index = shard_index(self.store, site.result)
+        index = shard_index(self.fs, site.result)
         assert index is not None
         return index
 

@@ -90,7 +90,7 @@ class _Writer:
         return self.reader.read(positions, boxes)
 
     def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
-        if not self.task.site.store.is_file(self.task.lease):
+        if not self.task.site.fs.is_file(self.task.lease):
             raise Error(
                 f"{self.task.lease}: is gone, so the conversion has ended or this worker cannot see it"
             )

@@ -18,7 +18,7 @@ _MOST_PASSES = 4
 
 
 def _make_cold(source: Source, crop: Crop, requests: list[Request]) -> None:
-    if not source.store.is_remote:
+    if not source.fs.is_remote:
         evict(Footprint(source, crop).files(requests))
     source.close()
 

@@ -33,7 +33,7 @@ def announce_needs(
         raise Error("--sizes needs somewhere to write copies and a conversion; give --scratch")
     own_bytes, memory_bytes = contenders.dataset_bytes, contenders.workload.memory_bytes
     factor = max(sizes_bytes) / own_bytes
-    if contenders.source.store.is_remote:
+    if contenders.source.fs.is_remote:
         raise Error("--sizes shows where data outgrows the cache, and nothing from a URL is cached")
     if factor > 1 and has_times(contenders.source.whole_arrays().catalog.segments):
         raise Error(

@@ -26,7 +26,7 @@ from iobench.reading.source import Source
 from iobench.results import Caveat, CaveatKind, Measurements, Scaling
 from iobench.storage.eviction import can_evict
 from iobench.storage.local import LOCAL
-from iobench.storage.remote.store import locate
+from iobench.storage.remote.file_system import locate
 from iobench.system.signals import exiting_on_signals
 
 _CONVERTING_SHARE = 0.3
@@ -164,9 +164,9 @@ class Stages:
     def _more_in_flight(self, names: list[str]) -> Iterator[Setup]:
         """A loader that waits for one request at a time can use more workers than there are cores."""
         forecast, cpus, storage = self._ranking().forecast, self._machine.cpus, self._contenders.storage
-        for name in names if storage and storage.is_far and storage.overlaps else ():
+        for name in names if storage and storage.is_high_latency and storage.overlaps else ():
             busy_share = forecast.busy_share(Setup(name, 0))
-            if busy_share < _WAITS_BELOW and self._contenders.replays[name].is_far:
+            if busy_share < _WAITS_BELOW and self._contenders.replays[name].is_high_latency:
                 counts = [count for count in _MANY_WORKERS if cpus < count <= 2 * cpus / busy_share]
                 yield from (Setup(name, count) for count in counts[::-2][:2])
 
@@ -253,7 +253,7 @@ class Stages:
             )
         if "unverified" in checks:
             self._note("cold-unverified")
-        if checks - {"failed"} and not self._contenders.source.store.is_remote:
+        if checks - {"failed"} and not self._contenders.source.fs.is_remote:
             self._note("lower-caches")
         if self._folder is None:
             self._note("no-scratch")
@@ -280,26 +280,26 @@ def staged(
         process = cleanup.enter_context(contextlib.closing(TrialProcess()))
         try:
             contenders = prepare(source, flags, budget_s, may_evict=evict)
-            if source.store.is_remote:
+            if source.fs.is_remote:
                 downloads = cleanup.enter_context(scratch_in(LOCAL, tempfile.gettempdir()))
                 contenders.batching = dataclasses.replace(contenders.batching, downloads=downloads)
             contenders.add_readers(steady=steady)
-            store, asked = locate(scratch, source.options.storage_options) if scratch else (LOCAL, None)
+            fs, asked = locate(scratch, source.options.storage_options) if scratch else (LOCAL, None)
             data_file, folder = contenders.data_file, None
             place = choose_scratch(source.path, data_file, asked)
-            if place and not (store.is_remote or same_disk(place, data_file)):
+            if place and not (fs.is_remote or same_disk(place, data_file)):
                 near: str | None = place
             else:
-                near = nearer_place(source.path, data_file) if contenders.is_far else None
+                near = nearer_place(source.path, data_file) if contenders.is_high_latency else None
             if near:
                 report("copying a sample")
                 add_copy(contenders, near, cleanup.enter_context(scratch_in(LOCAL, near)))
             if place:
                 folder, deadline_s = (
-                    cleanup.enter_context(scratch_in(store, place)),
+                    cleanup.enter_context(scratch_in(fs, place)),
                     started_s + _CONVERTING_SHARE * budget_s,
                 )
-                add_conversions(contenders, place, folder, deadline_s, report, evict, store)
+                add_conversions(contenders, place, folder, deadline_s, report, evict, fs)
         except OSError as error:
             raise blame(error.filename or source.path, error) from error
         records, replays, workload = contenders.records, contenders.replays, contenders.workload

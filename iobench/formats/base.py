@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from iobench.core.errors import UnavailableError
 from iobench.core.items import Array, Box, DType, Info, Shape
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 from iobench.storage.local import LOCAL
 from iobench.storage.plans import ReadPlan
 
@@ -163,18 +163,18 @@ class Library:
 class StoredPath(str):
     """A path or URL, with the store that it lies in."""
 
-    store: Store
+    fs: FileSystem
 
-    def __new__(cls, store: Store, path: str) -> Self:
+    def __new__(cls, fs: FileSystem, path: str) -> Self:
         made = super().__new__(cls, path)
-        made.store = store
+        made.fs = fs
         return made
 
     def open(self) -> Blob:
-        return self.store.open(str(self))
+        return self.fs.open(str(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredPath, (self.store, str(self))
+        return StoredPath, (self.fs, str(self))
 
 
 class Format(ABC):
@@ -218,7 +218,7 @@ class Format(ABC):
         """Say whether a folder with these entries is one store of this format."""
         return False
 
-    def linked_files(self, store: Store, path: str) -> Collection[str]:
+    def linked_files(self, fs: FileSystem, path: str) -> Collection[str]:
         """Return the other files that hold this one's data, whether they exist or not."""
         return ()
 
@@ -241,15 +241,15 @@ class HeaderFormat(Format):
         return self.describe(path.open())
 
 
-def open_in(format: Format, store: Store, path: str) -> StoredArray | Container:
+def open_in(format: Format, fs: FileSystem, path: str) -> StoredArray | Container:
     if format.reads_urls:
-        return format.open(StoredPath(store, path))
-    if (local_path := store.local_path(path)) is None:
+        return format.open(StoredPath(fs, path))
+    if (local_path := fs.local_path(path)) is None:
         raise UnavailableError(f"{path}: the plugin for {format.name} reads only local files")
     return format.open(StoredPath(LOCAL, local_path))
 
 
-def claims_in(format: Format, store: Store, path: str) -> bool:
+def claims_in(format: Format, fs: FileSystem, path: str) -> bool:
     if format.reads_urls:
-        return format.claims(StoredPath(store, path))
-    return (local_path := store.local_path(path)) is None or format.claims(StoredPath(LOCAL, local_path))
+        return format.claims(StoredPath(fs, path))
+    return (local_path := fs.local_path(path)) is None or format.claims(StoredPath(LOCAL, local_path))

@@ -83,7 +83,7 @@ class StoredMembers:
 
         if self.checksum(pieces()) != member.crc:
             raise ValueError(self.mismatch)
-        if member.store.is_remote and member.size_bytes <= SMALL_BYTES:
+        if member.fs.is_remote and member.size_bytes <= SMALL_BYTES:
             READ_AHEAD_BYTES.admit(member.ahead, len(data))
             member.ahead.value = data
         if len(self._sound) >= _MOST_REMEMBERED:
@@ -110,7 +110,7 @@ class ConvertedMembers(StoredMembers):
 
     def is_tested_at_once(self, member: Blob) -> bool:
         """From a disk, a crop must not cost the whole member."""
-        return member.size_bytes <= (SMALL_BYTES if member.store.is_remote else _CHEAP_BYTES)
+        return member.size_bytes <= (SMALL_BYTES if member.fs.is_remote else _CHEAP_BYTES)
 
 
 class _Watched(View):

@@ -21,7 +21,7 @@ class IndexedFile(Container):
     def __init__(self, blob: Blob) -> None:
         self.blob, self._short_listing = blob, None
         # Two machines may give one shared file different inodes.
-        version = blob.version if blob.store.is_remote else blob.version[:2]
+        version = blob.version if blob.fs.is_remote else blob.version[:2]
         self._stamp = xxhash.xxh32_hexdigest(repr(version).encode()) * self.is_checked_by_version
 
     @abstractmethod

@@ -15,7 +15,7 @@ from iobench.formats.base import Format, Library, StoredArray, StoredPath
 from iobench.formats.codecs import DEFLATE_RATIO
 from iobench.formats.contiguous import MOST_PADDING_BYTES, ContiguousArray, check_ends_at, refuse_surplus
 from iobench.formats.guarded import Guarded
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 
 _NIFTI_HEADER_BYTES = (348, 540)
 _TRUNCATED = "is truncated: it is too short for its shape {}"
@@ -39,8 +39,8 @@ def _image(header: Blob, voxels: Blob) -> Any:
         return _load_nifti(header.local_path)
     nibabel, start = require("nibabel", "medical"), _stream(header).read(1024)
     streams = {"header": _stream(header), "image": _stream(voxels), "mat": io.BytesIO()}
-    if voxels is not header and header.store.is_file(matrix := f"{header.path[:-4]}.mat"):  # SPM's affine
-        streams["mat"] = header.store.open(matrix).file()
+    if voxels is not header and header.fs.is_file(matrix := f"{header.path[:-4]}.mat"):  # SPM's affine
+        streams["mat"] = header.fs.open(matrix).file()
     name = os.path.basename(header.path)
     for kind in nibabel.all_image_classes:
         if kind.path_maybe_image(name, (start, name))[0]:
@@ -112,17 +112,17 @@ class NiftiFormat(Format):
         except OSError:
             return True  # reading it says what is wrong
         is_header = any(int.from_bytes(start, order) in _NIFTI_HEADER_BYTES for order in ("little", "big"))
-        return is_header or any(map(path.store.find, self.linked_files(path.store, str(path))))
+        return is_header or any(map(path.fs.find, self.linked_files(path.fs, str(path))))
 
-    def linked_files(self, store: Store, path: str) -> Collection[str]:
+    def linked_files(self, fs: FileSystem, path: str) -> Collection[str]:
         stem, suffix = os.path.splitext(path)
         return [stem + (".IMG" if suffix == ".HDR" else ".img")] if suffix.lower() == ".hdr" else []
 
     def open(self, path: StoredPath) -> StoredArray:
         blob = header = path.open()
-        for linked in self.linked_files(path.store, str(path)):
+        for linked in self.linked_files(path.fs, str(path)):
             try:
-                blob = path.store.open(linked)
+                blob = path.fs.open(linked)
             except FileNotFoundError as error:
                 raise ValueError(f"keeps its voxels in {linked}, which is missing") from error
         image = _image(header, blob)

@@ -21,7 +21,7 @@ from iobench.formats.tables.parquet import ParquetFormat
 from iobench.formats.tensors.pytorch import TorchFormat
 from iobench.formats.tensors.safetensors import SafetensorsFormat
 from iobench.formats.zarr import ZarrFormat
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 _BUILT_IN = (
     *AUDIO_FORMATS,
@@ -89,10 +89,10 @@ def by_entries(names: Collection[str]) -> Format | None:
     return next((format for format in formats() if format.claims_folder(names)), None)
 
 
-def by_content(store: Store, path: str) -> Format | None:
-    if store.is_folder(path):
-        return by_entries(dict(store.entries(path)))
-    head = store.open(path).head(64)
+def by_content(fs: FileSystem, path: str) -> Format | None:
+    if fs.is_folder(path):
+        return by_entries(dict(fs.entries(path)))
+    head = fs.open(path).head(64)
     return next((format for format in formats() if head.startswith(format.magic)), None)
 
 
@@ -116,7 +116,7 @@ class UnknownFormat(Format):
     name = "unknown"
 
     def open(self, path: StoredPath) -> StoredArray | Container:
-        format = by_content(path.store, str(path))
+        format = by_content(path.fs, str(path))
         if format is None:
             raise ValueError(f"is in an unknown format; {unknown_format_advice()}")
-        return open_in(format, path.store, str(path))
+        return open_in(format, path.fs, str(path))

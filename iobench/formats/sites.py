@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from iobench.core.urls import base_name, join
 from iobench.formats.checksums import file_checksum
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.eviction import evict
 from iobench.storage.overlap import Job
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.system.descriptors import sync
 
 _SMALL_UPLOAD_BYTES, _UPLOADS_IN_FLIGHT = 2**21, 32
@@ -25,7 +25,7 @@ class Site:
     result: str
     workshop: str
     """A folder on the same storage for files that are not part of the result."""
-    store: Store
+    fs: FileSystem
 
     def path(self, name: str) -> str:
         return join(self.result, name) if name else self.result
@@ -80,7 +80,7 @@ class Site:
 class BucketSite(Site):
     """Each object is made in the temporary folder, and uploaded whole. A task needs a site of its own."""
 
-    store: UrlStore
+    fs: UrlFileSystem
     _checksums: dict[str, int] = field(default_factory=dict, init=False)
     _uploads: deque[Job[None]] = field(default_factory=deque, init=False)
 
@@ -90,10 +90,10 @@ class BucketSite(Site):
             yield (temporary := f"{folder}/object")
             self._checksums[path] = file_checksum(temporary)
             if os.path.getsize(temporary) > _SMALL_UPLOAD_BYTES:
-                self.store.upload(temporary, path)
+                self.fs.upload(temporary, path)
                 return
             with open(temporary, "rb") as stream:
-                self._uploads.append(Job(self.store.write, path, stream.read()))
+                self._uploads.append(Job(self.fs.write, path, stream.read()))
         if len(self._uploads) >= _UPLOADS_IN_FLIGHT:
             self._uploads.popleft().result()
 
@@ -101,7 +101,7 @@ class BucketSite(Site):
         return self._checksums.pop(path)
 
     def remove_folder(self, path: str) -> None:
-        self.store.remove(self.store.files_in(path))
+        self.fs.remove(self.fs.files_in(path))
 
     def flush(self) -> None:
         for upload in self._uploads:  # none goes on after another has failed
@@ -114,4 +114,4 @@ class BucketSite(Site):
         self.flush()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return BucketSite, (self.result, self.workshop, self.store)
+        return BucketSite, (self.result, self.workshop, self.fs)

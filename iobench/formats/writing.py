@@ -8,7 +8,7 @@ from typing import Any
 
 from iobench.core.items import Array, Box, DType, Shape
 from iobench.formats.sites import Site as Site
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 Slabs = Iterable[tuple[Box, Array]]
 """The contents of a block, piece by piece: each a box of the stored array, with its values."""
@@ -93,5 +93,5 @@ class Target:
         """Store the manifest inside a container, and return the files written."""
         raise NotImplementedError
 
-    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:
+    def check_embedded(self, fs: FileSystem, path: str, group: str, columns: Iterable[str]) -> None:
         """Raise if a container is damaged where the checksums in its manifest cannot reach."""

@@ -41,7 +41,7 @@ class Session:
         self._sampler, self._tasks = Sampler(self.stacks), Tasks()
         self._thread: int | None = None
         self._native_thread: int | None = None
-        self._is_parked = self._has_left = False
+        self._is_paused = self._has_left = False
         self._fed_step = 0
         self._own_switch_s: float | None = None
         self._leaving_since_s = math.inf
@@ -100,7 +100,7 @@ class Session:
             self._fed_step = self.steps
         watch.written.clear()
         if "stop_at" in orders and self.steps >= orders["stop_at"]:
-            self._is_parked = True
+            self._is_paused = True
             sys.setprofile(None)
             while not channel.orders.get("leave"):
                 time.sleep(0.02)
@@ -153,13 +153,13 @@ class Session:
         frame = frames.get(thread)
         is_writing = any(map(ending.is_saving, frames.values()))
         # Before its first step a script opens logs, which stay open.
-        is_writing |= self.steps > 0 and not self._is_parked and not self._has_left and watch.is_writing()
-        emit("where", now(), self._is_parked, is_writing, self.stacks.number(frames_of(frame)))
+        is_writing |= self.steps > 0 and not self._is_paused and not self._has_left and watch.is_writing()
+        emit("where", now(), self._is_paused, is_writing, self.stacks.number(frames_of(frame)))
         orders = channel.orders
         if not orders.get("leave") or (self._thread is None and os.getpid() not in orders.get("ends", ())):
             return
         self._leaving_since_s = now() if is_writing else min(self._leaving_since_s, now())
         is_overdue = self._thread is None or now() - self._leaving_since_s > _WITHOUT_BOUNDARY_S
-        if is_overdue and not (self._has_left or self._is_parked or is_writing):
+        if is_overdue and not (self._has_left or self._is_paused or is_writing):
             self._has_left = True
             ending.interrupt(thread)

@@ -37,7 +37,7 @@ def each_item(source: Source, visit: Callable[[int], T]) -> Iterator[T]:
         except Error:
             return 0
 
-    sizing, visiting = (source.store.pace(source.path, activity) for activity in ("sizes", "visits"))
+    sizing, visiting = (source.fs.concurrency(source.path, activity) for activity in ("sizes", "visits"))
     for first in range(0, source.count, MOST_ITEMS):
         positions = range(source.count)[first : first + MOST_ITEMS]
         with READING:

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 
 from iobench.core.items import Array, Box
 from iobench.formats.base import StoredArray
+from iobench.storage.concurrency import Concurrency
 from iobench.storage.overlap import MANNER, overlap
-from iobench.storage.pace import Pace
 from iobench.storage.plans import ReadPlan
 from iobench.storage.pools import DESCRIPTORS
 from iobench.system.descriptors import after_fork
@@ -27,13 +27,13 @@ _WINDOW_BYTES = 128 * 2**20
 _MOST_THREADS = 4
 
 
-def run(plan: ReadPlan, pace: Pace) -> Array:
+def run(plan: ReadPlan, concurrency: Concurrency) -> Array:
     """Carry out a plan that covers a whole batch."""
-    batch: Array = pace.map(lambda _: [plan.decode(plan.fetch(), None)], [plan])[0]
+    batch: Array = concurrency.map(lambda _: [plan.decode(plan.fetch(), None)], [plan])[0]
     return batch
 
 
-def fill(reads: Iterable[Read], failure: Failure, pace: Pace) -> None:
+def fill(reads: Iterable[Read], failure: Failure, concurrency: Concurrency) -> None:
     most_reads, work = DESCRIPTORS.capacity // 2, partial(_fill_window, failure)
     window: list[Read] = []
     window_bytes = 0
@@ -42,9 +42,9 @@ def fill(reads: Iterable[Read], failure: Failure, pace: Pace) -> None:
             window.append(read)
             window_bytes += size_bytes
         if len(window) >= most_reads or window_bytes >= _WINDOW_BYTES:
-            pace.map(work, window)
+            concurrency.map(work, window)
             window, window_bytes = [], 0
-    pace.map(work, window)
+    concurrency.map(work, window)
 
 
 @functools.cache

@@ -16,10 +16,10 @@ from iobench.reading.lazy import LazyArray
 from iobench.reading.source import Source
 from iobench.sources.converted import find_sidecar
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.storage.base import Kind, Status, Store
+from iobench.storage.base import FileSystem, Kind, Status
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import LISTED_ITEMS, Slot
-from iobench.storage.remote.store import locate
+from iobench.storage.remote.file_system import locate
 from iobench.system.forks import READING
 
 Item: TypeAlias = SupportsIndex | str
@@ -172,12 +172,12 @@ def array(path: PathLike, item: Item | None = None, **options: Unpack[SourceArgu
     return _view(outer, stamp, parsed, wanted)
 
 
-def _split(store: Store, path: str) -> tuple[str, str]:
+def _split(fs: FileSystem, path: str) -> tuple[str, str]:
     """Return the container that a path leads into, and the name inside; or else the path alone."""
-    if store.find(path):
+    if fs.find(path):
         return path, ""
-    outer = next(filter(store.find, parents(path)), None)
-    if outer and (store.is_file(outer) or registry.by_content(store, outer) or find_sidecar(store, outer)):
+    outer = next(filter(fs.find, parents(path)), None)
+    if outer and (fs.is_file(outer) or registry.by_content(fs, outer) or find_sidecar(fs, outer)):
         return outer, path[len(outer) + 1 :]
     return path, ""
 

@@ -40,10 +40,10 @@ from iobench.sources.keys import HashIndex
 from iobench.sources.opening import open_catalog
 from iobench.sources.options import PathLike, SourceOptions
 from iobench.sources.splits import of_split
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.overlap import MANNER
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
-from iobench.storage.remote.store import locate
+from iobench.storage.remote.file_system import locate
 from iobench.system.forks import READING
 
 MAX_DESCRIBED = 32768
@@ -52,9 +52,9 @@ _RECENTLY_DESCRIBED = 2048
 _LISTED_AT_ONCE = 128
 
 
-def _list_version(store: Store, path: str) -> tuple[int, int, int]:
-    status = store.status(path)
-    return store.status(os.path.dirname(path)).inode, status.size_bytes, status.modified_ns
+def _list_version(fs: FileSystem, path: str) -> tuple[int, int, int]:
+    status = fs.status(path)
+    return fs.status(os.path.dirname(path)).inode, status.size_bytes, status.modified_ns
 
 
 @dataclass
@@ -69,35 +69,37 @@ class Source:
     in_colour: bool = False
 
     def __post_init__(self) -> None:
-        self.count, self.store = len(self.catalog.keys), self.catalog.store
+        self.count, self.fs = len(self.catalog.keys), self.catalog.fs
         self._described: dict[int, StoredArray] = {}
         self._ids: HashIndex | None = None
         self._listed_ids: HashIndex | None = None
         are_files = isinstance(self.catalog, FileCatalog) and all(
             isinstance(format, HeaderFormat) for format in self.catalog.formats
         )
-        self._opening = self.store.pace(self.path, "headers", reads_heads=are_files)
-        self._reading_data, self._gathering = (self.store.pace(self.path, name) for name in ("data", "rows"))
+        self._opening = self.fs.concurrency(self.path, "headers", reads_heads=are_files)
+        self._reading_data, self._gathering = (
+            self.fs.concurrency(self.path, name) for name in ("data", "rows")
+        )
 
     @classmethod
-    def open(cls, path: PathLike, options: SourceOptions, store: Store | None = None) -> "Source":
+    def open(cls, path: PathLike, options: SourceOptions, fs: FileSystem | None = None) -> "Source":
         """With a store, the path is what that calls it."""
-        source = cls.servable_part(path, options, store)
+        source = cls.servable_part(path, options, fs)
         refuse_unserved(source.path, source.skipped, options)
         return source
 
     @classmethod
-    def servable_part(cls, path: PathLike, options: SourceOptions, store: Store | None = None) -> "Source":
+    def servable_part(cls, path: PathLike, options: SourceOptions, fs: FileSystem | None = None) -> "Source":
         """Open a source in spite of data that cannot be served, for those who report that."""
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise UsageError(f"a source is a path or a reader, not {path!r}")
-        store, absolute = (store, os.fspath(path)) if store else locate(path, options.storage_options)
+        fs, absolute = (fs, os.fspath(path)) if fs else locate(path, options.storage_options)
         skipped = Skipped()
-        with READING, store.remembering():
-            source = cls(absolute, options, retried(open_catalog, store, absolute, options, skipped), skipped)
+        with READING, fs.remembering():
+            source = cls(absolute, options, retried(open_catalog, fs, absolute, options, skipped), skipped)
         is_list = isinstance(source.catalog, FileCatalog) and source.catalog.listing
-        if is_list and source.catalog.labels and not store.is_remote:
-            source.list_version = _list_version(store, absolute)
+        if is_list and source.catalog.labels and not fs.is_remote:
+            source.list_version = _list_version(fs, absolute)
         source._check_description()
         return source.as_rows() if options.rows else source
 
@@ -241,7 +243,7 @@ class Source:
     def _check_same_list(self, before: tuple[int, int, int]) -> None:
         """A list may be edited under its reader. In another folder its old labels would meet new files."""
         with contextlib.suppress(OSError):
-            now = _list_version(self.store, self.path)
+            now = _list_version(self.fs, self.path)
             if now[0] != before[0] and now[1:] != before[1:]:
                 raise UnavailableError(f"{self.path}: has been replaced with its folder; open it again")
 
@@ -263,7 +265,7 @@ class Source:
         """Yield all the files behind the items. One that a list names in several places may come again."""
         previous, containers = None, set()
         remaining = iter(range(self.count) if positions is None else positions)
-        finding, listing = (self.store.pace(self.path, activity) for activity in ("origins", "files"))
+        finding, listing = (self.fs.concurrency(self.path, activity) for activity in ("origins", "files"))
         while block := list(itertools.islice(remaining, _LISTED_AT_ONCE)):
             fresh = []
             with READING:
@@ -280,8 +282,8 @@ class Source:
         position, (format, path, _) = item
         files: list[str] = []
         try:
-            files += [path] if isinstance(format, HeaderFormat) else self.store.walk(path)
-            files += sorted(format.linked_files(self.store, path))
+            files += [path] if isinstance(format, HeaderFormat) else self.fs.walk(path)
+            files += sorted(format.linked_files(self.fs, path))
         except Exception as error:
             if kind_of(error) is not DamagedError:
                 raise self.failure(position, error) from error

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from iobench.core.errors import Error, blame
 
 SCHEMA = 1
-_FAR_FROM_S = 0.9e-3
+_HIGH_LATENCY_S = 0.9e-3
 
 Cache = Literal["cold", "warm"]
 CacheCheck = Literal["verified", "unverified", "failed"]
@@ -66,8 +66,8 @@ class Storage(Record):
     is_remote: bool = False
 
     @property
-    def is_far(self) -> bool:
-        return self.is_remote or self.latency_s > _FAR_FROM_S
+    def is_high_latency(self) -> bool:
+        return self.is_remote or self.latency_s > _HIGH_LATENCY_S
 
     @property
     def overlaps(self) -> bool:

@@ -8,7 +8,7 @@ from iobench.formats import registry
 from iobench.formats.base import Container
 from iobench.formats.npy.reader import RawFormat
 from iobench.sources.manifest import GROUP
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 ADDED = "was added after the conversion, and is not in its index (put it in the source, and convert again)"
 
@@ -23,9 +23,9 @@ def _is_data(file: str) -> bool:
     )
 
 
-def added_files(store: Store, folder: str, written: Iterable[str]) -> list[str]:
+def added_files(fs: FileSystem, folder: str, written: Iterable[str]) -> list[str]:
     known = set(written)
-    files = (path[len(folder) + 1 :] for path in store.walk(folder))
+    files = (path[len(folder) + 1 :] for path in fs.walk(folder))
     if not (others := [file for file in files if file not in known and _is_data(file)]):
         return []
     known = {unicodedata.normalize("NFD", file) for file in known}  # as some file systems store names

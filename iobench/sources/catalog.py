@@ -13,7 +13,7 @@ from iobench.core.items import Array
 from iobench.formats.base import Format, StoredArray
 from iobench.formats.views import Row, Stretch
 from iobench.sources.keys import Keys, Strings
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.overlap import taking_turns
 
 _EXAMPLES = 3
@@ -105,7 +105,7 @@ class Listing(NamedTuple):
 
 
 class Catalog(ABC):
-    store: Store
+    fs: FileSystem
     keys: Keys
     labels: Labels
     listing: Listing | None = None
@@ -166,7 +166,7 @@ class RowCatalog(Catalog):
     def __post_init__(self) -> None:
         self.count = int(self.ends[-1]) if self.chosen is None else len(self.chosen)
         self.keys = _RowKeys(self)
-        self.store, self.renamed = self.arrays.store, self.arrays.renamed
+        self.fs, self.renamed = self.arrays.fs, self.arrays.renamed
         self._bases: dict[int, StoredArray] = {}
         self.labels = Labels()
         if self.arrays.labels:
@@ -228,7 +228,7 @@ class CutCatalog(Catalog):
 
     def __init__(self, base: Catalog, axes: Sequence[int], lengths: Sequence[int]) -> None:
         self._base, self._axes, self._lengths = base, np.asarray(axes), np.asarray(lengths)
-        self.store, self.keys, self.labels = base.store, Strings.of(base.keys), base.labels
+        self.fs, self.keys, self.labels = base.fs, Strings.of(base.keys), base.labels
 
     def open(self, position: int) -> StoredArray:
         array = self._base.open(position)

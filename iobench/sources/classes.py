@@ -16,7 +16,7 @@ from iobench.sources.catalog import Catalog, Skipped
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.splits import TRAIN, are_splits, role_of
 from iobench.sources.walking import is_hidden
-from iobench.storage.base import Kind, Store
+from iobench.storage.base import FileSystem, Kind
 
 Tree: TypeAlias = dict[str, "Tree"]
 Parts: TypeAlias = tuple[str, ...]
@@ -39,9 +39,9 @@ class _Holder(NamedTuple):
     role: str | None
 
 
-def _folders_in(store: Store, path: str) -> set[str]:
+def _folders_in(fs: FileSystem, path: str) -> set[str]:
     try:
-        entries = dict(store.entries(path))
+        entries = dict(fs.entries(path))
     except OSError as error:
         if kind_of(error) is not DamagedError and not isinstance(error, PermissionError):
             raise
@@ -50,7 +50,7 @@ def _folders_in(store: Store, path: str) -> set[str]:
         name
         for name, kind in entries.items()
         if not (is_hidden(name) or kinds.is_in_training_output(f"{name}/", IMAGES))
-        and (kind is Kind.FOLDER or (kind is Kind.LINK and store.is_folder(join(path, name))))
+        and (kind is Kind.FOLDER or (kind is Kind.LINK and fs.is_folder(join(path, name))))
     }
 
 
@@ -70,28 +70,26 @@ def _holders(tree: Tree, path: Parts = (), role: str | None = None) -> Iterator[
         yield _Holder(path, set(tree), role)
 
 
-def _trained_beside(store: Store, folder: str, classes: set[str]) -> set[str] | None:
+def _trained_beside(fs: FileSystem, folder: str, classes: set[str]) -> set[str] | None:
     """Return the classes of the training split beside a folder's own, or `None` if that is out of reach."""
     above, trained = folder, set[str]()
     for _ in range(_SPLIT_ABOVE):
         above, name = split(above)
         if (role := role_of(name)) == TRAIN:
             break
-        if role and store.is_remote:  # nothing outside the location that was named is asked for
+        if role and fs.is_remote:  # nothing outside the location that was named is asked for
             return None if are_splits({name: 1}) else set()
-        for other in _folders_in(store, above) if role else ():
+        for other in _folders_in(fs, above) if role else ():
             if role_of(other) == TRAIN:
-                trained |= _sharing_a_class(store, join(above, other), classes, _SPLIT_ABOVE)
+                trained |= _sharing_a_class(fs, join(above, other), classes, _SPLIT_ABOVE)
     return trained
 
 
-def _sharing_a_class(store: Store, folder: str, classes: set[str], depth: int) -> set[str]:
-    if not (names := _folders_in(store, folder)).isdisjoint(classes):
+def _sharing_a_class(fs: FileSystem, folder: str, classes: set[str], depth: int) -> set[str]:
+    if not (names := _folders_in(fs, folder)).isdisjoint(classes):
         return names
     wrappers = [name for name in names if depth > 1 and (len(names) == 1 or _PART_OF_A_DATASET.search(name))]
-    return set().union(
-        *(_sharing_a_class(store, join(folder, name), classes, depth - 1) for name in wrappers)
-    )
+    return set().union(*(_sharing_a_class(fs, join(folder, name), classes, depth - 1) for name in wrappers))
 
 
 def _folders_of_pictures(catalog: FileCatalog) -> tuple[list[Parts], np.ndarray]:
@@ -109,10 +107,10 @@ def _folders_of_pictures(catalog: FileCatalog) -> tuple[list[Parts], np.ndarray]
 
 def _numbered(catalog: FileCatalog, holders: list[_Holder]) -> tuple[list[_Holder], list[str], bool]:
     """Return the holders of classes, the classes in their order, and whether that order is sure."""
-    store, trained, others, is_sure = catalog.store, set[str](), set[str](), True
+    fs, trained, others, is_sure = catalog.fs, set[str](), set[str](), True
     on_disk = {holder.path: join(catalog.root, "/".join(holder.path)).rstrip("/") for holder in holders}
     all_names = {
-        holder.path: holder.classes | _folders_in(store, on_disk[holder.path])
+        holder.path: holder.classes | _folders_in(fs, on_disk[holder.path])
         if catalog.names is None and (holder.role or len(holder.classes) > 1)
         else holder.classes
         for holder in holders
@@ -121,8 +119,8 @@ def _numbered(catalog: FileCatalog, holders: list[_Holder]) -> tuple[list[_Holde
     if not trained and catalog.names is None:
         for holder in holders:
             if len(holder.classes) == 1 and role_of(split(on_disk[holder.path])[1]):
-                all_names[holder.path] = _folders_in(store, on_disk[holder.path])
-            beside = _trained_beside(store, on_disk[holder.path], holder.classes)
+                all_names[holder.path] = _folders_in(fs, on_disk[holder.path])
+            beside = _trained_beside(fs, on_disk[holder.path], holder.classes)
             trained, is_sure = trained | (beside or set()), is_sure and beside is not None
     # One folder by itself, such as `test/unknown`, is a class only if another split has it.
     known = trained.union(*(names for names in all_names.values() if len(names) > 1))

@@ -12,7 +12,7 @@ from iobench.core.urls import is_web
 from iobench.formats.base import FIELD, MOST_FIELDS, SAMPLE
 from iobench.formats.registry import by_any_suffix, suffix_pattern
 from iobench.sources.keys import Keys, Strings
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 PICKLE_SUFFIX, PICKLE = ".pkl", "a pickle, which is never loaded"
 """Each case's properties lie in one, so a conversion to one file an array copies them."""
@@ -152,9 +152,9 @@ def _some(ids: Iterable[str]) -> str:
     return f"{first!r} (and {len(others):,} more)" if others else repr(first)
 
 
-def conversion_remarks(store: Store, folder: str) -> list[str]:
+def conversion_remarks(fs: FileSystem, folder: str) -> list[str]:
     if is_web(folder) or not any(
-        store.find(f"{folder}/{name}") for name in ("nnUNetPlans.json", "gt_segmentations")
+        fs.find(f"{folder}/{name}") for name in ("nnUNetPlans.json", "gt_segmentations")
     ):
         return []
     return [

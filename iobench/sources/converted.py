@@ -35,7 +35,7 @@ from iobench.sources.manifest import (
     Manifest,
     check_version,
 )
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 from iobench.storage.overlap import overlap, taking_turns
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
@@ -48,7 +48,7 @@ _LONE_SUFFIXES = tuple(t.suffix for t in TARGETS.values() if not (t.is_container
 class ResultArrays:
     """The stored arrays of a result: in a container, or as files at and below a path."""
 
-    store: Store
+    fs: FileSystem
     path: str
     format: Format
     sidecar: str | None
@@ -67,7 +67,7 @@ class ResultArrays:
 
     def open(self, name: str, dtype: str | None = None) -> StoredArray:
         """Checksums cover bytes alone, so a header that reads them as another dtype is caught here."""
-        opened = self._container or open_in(self.format, self.store, self.origin(name).path)
+        opened = self._container or open_in(self.format, self.fs, self.origin(name).path)
         if not isinstance(opened, StoredArray):
             self._container, opened = opened, opened.open(name)
         if dtype and opened.exact_dtype != dtype:
@@ -75,11 +75,11 @@ class ResultArrays:
         return opened
 
     def column(self, name: str) -> Array:
-        if self.sidecar == self.path and (zipped := Entries(self.store, self.path).open(SIDECAR)):
+        if self.sidecar == self.path and (zipped := Entries(self.fs, self.path).open(SIDECAR)):
             with NpzFile(zipped[0]) as columns:
                 return np.asarray(columns[name])
         if self.sidecar:
-            return sidecar_column(self.store, self.sidecar, name)
+            return sidecar_column(self.fs, self.sidecar, name)
         array = self.open(f"{GROUP}/{name}")
         column = np.empty(array.info.shape, array.info.dtype)
         if column.size:
@@ -87,11 +87,11 @@ class ResultArrays:
         return column
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ResultArrays, (self.store, self.path, self.format, self.sidecar)
+        return ResultArrays, (self.fs, self.path, self.format, self.sidecar)
 
 
-def sidecar_column(store: Store, sidecar: str, name: str) -> Array:
-    with NpzFile(store.open(sidecar).file()) as columns:
+def sidecar_column(fs: FileSystem, sidecar: str, name: str) -> Array:
+    with NpzFile(fs.open(sidecar).file()) as columns:
         return np.asarray(columns[name])
 
 
@@ -111,16 +111,16 @@ class ConvertedCatalog(Catalog):
     """Where its items are in the index, if it has only some of them."""
 
     def __init__(self, stored: ResultArrays) -> None:
-        self.stored, self.store = stored, stored.store
+        self.stored, self.fs = stored, stored.fs
         self.manifest = Manifest(stored.column)
         manifest, self._witness = self.manifest, stored.sidecar or stored.path
-        if self.store.is_remote and not stored.sidecar:  # each column is several requests
+        if self.fs.is_remote and not stored.sidecar:  # each column is several requests
             names = [name for name in manifest.header.checksums if not name.startswith(("file_", "former_"))]
             manifest = copy.copy(manifest)
             manifest.load = dict(zip(names, overlap(stored.column, names))).__getitem__
             # A folder in a bucket has no version.
             chunks = (f"{stored.path}/{GROUP}/header_checksum/{key}" for key in ("c/0", "0"))
-            self._witness = next(filter(self.store.is_optional_file, chunks), stored.path)
+            self._witness = next(filter(self.fs.is_optional_file, chunks), stored.path)
         self.renamed = manifest.header.renamed
         self._is_container = TARGETS[manifest.header.request["to"]].is_container
         self.keys = manifest.strings("keys")
@@ -150,7 +150,7 @@ class ConvertedCatalog(Catalog):
 
     def _check_same_result(self) -> None:
         """The places of one result's items must never be used in another that has taken its name."""
-        status = self.store.status(self._witness)
+        status = self.fs.status(self._witness)
         if (version := (status.inode, status.modified_ns)) == self._version:
             return
         with taking_turns(id(self)):
@@ -210,7 +210,7 @@ class ConvertedCatalog(Catalog):
             return None
         if self._attrs.at(position) or (self.columns["sample_rate"][position] and not target.is_audio):
             return None
-        return self.store.open(self.origin(position).path), ""
+        return self.fs.open(self.origin(position).path), ""
 
     def where(self, position: int) -> str:
         if self.columns["start"][position] == OWN_ARRAY:
@@ -243,8 +243,8 @@ class ConvertedCatalog(Catalog):
         if self.array_names == [""]:
             return []
         if stored.sidecar:
-            return added_files(self.store, stored.path, self.array_names)
-        container = open_in(stored.format, self.store, stored.path)
+            return added_files(self.fs, stored.path, self.array_names)
+        container = open_in(stored.format, self.fs, stored.path)
         assert isinstance(container, Container)
         try:
             return added_arrays(container, self.array_names, self.manifest.groups())
@@ -291,16 +291,16 @@ def is_listed(path: str, catalog: Catalog) -> bool:
     """Whether a file list chose these items, directly or before a conversion."""
     if isinstance(catalog, ConvertedCatalog):
         return catalog.manifest.header.listed or catalog.listing is not None
-    return catalog.listing is not None or (catalog.store.is_file(path) and catalog.origin(0).path != path)
+    return catalog.listing is not None or (catalog.fs.is_file(path) and catalog.origin(0).path != path)
 
 
-def find_sidecar(store: Store, path: str, *, looks_beside: bool = False) -> str | None:
+def find_sidecar(fs: FileSystem, path: str, *, looks_beside: bool = False) -> str | None:
     """What lies beside a URL may be someone else's, so it is asked for only where a result needs that."""
-    if store.is_optional_file(inside := join(path, SIDECAR)):
+    if fs.is_optional_file(inside := join(path, SIDECAR)):
         return inside
-    if base_name(path) and (looks_beside or not store.is_remote or path.lower().endswith(_LONE_SUFFIXES)):
+    if base_name(path) and (looks_beside or not fs.is_remote or path.lower().endswith(_LONE_SUFFIXES)):
         try:
-            return beside if store.is_optional_file(beside := f"{path}.{SIDECAR}") else None
+            return beside if fs.is_optional_file(beside := f"{path}.{SIDECAR}") else None
         except (PermissionError, UnavailableError) as error:
             raise_unless_refused(error)
     return None
@@ -312,9 +312,9 @@ def raise_unless_refused(error: Exception) -> None:
         raise error
 
 
-def open_sidecar(store: Store, path: str, sidecar: str) -> ConvertedCatalog:
-    header = Manifest(functools.partial(sidecar_column, store, sidecar)).header
-    return ConvertedCatalog(ResultArrays(store, path, registry.by_name(header.format), sidecar))
+def open_sidecar(fs: FileSystem, path: str, sidecar: str) -> ConvertedCatalog:
+    header = Manifest(functools.partial(sidecar_column, fs, sidecar)).header
+    return ConvertedCatalog(ResultArrays(fs, path, registry.by_name(header.format), sidecar))
 
 
 def _version_of(container: Container) -> Any:
@@ -327,20 +327,20 @@ def _version_of(container: Container) -> Any:
 
 
 def open_with_manifest(
-    store: Store, format: Format, path: str, *, lacks_sidecar: bool = False
+    fs: FileSystem, format: Format, path: str, *, lacks_sidecar: bool = False
 ) -> StoredArray | Container | ConvertedCatalog:
     """Open a file or container, through its manifest if a conversion wrote it."""
     if format.is_auxiliary:  # no conversion has its manifest in or beside one of these
-        return open_in(format, store, path)
-    if not lacks_sidecar and (sidecar := find_sidecar(store, path, looks_beside=format.name == CONVERTED)):
-        return open_sidecar(store, path, sidecar)
-    opened = open_in(format, store, path)
+        return open_in(format, fs, path)
+    if not lacks_sidecar and (sidecar := find_sidecar(fs, path, looks_beside=format.name == CONVERTED)):
+        return open_sidecar(fs, path, sidecar)
+    opened = open_in(format, fs, path)
     is_zipped_array = (
         isinstance(format, ZarrFormat) and isinstance(opened, StoredArray) and path.lower().endswith(".zip")
     )
-    if is_zipped_array and Entries(store, path).open(SIDECAR):
-        return ConvertedCatalog(ResultArrays(store, path, format, path))
+    if is_zipped_array and Entries(fs, path).open(SIDECAR):
+        return ConvertedCatalog(ResultArrays(fs, path, format, path))
     if isinstance(opened, Container) and (version := _version_of(opened)) is not None:
         check_version(int(version))
-        return ConvertedCatalog(ResultArrays(store, path, format, None))
+        return ConvertedCatalog(ResultArrays(fs, path, format, None))
     return opened

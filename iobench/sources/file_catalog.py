@@ -32,7 +32,7 @@ from iobench.sources.converted import ConvertedCatalog, open_with_manifest
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import joined_column
 from iobench.sources.segments import cut
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 from iobench.storage.overlap import MANNER, taking_turns
 
 Opened: TypeAlias = StoredArray | Container | ConvertedCatalog
@@ -53,7 +53,7 @@ class SidecarFormat(Format):
 
 @dataclass
 class FileCatalog(Catalog):
-    store: Store
+    fs: FileSystem
     root: str
     keys: Strings
     files: Strings
@@ -82,13 +82,13 @@ class FileCatalog(Catalog):
         if (container := self._containers.get(path)) is not None:
             return container
         if not format.holds_many:
-            return self._kept(path, open_in(format, self.store, path))
+            return self._kept(path, open_in(format, self.fs, path))
         with taking_turns((id(self), path)):
             if (container := self._containers.get(path)) is not None:
                 return container
             # A folder's listing has shown the sidecars, and looking again would cost two requests.
-            is_known = self.store.is_remote and self.listing is None and not isinstance(format, SidecarFormat)
-            return self._kept(path, open_with_manifest(self.store, format, path, lacks_sidecar=is_known))
+            is_known = self.fs.is_remote and self.listing is None and not isinstance(format, SidecarFormat)
+            return self._kept(path, open_with_manifest(self.fs, format, path, lacks_sidecar=is_known))
 
     def _kept(self, path: str, opened: Opened) -> Opened:
         if not isinstance(opened, StoredArray):
@@ -99,7 +99,7 @@ class FileCatalog(Catalog):
 
     def disk_order(self, position: int) -> int:
         try:
-            return self.store.status(self._path(position)).inode
+            return self.fs.status(self._path(position)).inode
         except (OSError, ValueError):  # opening it says what is wrong
             return 0
 
@@ -135,9 +135,9 @@ class FileCatalog(Catalog):
             return opened.file_at(name, opened.place(name, hint))
         if isinstance(format, RawFormat) or isinstance(opened, ConvertedCatalog):
             return None
-        if (opened is not None and self.store.is_folder(path)) or format.linked_files(self.store, path):
+        if (opened is not None and self.fs.is_folder(path)) or format.linked_files(self.fs, path):
             return None
-        return self.store.open(path), name or (_only_name(opened) if isinstance(opened, Container) else "")
+        return self.fs.open(path), name or (_only_name(opened) if isinstance(opened, Container) else "")
 
     def _cut(self, position: int, array: StoredArray) -> StoredArray:
         return array if self.segments is None else cut(array, *self.segments[position].tolist())
@@ -147,7 +147,7 @@ class FileCatalog(Catalog):
         format: Any = self.formats[number]
         describe: Callable[[], StoredArray]
         if self._has_header[number]:
-            blob = self.store.open(self._path(position), fetch_header=fetch_header)
+            blob = self.fs.open(self._path(position), fetch_header=fetch_header)
             if fetch_header and (size := format.trailer_bytes) and not MANNER.overlaps:
                 blob.fetch([max(0, blob.size_bytes - size)], min(size, blob.size_bytes))
             describe = functools.partial(format.describe, blob)
@@ -226,8 +226,8 @@ def _raise_if_unavailable(path: str, error: Exception) -> None:
 class FileCollector:
     """Gathers files into a `FileCatalog`."""
 
-    def __init__(self, store: Store, root: str, skipped: Skipped) -> None:
-        self.store, self.root, self.skipped = store, root, skipped
+    def __init__(self, fs: FileSystem, root: str, skipped: Skipped) -> None:
+        self.fs, self.root, self.skipped = fs, root, skipped
         self.keys: list[str] = []
         self.unlisted: dict[str, Exception] = {}
         """The containers whose arrays are not known, each with the cause."""
@@ -245,7 +245,7 @@ class FileCollector:
         """List a container, on any thread. Damage is returned, for the item to fail when it is read."""
         path = _below(join(self.root, ""), file)
         try:
-            opened = open_with_manifest(self.store, format, path)
+            opened = open_with_manifest(self.fs, format, path)
             if isinstance(opened, Container):
                 return opened.listing()
             return opened if isinstance(opened, ConvertedCatalog) else None
@@ -261,8 +261,10 @@ class FileCollector:
         loose = len(self.keys)
         for first in range(0, len(files), _LISTED_AT_ONCE):
             block = files[first : first + _LISTED_AT_ONCE]
-            pace = self.store.pace(self.root, "containers")
-            listed = pace.each(lambda found: self.members(*found) if found[1].holds_many else None, block)
+            concurrency = self.fs.concurrency(self.root, "containers")
+            listed = concurrency.each(
+                lambda found: self.members(*found) if found[1].holds_many else None, block
+            )
             for (file, format), members in zip(block, listed):
                 self._add_listed(file, format, members, f"{file}/")
         if compressed := [
@@ -342,7 +344,7 @@ class FileCollector:
         format_numbers = np.fromiter((numbers[id(self._formats[p])] for p in order), np.uint8, count)
         labels = Labels({name: joined_column(parts, count)[order] for name, parts in self._labels.items()})
         return FileCatalog(
-            self.store,
+            self.fs,
             self.root,
             keys,
             files,

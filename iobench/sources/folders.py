@@ -17,7 +17,7 @@ from iobench.sources.kinds import Found
 from iobench.sources.options import SourceOptions
 from iobench.sources.patterns import is_excluded, matcher
 from iobench.sources.saved import SavedDatasets
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 NOT_DATA = "not in a format that iobench reads"
 EXCLUDED = "left out as asked"
@@ -47,8 +47,8 @@ def _formats_of(files: list[Found]) -> dict[int, Format]:
 
 
 class _Sorter:
-    def __init__(self, store: Store, root: str, options: SourceOptions, skipped: Skipped) -> None:
-        self._store, self._root, self._options, self._skipped = store, root, options, skipped
+    def __init__(self, fs: FileSystem, root: str, options: SourceOptions, skipped: Skipped) -> None:
+        self._fs, self._root, self._options, self._skipped = fs, root, options, skipped
         self._unread: list[str] = []
 
     def data_in(self, found: list[tuple[str, Format | None]]) -> list[Found]:
@@ -82,9 +82,9 @@ class _Sorter:
 
     def _claimed(self, files: list[Found]) -> list[Found]:
         """Other programs use some suffixes too. One that is unclaimed among claimed ones is data as well."""
-        store = self._store
-        answers = store.pace(self._root, "claims").each(
-            lambda found: claims_in(found[1], store, join(self._root, found[0])), files
+        fs = self._fs
+        answers = fs.concurrency(self._root, "claims").each(
+            lambda found: claims_in(found[1], fs, join(self._root, found[0])), files
         )
         claimed = [found for found, answer in zip(files, answers) if answer]
         suffixes = {_suffix(file) for file, _ in claimed}
@@ -193,11 +193,15 @@ class _Sorter:
 
 
 def list_folder(
-    store: Store, root: str, found: list[tuple[str, Format | None]], options: SourceOptions, skipped: Skipped
+    fs: FileSystem,
+    root: str,
+    found: list[tuple[str, Format | None]],
+    options: SourceOptions,
+    skipped: Skipped,
 ) -> FileCatalog:
     """`found` is the walk of the folder."""
-    collector, containers = FileCollector(store, root, skipped), []
-    files = _Sorter(store, root, options, skipped).data_in(found)
+    collector, containers = FileCollector(fs, root, skipped), []
+    files = _Sorter(fs, root, options, skipped).data_in(found)
     for_column = {key: format.for_column(options.column) for key, format in _formats_of(files).items()}
     for file, format in files:
         if format.holds_many:
@@ -205,7 +209,7 @@ def list_folder(
         else:
             collector.add(file, format)
     del files
-    saved = SavedDatasets(store, root, containers)
+    saved = SavedDatasets(fs, root, containers)
     collector.add_all(saved.current(containers, skipped))
     # A pattern that matches containers has passed the others over knowingly. Else it may match inside them.
     if options.pattern and not any(map(matcher(options.pattern), (file for file, _ in found))):

@@ -23,8 +23,8 @@ from iobench.sources.segments import WHOLE_FILES, Extent, has_times, segments_of
 from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
 from iobench.sources.stretches import NONE, is_edge_column, list_segments
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
-from iobench.storage.base import Kind, Store
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.base import FileSystem, Kind
+from iobench.storage.remote.file_system import UrlFileSystem
 
 _PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
 SUFFIXES = (*_PLAIN_SUFFIXES, *(f"{suffix}.gz" for suffix in _PLAIN_SUFFIXES))
@@ -52,7 +52,7 @@ def _clean(cells: list[str], folder: str, suffix: str, root: str) -> Strings:
     return Strings(text[1:].encode("utf-8", "surrogateescape"))
 
 
-def catalog_of(store: Store, root: str, files: Strings, options: SourceOptions) -> FileCatalog:
+def catalog_of(fs: FileSystem, root: str, files: Strings, options: SourceOptions) -> FileCatalog:
     raw = options.raw_format()
     formats: list[Format] = []
 
@@ -71,27 +71,27 @@ def catalog_of(store: Store, root: str, files: Strings, options: SourceOptions) 
         numbers = np.fromiter(map(number_of, files), np.uint8, len(files))
     if len(formats) == 1 and (other := registry.second_choice(first)):
         probed = [join(root, file) for file in files[:3]]
-        if all(store.is_file(path) and not claims_in(formats[0], store, path) for path in probed):
+        if all(fs.is_file(path) and not claims_in(formats[0], fs, path) for path in probed):
             formats = [other]
-    return FileCatalog(store, root, files, files, formats, numbers)
+    return FileCatalog(fs, root, files, files, formats, numbers)
 
 
-def locate(store: Store, cell: str, places: list[_Place]) -> _Place | None:
+def locate(fs: FileSystem, cell: str, places: list[_Place]) -> _Place | None:
     for place in places:
         path = SPAN.sub("", cell).replace("\\", "/")
         if is_url(path):  # no server is asked about a cell that may only be a label
             return place if is_data_path(path) else None
-        found = store.kind(join(*place, path))
+        found = fs.kind(join(*place, path))
         if found is Kind.FILE or (found is Kind.FOLDER and is_data_path(cell)):
             return place
     return None
 
 
-def _holding(store: Store, table: Table, places: list[_Place]) -> _Place | None:
+def _holding(fs: FileSystem, table: Table, places: list[_Place]) -> _Place | None:
     """Return the place that holds the listed files. Where several hold some, all rows decide."""
 
     def count(place: _Place, cells: list[str]) -> int:
-        return sum(bool(locate(store, cell + table.path_suffix, [place])) for cell in cells)
+        return sum(bool(locate(fs, cell + table.path_suffix, [place])) for cell in cells)
 
     relative = [cell for cell in table.paths if cell[0] != "/" and ":/" not in cell and ":\\" not in cell]
     for cell in relative[:: len(relative) // _PROBED_ROWS + 1]:
@@ -103,19 +103,19 @@ def _holding(store: Store, table: Table, places: list[_Place]) -> _Place | None:
     return None
 
 
-def _place(store: Store, table: Table, places: list[_Place], *, has_root: bool) -> _Place:
+def _place(fs: FileSystem, table: Table, places: list[_Place], *, has_root: bool) -> _Place:
     """Return where the list's paths start from."""
-    if (mark := PLACEHOLDER.match(table.paths[0])) and not _holding(store, table, places):
+    if (mark := PLACEHOLDER.match(table.paths[0])) and not _holding(fs, table, places):
         if not has_root:
             raise ValueError(f"does not say where {mark[0]} is; give that folder with root=")
         table.paths = [cell.removeprefix(mark[0]) or cell for cell in table.paths]
     if has_root or not table.root_line:
-        return _holding(store, table, places) or places[0]
+        return _holding(fs, table, places) or places[0]
     line = table.root_line.replace("\\", "/")
     named = [(absolute(join(base, line)), "") for base, folder in places if not folder]
-    if place := _holding(store, table, named):
+    if place := _holding(fs, table, named):
         return place
-    place = _holding(store, table, places)
+    place = _holding(fs, table, places)
     if not _FOLDER_NAME.fullmatch(line):  # a title
         return place or places[0]
     if place:
@@ -140,56 +140,56 @@ def _take_spans(table: Table) -> None:
         table.segments = segments_of(spans[:, 0], spans.sum(axis=1), Extent.END_SAMPLE)
 
 
-def _lines_beside(store: Store, path: str, name: str) -> list[str] | None:
+def _lines_beside(fs: FileSystem, path: str, name: str) -> list[str] | None:
     for suffix in ("", ".gz"):
-        kind = store.kind(file := join(parent(path), name + suffix))
+        kind = fs.kind(file := join(parent(path), name + suffix))
         if kind is Kind.FILE:
-            return read_lines(store.open(file))
-        if kind is Kind.SPECIAL or (kind is None and store.is_link(file)):
+            return read_lines(fs.open(file))
+        if kind is Kind.SPECIAL or (kind is None and fs.is_link(file)):
             raise ValueError("is not a regular file" if kind else "is a link that leads nowhere")
     return None
 
 
-def _with_urls(store: Store, options: SourceOptions) -> UrlStore:
-    return store if isinstance(store, UrlStore) else UrlStore(options.storage_options)
+def _with_urls(fs: FileSystem, options: SourceOptions) -> UrlFileSystem:
+    return fs if isinstance(fs, UrlFileSystem) else UrlFileSystem(options.storage_options)
 
 
-def _admitted(store: UrlStore, cell: str) -> str:
-    return store.admit(absolute(cell)) if is_url(cell) else cell
+def _admitted(fs: UrlFileSystem, cell: str) -> str:
+    return fs.admit(absolute(cell)) if is_url(cell) else cell
 
 
 def list_files(
-    store: Store, path: str, options: SourceOptions, skipped: Skipped, shards: FileCatalog | None = None
+    fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, shards: FileCatalog | None = None
 ) -> FileCatalog:
     """`shards` are the tars that hold the listed files, if they have been indexed already."""
-    if store.status(path).size_bytes > MAX_LIST_BYTES:
+    if fs.status(path).size_bytes > MAX_LIST_BYTES:
         raise ValueError("is in an unknown format, and over the limit of 4 GiB for a file list")
     root = absolute(options.root or parent(path))
     if is_url(root) and options.root:
-        store = _with_urls(store, options)
-        root = store.admit(root, is_given=True)
-    if options.root is not None and not is_web(root) and not store.is_folder(root):
+        fs = _with_urls(fs, options)
+        root = fs.admit(root, is_given=True)
+    if options.root is not None and not is_web(root) and not fs.is_folder(root):
         raise ValueError(f"its root {options.root} is not a folder")
     if base_name(path) == kaldi.SEGMENTS:
         recordings = join(parent(path), kaldi.RECORDINGS)
-        path = recordings if store.is_file(recordings) else path
+        path = recordings if fs.is_file(recordings) else path
     places = [(root, ""), *((root, folder) for folder in AUDIO_FOLDERS)]
     places += [] if options.root else [(os.getcwd(), "")]  # where Kaldi's paths start
 
-    lines, is_scp = read_lines(store.open(path)), path.lower().endswith((".scp", ".scp.gz"))
+    lines, is_scp = read_lines(fs.open(path)), path.lower().endswith((".scp", ".scp.gz"))
     digest = xxhash.xxh3_128_hexdigest("\n".join(lines).encode())
-    table = read_table(lines, options.column, lambda cell: bool(locate(store, cell, places)), is_scp=is_scp)
+    table = read_table(lines, options.column, lambda cell: bool(locate(fs, cell, places)), is_scp=is_scp)
     del lines
     _take_spans(table)
     if is_scp:
         kaldi.join(
-            path, table, lambda name: _lines_beside(store, path, name), skipped, cuts=options.segments != NONE
+            path, table, lambda name: _lines_beside(fs, path, name), skipped, cuts=options.segments != NONE
         )
     if any("://" in cell for cell in (table.root_line, *table.paths)):
-        store = _with_urls(store, options)
-        table.root_line, *table.paths = (_admitted(store, cell) for cell in (table.root_line, *table.paths))
-    root, folder = _place(store, table, places, has_root=bool(options.root))
-    catalog = catalog_of(store, root, _clean(table.paths, folder, table.path_suffix, root), options)
+        fs = _with_urls(fs, options)
+        table.root_line, *table.paths = (_admitted(fs, cell) for cell in (table.root_line, *table.paths))
+    root, folder = _place(fs, table, places, has_root=bool(options.root))
+    catalog = catalog_of(fs, root, _clean(table.paths, folder, table.path_suffix, root), options)
     catalog.labels = Labels(
         {name: label_column(cells, are_typed=table.is_typed) for name, cells in table.columns.items()}
     )
@@ -200,7 +200,7 @@ def list_files(
                 f"has times in {edges[0]!r}, but a shard stands for all its items; open it {WHOLE_FILES}"
             )
         return expanded(catalog, skipped)
-    if NEMO_COLUMN in catalog.labels and (shards or not locate(store, table.paths[0], [(root, folder)])):
+    if NEMO_COLUMN in catalog.labels and (shards or not locate(fs, table.paths[0], [(root, folder)])):
         catalog = in_tars(catalog, shards)
     catalog.listing = Listing(digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths)))
     apply_segments(catalog, list_segments(table, catalog, options.segments))

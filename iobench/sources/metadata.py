@@ -27,7 +27,7 @@ from iobench.sources.patterns import is_excluded
 from iobench.sources.splits import ALL
 from iobench.sources.stretches import list_segments
 from iobench.sources.tables import Table, json_columns, json_lines, read_lines
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 
 _NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _FILE_COLUMN = re.compile(r"(?:(.*)_)?file_name", re.IGNORECASE)
@@ -116,11 +116,11 @@ def _names_files(column: str) -> bool:
     return bool(_FILE_COLUMN.fullmatch(column.removesuffix("s")))
 
 
-def _tables(store: Store, root: str, files: list[str], present: set[str]) -> Iterator[tuple[str, _Columns]]:
+def _tables(fs: FileSystem, root: str, files: list[str], present: set[str]) -> Iterator[tuple[str, _Columns]]:
     """Yield the metadata files that name files of this folder, with their paths made relative to it."""
     for file in files:
         try:
-            columns = _read(store.open(join(root, file)))
+            columns = _read(fs.open(join(root, file)))
         except Exception as error:
             raise blame(join(root, file), error) from error
         named = set[str]()
@@ -162,7 +162,11 @@ def _field(column: str, format: Format) -> str:
 
 
 def open_with_metadata(
-    store: Store, root: str, found: list[tuple[str, Format | None]], options: SourceOptions, skipped: Skipped
+    fs: FileSystem,
+    root: str,
+    found: list[tuple[str, Format | None]],
+    options: SourceOptions,
+    skipped: Skipped,
 ) -> FileCatalog | None:
     """`found` is the walk of the folder. Return nothing if it has no such metadata."""
     excluded = is_excluded(options)
@@ -171,7 +175,7 @@ def open_with_metadata(
         for file, _ in found
         if file.endswith(_NAMES) and posixpath.basename(file) in _NAMES and not excluded(file)
     )
-    tables = dict(_tables(store, root, files, {file for file, _ in found})) if files else {}
+    tables = dict(_tables(fs, root, files, {file for file, _ in found})) if files else {}
     if not tables:
         return None
     if len({posixpath.dirname(file) for file in tables}) < len(tables):
@@ -190,7 +194,7 @@ def open_with_metadata(
         if holds_paths(cells) or _FILE_COLUMN.fullmatch(name)
         for origin, cell in zip(origins, cells)
     }
-    catalog = _catalog(store, root, columns, origins, options)
+    catalog = _catalog(fs, root, columns, origins, options)
     if options.kinds and not any(kinds.is_among(format, options.kinds) for format in catalog.formats):
         return None
     listed_kinds, splits = {format.kind for format in catalog.formats}, set(map(_split_of, named | {*tables}))
@@ -218,7 +222,7 @@ def open_with_metadata(
 
 
 def _catalog(
-    store: Store, root: str, columns: _Columns, origins: list[str], options: SourceOptions
+    fs: FileSystem, root: str, columns: _Columns, origins: list[str], options: SourceOptions
 ) -> FileCatalog:
     """Several columns of files are the fields of each row's sample, unless `column` chooses one."""
     names = list(filter(_FILE_COLUMN.fullmatch, columns))
@@ -240,7 +244,7 @@ def _catalog(
             number = row - origins.index(origins[row]) + 1
             raise ValueError(f"row {number} of {origins[row]} has no file of this folder in {name!r}")
     paths = [columns.pop(name) for name in names]
-    catalog = catalog_of(store, root, Strings.of(itertools.chain.from_iterable(zip(*paths))), options)
+    catalog = catalog_of(fs, root, Strings.of(itertools.chain.from_iterable(zip(*paths))), options)
     labels = Labels({name: label_column(cells, are_typed=True) for name, cells in columns.items()})
     if "split" not in labels and len(set(splits := _splits(origins, paths[0]))) > 1:
         labels["split"] = typed_column(splits)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 _PREFERRED = ("3d_fullres", "3d_lowres", "2d")
 _STEPS_IN_AN_EPOCH = 250
@@ -36,17 +36,17 @@ def loaded_patch(patch: list[int]) -> tuple[int, ...]:
     return (1, *loaded) if len(patch) == 2 else (patch[0], *loaded[1:]) if is_flat else tuple(loaded)
 
 
-def find_plans(store: Store, path: str) -> Plans | None:
+def find_plans(fs: FileSystem, path: str) -> Plans | None:
     """`path` is a dataset's folder, or that of one of its configurations."""
-    for dataset in (path, os.path.dirname(path)) if store.is_folder(path) else ():
-        if store.is_optional_file(file := f"{dataset}/nnUNetPlans.json"):
-            blob = store.open(file)
+    for dataset in (path, os.path.dirname(path)) if fs.is_folder(path) else ():
+        if fs.is_optional_file(file := f"{dataset}/nnUNetPlans.json"):
+            blob = fs.open(file)
             try:
                 configurations = json.loads(blob.read(0, blob.size_bytes))["configurations"]
                 for name in dict.fromkeys([*_PREFERRED, *configurations]):
                     planned = configurations.get(name, {})
                     folder = f"{dataset}/{planned.get('data_identifier')}"
-                    if "patch_size" in planned and path in (dataset, folder) and store.is_folder(folder):
+                    if "patch_size" in planned and path in (dataset, folder) and fs.is_folder(folder):
                         size = planned["batch_size"]
                         return Plans(
                             folder, name, loaded_patch(planned["patch_size"]), size, _STEPS_IN_AN_EPOCH * size

@@ -29,27 +29,27 @@ from iobench.sources.results import as_converted, open_indexed
 from iobench.sources.shards import NEMO_MANIFEST
 from iobench.sources.splits import add_splits, of_split
 from iobench.sources.walking import walk
-from iobench.storage.base import Kind, Store
+from iobench.storage.base import FileSystem, Kind
 
 
-def open_catalog(store: Store, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
+def open_catalog(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
     """Return the whole arrays at an absolute path, before they are split into rows."""
     unfinished = f"{path}: is an unfinished conversion; run the same convert command again to finish it"
     if any(part.endswith(PARTIAL_SUFFIX) for part in PurePath(path).parts):
         raise Error(unfinished)
     try:
-        store.status(path)
+        fs.status(path)
     except (FileNotFoundError, NotADirectoryError):
-        is_begun = not store.is_remote and store.find(path + PARTIAL_SUFFIX) is not None
+        is_begun = not fs.is_remote and fs.find(path + PARTIAL_SUFFIX) is not None
         remark = "; its conversion is unfinished" if is_begun else ""
         raise Error(f"{path}: no such file or folder{remark}") from None
     except (OSError, ValueError) as error:
         raise blame(path, error) from error
-    if store.is_remote and store.is_optional_file(f"{path}/{PARTIAL_SUFFIX}/{JOB}"):
+    if fs.is_remote and fs.is_optional_file(f"{path}/{PARTIAL_SUFFIX}/{JOB}"):
         raise Error(unfinished)
     classes: list[str] = []
     try:
-        catalog = as_converted(path, _open(store, path, options, skipped, classes), skipped)
+        catalog = as_converted(path, _open(fs, path, options, skipped, classes), skipped)
     except Exception as error:
         raise blame(getattr(error, "filename", None) or path, error) from error
     if not catalog.keys:
@@ -99,40 +99,40 @@ def _without_excluded(path: str, catalog: Catalog, options: SourceOptions, skipp
     return catalog.take(np.flatnonzero(~excluded)) if excluded.any() else catalog
 
 
-def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped, classes: list[str]) -> Catalog:
+def _open(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, classes: list[str]) -> Catalog:
     """`classes` gets the names of the labels that come from class folders."""
-    if converted := open_indexed(store, path, skipped):
+    if converted := open_indexed(fs, path, skipped):
         return converted
     raw = options.raw_format()
-    if (kind := store.kind(path)) is Kind.FOLDER:
-        format = registry.by_content(store, path)
+    if (kind := fs.kind(path)) is Kind.FOLDER:
+        format = registry.by_content(fs, path)
         if format is None:
-            return _open_folder(store, path, options, skipped, classes)
+            return _open_folder(fs, path, options, skipped, classes)
     elif kind is not Kind.FILE:
         raise ValueError("is not a regular file or a folder")
     elif path.lower().endswith(lists.SUFFIXES):
-        return lists.list_files(store, path, options, skipped)
+        return lists.list_files(fs, path, options, skipped)
     else:
-        format = format_of(path, raw, options) or raw or registry.by_content(store, path)
+        format = format_of(path, raw, options) or raw or registry.by_content(fs, path)
     if format is None:
         if path.lower().endswith(RawFormat.suffixes):
             raise ValueError(
                 "has no header; if it is a memmap, give its dtype (--dtype) and perhaps its shape"
             )
-        if b"\0" in store.open(path).head(4096):
+        if b"\0" in fs.open(path).head(4096):
             raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")
-        return lists.list_files(store, path, options, skipped)
-    if kind is Kind.FILE and not claims_in(format, store, path):
+        return lists.list_files(fs, path, options, skipped)
+    if kind is Kind.FILE and not claims_in(format, fs, path):
         if (other := registry.second_choice(path)) is None:
             raise ValueError(
                 f"has the suffix of a {format.name} file, but is not one; {registry.unknown_format_advice()}"
             )
         format = other
-    opened = open_with_manifest(store, format := format.for_column(options.column), path)
+    opened = open_with_manifest(fs, format := format.for_column(options.column), path)
     if isinstance(opened, ConvertedCatalog):
         return opened
     folder, file = split(path)
-    collector = FileCollector(store, folder, skipped)
+    collector = FileCollector(fs, folder, skipped)
     if isinstance(opened, Container):
         collector.add_members(file, format, bare_keys=True)
     else:
@@ -142,14 +142,14 @@ def _open(store: Store, path: str, options: SourceOptions, skipped: Skipped, cla
 
 
 def _open_folder(
-    store: Store, path: str, options: SourceOptions, skipped: Skipped, classes: list[str]
+    fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, classes: list[str]
 ) -> Catalog:
-    found = list(walk(store, path, skipped))
-    if described := open_with_metadata(store, path, found, options, skipped):
+    found = list(walk(fs, path, skipped))
+    if described := open_with_metadata(fs, path, found, options, skipped):
         return described
-    catalog = list_folder(store, path, found, options, skipped)
+    catalog = list_folder(fs, path, found, options, skipped)
     has_tars = any(isinstance(format, TarFormat) for format in catalog.formats)
-    if has_tars and store.is_optional_file(manifest := f"{path}/{NEMO_MANIFEST}"):
-        return lists.list_files(store, manifest, options, skipped, catalog)
+    if has_tars and fs.is_optional_file(manifest := f"{path}/{NEMO_MANIFEST}"):
+        return lists.list_files(fs, manifest, options, skipped, catalog)
     classes += add_classes(catalog, skipped)
     return catalog

@@ -16,7 +16,7 @@ from iobench.core.items import Shape
 from iobench.core.urls import public
 from iobench.formats.npy.reader import RawFormat
 from iobench.sources.kinds import parse_kinds
-from iobench.storage.remote.store import StorageOptions
+from iobench.storage.remote.file_system import StorageOptions
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

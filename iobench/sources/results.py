@@ -25,21 +25,21 @@ from iobench.sources.converted import (
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import GROUP, OWN_ARRAY, PICTURE, SIDECAR
 from iobench.sources.shards import added_to_shards, indexed, shard_index
-from iobench.storage.base import Status, Store
+from iobench.storage.base import FileSystem, Status
 
 _PACK = re.compile(rb"(?:^|[\0/])(pack-(?:bool|(?:u?int|float|complex)\d+)(?:\.npy|\.b2nd)?)\0")
 _MASK = re.compile(rb"[_/]seg\.(?:npy|b2nd|wav|flac)\0")
 """A folder of nnU-Net's cases has its index beside it."""
 
 
-def open_indexed(store: Store, path: str, skipped: Skipped) -> Catalog | None:
+def open_indexed(fs: FileSystem, path: str, skipped: Skipped) -> Catalog | None:
     """Open a result whose index is a file: in it, or beside it."""
-    if sidecar := find_sidecar(store, path):
-        return open_sidecar(store, path, sidecar)
-    if (index := shard_index(store, path)) is None:
+    if sidecar := find_sidecar(fs, path):
+        return open_sidecar(fs, path, sidecar)
+    if (index := shard_index(fs, path)) is None:
         return None
-    skipped.unserved |= added_to_shards(store, path, index)
-    return indexed(store, path, index)
+    skipped.unserved |= added_to_shards(fs, path, index)
+    return indexed(fs, path, index)
 
 
 def as_converted(path: str, catalog: Catalog, skipped: Skipped) -> Catalog:
@@ -53,20 +53,20 @@ def as_converted(path: str, catalog: Catalog, skipped: Skipped) -> Catalog:
 
 def _with_index(path: str, catalog: FileCatalog) -> Catalog:
     """A bucket or server is asked for nothing above what was named, and beside it only for a cause."""
-    store, (format, file, _) = catalog.store, catalog.listed_origin(0)
+    fs, (format, file, _) = catalog.fs, catalog.listed_origin(0)
     if format.is_shard:
         return catalog
     is_folder = file != path and not catalog.listing
     pack = _PACK.search(catalog.keys.blob) if is_folder and b"pack-" in catalog.keys.blob else None
-    looks_beside = store.is_remote and is_folder and (pack or _MASK.search(catalog.keys.blob))
-    if looks_beside and (sidecar := find_sidecar(store, path, looks_beside=True)):
-        return open_sidecar(store, path, sidecar)
+    looks_beside = fs.is_remote and is_folder and (pack or _MASK.search(catalog.keys.blob))
+    if looks_beside and (sidecar := find_sidecar(fs, path, looks_beside=True)):
+        return open_sidecar(fs, path, sidecar)
     if isinstance(format, AudioFormat) and catalog.listing:
         return catalog
-    if store.is_remote:
-        result = _result_among(store, [parent(path)]) if catalog.listing else None
+    if fs.is_remote:
+        result = _result_among(fs, [parent(path)]) if catalog.listing else None
     else:
-        result = _result_among(store, parents(file))
+        result = _result_among(fs, parents(file))
     if result and (not catalog.listing or result.changes_values):  # a list stays one where it can
         return _part_of(path, result, catalog)
     if pack and not any(catalog.names or ()):
@@ -96,20 +96,20 @@ class _Result:
 
 
 @functools.lru_cache(maxsize=4)
-def _result_at(store: Store, folder: str, sidecar: str | None, version: Status) -> _Result | None:
+def _result_at(fs: FileSystem, folder: str, sidecar: str | None, version: Status) -> _Result | None:
     if sidecar:
-        return _Result(open_sidecar(store, folder, sidecar))
-    format = registry.by_content(store, folder)
-    return _Result(ConvertedCatalog(ResultArrays(store, folder, format, None))) if format else None
+        return _Result(open_sidecar(fs, folder, sidecar))
+    format = registry.by_content(fs, folder)
+    return _Result(ConvertedCatalog(ResultArrays(fs, folder, format, None))) if format else None
 
 
-def _result_among(store: Store, folders: Iterable[str]) -> _Result | None:
+def _result_among(fs: FileSystem, folders: Iterable[str]) -> _Result | None:
     for folder in folders:
         try:
-            if sidecar := find_sidecar(store, folder):
-                return _result_at(store, folder, sidecar, store.status(sidecar))
-            if not store.is_remote and (version := store.find(f"{folder}/{GROUP}/header_checksum")):
-                return _result_at(store, folder, None, version)
+            if sidecar := find_sidecar(fs, folder):
+                return _result_at(fs, folder, sidecar, fs.status(sidecar))
+            if not fs.is_remote and (version := fs.find(f"{folder}/{GROUP}/header_checksum")):
+                return _result_at(fs, folder, None, version)
         except (PermissionError, UnavailableError) as error:
             raise_unless_refused(error)
     return None

@@ -13,7 +13,7 @@ from iobench.formats.base import Format
 from iobench.formats.tables.arrow import ArrowFormat
 from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import FileCatalog
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
@@ -21,8 +21,8 @@ _STATE, _SPLITS = "state.json", "dataset_dict.json"
 class SavedDatasets:
     """All of them in a source. Saving again leaves the shards of the time before, which are not read."""
 
-    def __init__(self, store: Store, root: str, files: Iterable[tuple[str, Format]]) -> None:
-        self._store, self._root = store, root
+    def __init__(self, fs: FileSystem, root: str, files: Iterable[tuple[str, Format]]) -> None:
+        self._fs, self._root = fs, root
         self._shards: dict[str, list[str]] = {}
         self._splits: dict[str, list[str]] = {}
         folders = {posixpath.dirname(file) for file, format in files if isinstance(format, ArrowFormat)}
@@ -42,10 +42,10 @@ class SavedDatasets:
                 self._splits[folder] = splits
 
     def _json(self, folder: str, name: str) -> dict[str, Any]:
-        if not self._store.is_optional_file(path := join(self._root, posixpath.join(folder, name))):
+        if not self._fs.is_optional_file(path := join(self._root, posixpath.join(folder, name))):
             return {}
         try:
-            value = json.load(self._store.open(path).file())
+            value = json.load(self._fs.open(path).file())
         except ValueError as error:
             raise ValueError(f"{posixpath.join(folder, name)} is corrupt: {error}") from None
         return value if isinstance(value, dict) else {}
@@ -64,7 +64,7 @@ class SavedDatasets:
         lost = sorted(named.difference(file for file, _ in files))
         lost += [posixpath.join(above, split) for above, splits in self._splits.items() for split in splits]
         for file in lost:
-            if self._store.find(join(self._root, file)) is None:
+            if self._fs.find(join(self._root, file)) is None:
                 skipped.add_unserved(file, "is missing, though `datasets` saved it")
         kept = []
         for file, format in files:

@@ -19,7 +19,7 @@ from iobench.sources.converted import sidecar_column
 from iobench.sources.file_catalog import FileCatalog, FileCollector
 from iobench.sources.keys import Strings
 from iobench.sources.manifest import SHARD_INDEX, SHARD_MEMBER, Manifest
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 NEMO_MANIFEST, NEMO_COLUMN = "tarred_audio_manifest.json", "shard_id"
 _TAIL_BYTES = 2**17
@@ -27,19 +27,17 @@ _NEMO_REPEAT = re.compile(r"-sub\d+(?=\.\w+$|$)")
 _SHARD_NUMBER = re.compile(r"(?<!\d)0*(\d+)\.tar$", re.IGNORECASE)
 
 
-def shard_index(store: Store, path: str) -> Manifest | None:
+def shard_index(fs: FileSystem, path: str) -> Manifest | None:
     """Return the index of a folder of shards, or of one tar."""
-    if path.lower().endswith(TarFormat.suffixes) and store.is_file(path):
-        return _last_member(store, path)
+    if path.lower().endswith(TarFormat.suffixes) and fs.is_file(path):
+        return _last_member(fs, path)
     index = f"{path}/{SHARD_INDEX}"
-    return (
-        Manifest(functools.partial(sidecar_column, store, index)) if store.is_optional_file(index) else None
-    )
+    return Manifest(functools.partial(sidecar_column, fs, index)) if fs.is_optional_file(index) else None
 
 
-def _last_member(store: Store, path: str) -> Manifest | None:
+def _last_member(fs: FileSystem, path: str) -> Manifest | None:
     """A zip is read from its end, so the tar opens as the npz file that it ends with."""
-    blob = store.open(path)
+    blob = fs.open(path)
     try:
         with zipfile.ZipFile(blob.file()) as columns:
             names, start = columns.namelist(), min(entry.header_offset for entry in columns.infolist())
@@ -49,7 +47,7 @@ def _last_member(store: Store, path: str) -> Manifest | None:
         return None
     if entry.name != SHARD_MEMBER or "header_checksum.npy" not in names:
         return None
-    index = Manifest(functools.partial(sidecar_column, store, path))
+    index = Manifest(functools.partial(sidecar_column, fs, path))
     # With members before or after those that it knows, this is a tar like any other.
     is_as_written = start - tarfile.BLOCKSIZE == index.header.data_bytes
     return index if is_as_written and not any(blob.head(_TAIL_BYTES, start + entry.size)) else None
@@ -61,14 +59,14 @@ def shard_paths(path: str, index: Manifest) -> tuple[str, Strings]:
     return (parent(path), Strings.of([base_name(path)])) if names == [""] else (path, names)
 
 
-def added_to_shards(store: Store, path: str, index: Manifest) -> dict[str, str]:
+def added_to_shards(fs: FileSystem, path: str, index: Manifest) -> dict[str, str]:
     folder, names = shard_paths(path, index)
     if folder != path:
         return {}
-    added = dict.fromkeys(added_files(store, folder, names), ADDED)
+    added = dict.fromkeys(added_files(fs, folder, names), ADDED)
     if is_web(folder):  # its listing has no sizes
         return added
-    found = store.pace(folder, "status").each(lambda name: store.find(f"{folder}/{name}"), list(names))
+    found = fs.concurrency(folder, "status").each(lambda name: fs.find(f"{folder}/{name}"), list(names))
     sizes = [status.size_bytes if status else 0 for status in found]
     if sum(sizes) != index.header.data_bytes:
         ends = np.zeros(len(names), np.int64)
@@ -96,11 +94,11 @@ class IndexedShards(FileCatalog):
         return part
 
 
-def indexed(store: Store, path: str, index: Manifest) -> FileCatalog:
+def indexed(fs: FileSystem, path: str, index: Manifest) -> FileCatalog:
     keys, (folder, shards) = index.strings("keys"), shard_paths(path, index)
     listing, segments = index.listing()
     return IndexedShards(
-        store,
+        fs,
         folder,
         keys,
         shards.take(index.column("shard")),
@@ -117,7 +115,7 @@ def indexed(store: Store, path: str, index: Manifest) -> FileCatalog:
 
 def expanded(listed: FileCatalog, skipped: Skipped) -> FileCatalog:
     """A list of shards stands for all of their items, each with the labels of its shard's row."""
-    collector = FileCollector(listed.store, listed.root, skipped)
+    collector = FileCollector(listed.fs, listed.root, skipped)
     collector.add_all([(file, listed.formats[n]) for file, n in zip(listed.files, listed.format_numbers)])
     catalog, rows = collector.catalog(sort=False), {file: row for row, file in enumerate(listed.files)}
     for name, column in listed.labels.take(np.array([rows[file] for file in catalog.files], int)).items():
@@ -127,10 +125,10 @@ def expanded(listed: FileCatalog, skipped: Skipped) -> FileCatalog:
 
 def in_tars(listed: FileCatalog, shards: FileCatalog | None) -> FileCatalog:
     """Find the files that NeMo's manifest names in the tars beside it, or one folder up."""
-    store, tar = listed.store, registry.by_name(TarFormat.name)
+    fs, tar = listed.fs, registry.by_name(TarFormat.name)
     for folder in () if shards else (listed.root, parent(listed.root)):
-        if files := sorted(name for name, _ in store.entries(folder) if name.endswith(tar.suffixes)):
-            collector = FileCollector(store, folder, Skipped())
+        if files := sorted(name for name, _ in fs.entries(folder) if name.endswith(tar.suffixes)):
+            collector = FileCollector(fs, folder, Skipped())
             collector.add_all([(file, tar) for file in files])
             shards = collector.catalog(sort=False)
             break

@@ -12,7 +12,7 @@ from iobench.formats.base import Format
 from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import SidecarFormat
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
-from iobench.storage.base import Kind, Store
+from iobench.storage.base import FileSystem, Kind
 
 _CONVERTED = SidecarFormat()
 _AT_ONCE = 256
@@ -29,31 +29,31 @@ class _Folder(NamedTuple):
     """If it is a container."""
 
 
-def _look_into(store: Store, root: str, folder: str) -> _Folder:
+def _look_into(fs: FileSystem, root: str, folder: str) -> _Folder:
     path = join(root, folder)
-    entries = dict(store.entries(path))
-    status = store.status(path)
-    if PARTIAL_SUFFIX in entries and store.is_remote:
+    entries = dict(fs.entries(path))
+    status = fs.status(path)
+    if PARTIAL_SUFFIX in entries and fs.is_remote:
         return _Folder((0, 0), {PARTIAL_SUFFIX: Kind.FOLDER}, None)
     if folder and (format := _CONVERTED if SIDECAR in entries else registry.by_entries(entries)):
         return _Folder((status.device, status.inode), {}, format)
-    if store.is_remote:  # one listing of all below is cheapest, unless that would hold every chunk of a store
+    if fs.is_remote:  # one listing of all below is cheapest, unless that would hold every chunk of a store
         inner = [name for name, kind in entries.items() if kind is Kind.FOLDER]
         if inner and not any(map(registry.by_suffix, inner)):
-            store.list_below(path)
+            fs.list_below(path)
     return _Folder((status.device, status.inode), entries, None)
 
 
-def walk(store: Store, root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
+def walk(fs: FileSystem, root: str, skipped: Skipped) -> Iterator[tuple[str, Format | None]]:
     """Yield each file below `root`, and each folder that is a container with its format, by relative path."""
     visited = set()
     folders = deque([""])
     seen: dict[str, _Folder] = {}
-    look_into = functools.partial(_look_into, store, root)
+    look_into = functools.partial(_look_into, fs, root)
     while folders:
         if folders[0] not in seen:
             coming = [folder for folder in itertools.islice(folders, _AT_ONCE) if folder not in seen]
-            seen.update(zip(coming, store.pace(root, "folders").each(look_into, coming)))
+            seen.update(zip(coming, fs.concurrency(root, "folders").each(look_into, coming)))
         identity, entries, format = seen.pop(folder := folders.popleft())
         if identity in visited and identity[1]:
             skipped.add(folder, "a link to a folder that is already counted")
@@ -64,7 +64,7 @@ def walk(store: Store, root: str, skipped: Skipped) -> Iterator[tuple[str, Forma
             continue
         path = join(root, folder)
         linked = [path + name for name, kind in entries.items() if kind is Kind.LINK and name[0] != "."]
-        targets = dict(zip(linked, store.pace(root, "status").each(store.kind, linked))) if linked else {}
+        targets = dict(zip(linked, fs.concurrency(root, "status").each(fs.kind, linked))) if linked else {}
         links = []
         for name, listed in entries.items():
             if name != PARTIAL_SUFFIX and is_hidden(name):

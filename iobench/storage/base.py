@@ -14,7 +14,7 @@ import numpy as np
 
 from iobench.core.errors import DamagedError, kind_of
 from iobench.core.items import Array
-from iobench.storage.pace import FAR, Pace
+from iobench.storage.concurrency import ALWAYS_CONCURRENT, Concurrency
 
 Starts: TypeAlias = Sequence[int] | Array
 Sizes: TypeAlias = int | Sequence[int]
@@ -45,7 +45,7 @@ class Blob(ABC):
     """One version of a file. Once that has been replaced, `check` and `fetch` raise `FileChangedError`."""
 
     __slots__ = ()
-    store: "Store"
+    fs: "FileSystem"
     path: str
     size_bytes: int
     version: tuple[Any, ...]
@@ -97,7 +97,7 @@ class Blob(ABC):
     @property
     def local_path(self) -> str | None:
         """For a library that is faster with a path, or needs one."""
-        return self.store.local_path(self.path)
+        return self.fs.local_path(self.path)
 
     def apart(self) -> "Blob":
         """Return the blob through which to read one member. What that reads ahead is the member's own."""
@@ -131,11 +131,11 @@ class _Stream(io.RawIOBase):
 
 
 @functools.lru_cache(maxsize=256)
-def _pace(dataset: str, activity: str, reads_heads: bool) -> Pace:
-    return Pace(reads_heads=reads_heads)
+def _concurrency(dataset: str, activity: str, reads_heads: bool) -> Concurrency:
+    return Concurrency(reads_heads=reads_heads)
 
 
-class Store(ABC):
+class FileSystem(ABC):
     """Files and folders by path. It is pickled into workers, so it holds no connection."""
 
     is_remote = False
@@ -149,8 +149,8 @@ class Store(ABC):
         """Open a file of which this range is needed first. A negative offset counts from the end."""
         return self.open(path)
 
-    def pace(self, dataset: str, activity: str, *, reads_heads: bool = False) -> Pace:
-        return FAR if self.is_remote else _pace(dataset, activity, reads_heads)
+    def concurrency(self, dataset: str, activity: str, *, reads_heads: bool = False) -> Concurrency:
+        return ALWAYS_CONCURRENT if self.is_remote else _concurrency(dataset, activity, reads_heads)
 
     def remembering(self) -> contextlib.AbstractContextManager[None]:
         """Meanwhile, a store may answer from the listings that it has made."""
@@ -216,7 +216,7 @@ class Store(ABC):
     def measure(self, path: str) -> tuple[int, int]:
         """Return the bytes and the number of files at and below a path."""
         with self.remembering():
-            sizes = self.pace(path, "status").each(
+            sizes = self.concurrency(path, "status").each(
                 lambda file: self.status(file).size_bytes, [*self.walk(path)]
             )
         return sum(sizes), len(sizes)

@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from iobench.core.urls import is_url
-from iobench.storage.pace import Pace
+from iobench.storage.concurrency import Concurrency
 from iobench.system.descriptors import READ_ONLY, will_need
 from iobench.system.limits import file_system
 
@@ -36,7 +36,7 @@ def evict(paths: Iterable[str], *, sync: bool = True) -> None:
         finally:
             os.close(descriptor)
 
-    Pace().each(evict_one, [path for path in paths if not is_url(path)])
+    Concurrency().each(evict_one, [path for path in paths if not is_url(path)])
 
 
 def start_writing_back(descriptor: int, offset: int, size: int) -> None:
@@ -77,7 +77,7 @@ def residency(paths: Iterable[str]) -> tuple[int, int] | None:
     # ZFS has a cache of its own, which mincore does not see.
     if not can_evict() or not paths or file_system(paths[0]) == "zfs":
         return None
-    found = list(filter(None, Pace().each(_residency, paths)))
+    found = list(filter(None, Concurrency().each(_residency, paths)))
     return (
         (sum(part for part, _ in found), sum(size for _, size in found)) if len(found) == len(paths) else None
     )

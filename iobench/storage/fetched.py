@@ -53,7 +53,7 @@ class Fetched(Blob):
     def __init__(self, blob: Blob, spans: list[tuple[int, int]], read: Callable[[int, int], bytes]) -> None:
         self._jobs: dict[int, Job[bytes]] = {}
         self._blob, self._spans, self._read = blob, spans, read
-        self.store, self.path = blob.store, blob.path
+        self.fs, self.path = blob.fs, blob.path
         self.size_bytes, self.version = blob.size_bytes, blob.version
         self._lows = [low for low, _ in spans]
         self._next = self._held_bytes = 0

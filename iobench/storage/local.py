@@ -8,7 +8,7 @@ from threading import get_ident
 
 from iobench.core.errors import FileChangedError
 from iobench.core.items import Array
-from iobench.storage.base import Blob, Kind, Sizes, Starts, Status, Store
+from iobench.storage.base import Blob, FileSystem, Kind, Sizes, Starts, Status
 from iobench.storage.fetched import Fetched, pieces
 from iobench.storage.overlap import MANNER
 from iobench.storage.pools import DESCRIPTORS, Slot
@@ -37,7 +37,7 @@ _GOLDEN_RATIO = 0.618034
 _KINDS = {stat.S_IFREG: Kind.FILE, stat.S_IFDIR: Kind.FOLDER}
 
 
-class LocalStore(Store):
+class LocalFileSystem(FileSystem):
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:
         blob = LocalBlob(path)
         if fetch_header and (handle := blob.value):
@@ -75,7 +75,7 @@ class LocalStore(Store):
         return "LOCAL"
 
 
-LOCAL = LocalStore()
+LOCAL = LocalFileSystem()
 
 
 class _Handle:
@@ -104,7 +104,7 @@ def _seems_cached(descriptor: int, starts: Starts, size: int) -> bool | None:
 
 class LocalBlob(Slot[_Handle], Blob):
     __slots__ = ("_checked_in", "path", "size_bytes", "version", "was_cold")
-    store = LOCAL
+    fs = LOCAL
 
     def __init__(self, path: str) -> None:
         self.path, self.value, self.was_cold = path, None, False

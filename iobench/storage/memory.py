@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from iobench.core.errors import FileChangedError
-from iobench.storage.base import Blob, Kind, Status, Store
+from iobench.storage.base import Blob, FileSystem, Kind, Status
 
 
 @dataclass
-class MemoryStore(Store):
+class MemoryFileSystem(FileSystem):
     files: dict[str, bytes]
 
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:
@@ -32,15 +32,15 @@ class MemoryStore(Store):
 
 
 class MemoryBlob(Blob):
-    store: MemoryStore
+    fs: MemoryFileSystem
 
-    def __init__(self, store: MemoryStore, path: str) -> None:
-        self.store, self.path, self._data = store, path, store.files[path]
+    def __init__(self, fs: MemoryFileSystem, path: str) -> None:
+        self.fs, self.path, self._data = fs, path, fs.files[path]
         self.size_bytes, self.version = len(self._data), (hash(self._data),)
 
     def head(self, size: int, offset: int = 0) -> bytes:
         return self._data[offset : offset + size]
 
     def check(self) -> None:
-        if self.store.files.get(self.path) is not self._data:
+        if self.fs.files.get(self.path) is not self._data:
             raise FileChangedError(f"{self.path}: was changed while it was being read")

@@ -9,21 +9,21 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
-from iobench.storage.base import Blob, Kind, Sizes, Starts, Status, Store
+from iobench.storage.base import Blob, FileSystem, Kind, Sizes, Starts, Status
 from iobench.storage.pools import READ_AHEAD_BYTES, Slot
 
 
 class Part(Blob):
     """A range of a blob."""
 
-    __slots__ = ("_offset", "_whole", "path", "size_bytes", "store", "version")
+    __slots__ = ("_offset", "_whole", "fs", "path", "size_bytes", "version")
     local_path = None
 
     def __init__(self, whole: Blob, offset: int, size: int, path: str) -> None:
         if offset < 0 or offset + size > whole.size_bytes:
             raise EOFError("is truncated: its archive ends before it does")
         self._whole, self._offset, self.size_bytes, self.path = whole, offset, size, path
-        self.store, self.version = whole.store, whole.version
+        self.fs, self.version = whole.fs, whole.version
 
     @property
     def was_cold(self) -> bool:  # type: ignore[override]
@@ -79,7 +79,7 @@ class Extracted(Slot[bytes], Blob):
 
     def __init__(self, archive: Blob, path: str, unpack: Callable[[], bytes]) -> None:
         self._archive, self._unpack, self.path, self.value = archive, unpack, path, None
-        self.store, self.version = archive.store, archive.version
+        self.fs, self.version = archive.fs, archive.version
         self.size_bytes = len(self._bytes())
 
     def _bytes(self) -> bytes:
@@ -105,7 +105,7 @@ class _Held(Blob):
     local_path = None
 
     def __init__(self, blob: Blob, data: bytes) -> None:
-        self.store, self.path, self.version = blob.store, blob.path, blob.version
+        self.fs, self.path, self.version = blob.fs, blob.path, blob.version
         self._data, self.size_bytes = data, len(data)
 
     def head(self, size: int, offset: int = 0) -> bytes:
@@ -116,7 +116,7 @@ class _Held(Blob):
 
 
 @dataclass
-class OneFile(Store):
+class OneFile(FileSystem):
     """Lets any format open a member by its path."""
 
     blob: Blob

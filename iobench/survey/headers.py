@@ -90,7 +90,9 @@ def read_headers(items: Source, positions: Sequence[int], tolerated: tuple[type[
             if isinstance(error, OutageError):
                 raise
         with READING:
-            described = items.store.pace(items.path, "attrs").each(describe_or_fail, range(len(positions)))
+            described = items.fs.concurrency(items.path, "attrs").each(
+                describe_or_fail, range(len(positions))
+            )
         for position, found in zip(positions, described):
             if isinstance(found, Error):
                 headers.errors.append((position, str(found)))

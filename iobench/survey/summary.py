@@ -176,15 +176,15 @@ class Survey:
     def size_on_disk_bytes(self) -> int:
         """Count each file once: all of them where there are few, and otherwise those seen, scaled up."""
         catalog = self.arrays.catalog
-        store, path, positions = self.arrays.store, self.arrays.path, self.positions.tolist()
-        origins = store.pace(path, "origins").each(catalog.origin, positions)
+        fs, path, positions = self.arrays.fs, self.arrays.path, self.positions.tolist()
+        origins = fs.concurrency(path, "origins").each(catalog.origin, positions)
         paths = {origin.path: position for origin, position in zip(origins, positions)}
-        with store.remembering():
-            if self.scale < _LISTED_UP_TO_SCALE and store.is_remote and store.is_folder(path):
-                store.list_below(path)
+        with fs.remembering():
+            if self.scale < _LISTED_UP_TO_SCALE and fs.is_remote and fs.is_folder(path):
+                fs.list_below(path)
             files = self.arrays.files(paths.values())
-            found = store.pace(path, "status").each(
-                store.find, [*set(itertools.islice(files, _COUNTED_FILES))]
+            found = fs.concurrency(path, "status").each(
+                fs.find, [*set(itertools.islice(files, _COUNTED_FILES))]
             )
             sizes = [status.size_bytes for status in found if status]
             seen_bytes = sum(sizes) * (1 + sum(1 for _ in files) / max(1, len(sizes)))

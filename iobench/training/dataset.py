@@ -168,7 +168,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
 
     @property
     def _is_remote(self) -> bool:
-        return any(source.store.is_remote for source in self._table.sources.values())
+        return any(source.fs.is_remote for source in self._table.sources.values())
 
     def __len__(self) -> int:
         return self._length or len(self._table.keys)

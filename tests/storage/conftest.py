@@ -16,7 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 import numpy as np
 import pytest
 
-from iobench.storage.remote import patience, store
+from iobench.storage.remote import file_system, patience
 
 KEY, SECRET = "dummy-key", "dummy-secret-0123"
 
@@ -198,7 +198,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     monkeypatch.setattr(patience, "time", fake := Clock())
-    store._client.cache_clear()  # these remember times, and who has answered
+    file_system._client.cache_clear()  # these remember times, and who has answered
     return fake
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import iobench
 from iobench.storage.remote.access import Access, StorageOptions
-from iobench.storage.remote.store import locate
+from iobench.storage.remote.file_system import locate
 
 TOKEN = {"headers": {"Authorization": "Bearer SECRET", "X-Key": "SECRET", "Cookie": "a=SECRET"}}
 FOR_DRIVER = {"cookies": {"a": "SECRET"}, "client_kwargs": {"headers": {"X-Key": "SECRET"}}, "ssl": False}

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import iobench
-from iobench.storage.remote.store import locate
+from iobench.storage.remote.file_system import locate
 
 pytestmark = pytest.mark.slow
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import iobench
 from iobench.formats import contiguous
-from iobench.storage import base, fetched, local, pace
+from iobench.storage import base, concurrency, fetched, local
 from iobench.storage.fetched import Fetched, pieces
-from iobench.storage.memory import MemoryStore
+from iobench.storage.memory import MemoryFileSystem
 from iobench.storage.overlap import MANNER, MOST_THREADS, overlap
 
 
@@ -21,9 +21,9 @@ class Simulation:
 
     def __init__(self, monkeypatch, wait_s, lanes, **kind):
         self.now_s, self.wait_s, self.lanes, self.manners = 0.0, wait_s, lanes, []
-        monkeypatch.setattr(pace, "time", self)
-        monkeypatch.setattr(pace, "times_blocked", self.perf_counter)
-        self._lock, self._pace = threading.Lock(), pace.Pace(**kind)
+        monkeypatch.setattr(concurrency, "time", self)
+        monkeypatch.setattr(concurrency, "times_blocked", self.perf_counter)
+        self._lock, self._concurrency = threading.Lock(), concurrency.Concurrency(**kind)
 
     def perf_counter(self):
         return self.now_s
@@ -43,7 +43,7 @@ class Simulation:
         """Return the share of the items that went each way."""
         self.manners.clear()
         for _ in range(count):
-            assert self._pace.each(self._visit, range(size)) == list(range(size))
+            assert self._concurrency.each(self._visit, range(size)) == list(range(size))
         return {way: self.manners.count(way) / len(self.manners) for way in set(self.manners)}
 
 
@@ -113,7 +113,10 @@ RANGES = st.lists(st.tuples(st.integers(0, 999), st.integers(1, 300)), max_size=
 @given(RANGES, RANGES, st.integers(0, 40), st.integers(1, 200))
 def test_fetched_ranges_read_as_the_file_does_in_bounded_memory(asked, others, gap, piece):
     data = np.random.default_rng(0).bytes(1000)
-    blob, asked = MemoryStore({"/a": data}).open("/a"), [(at, min(size, 1000 - at)) for at, size in asked]
+    blob, asked = (
+        MemoryFileSystem({"/a": data}).open("/a"),
+        [(at, min(size, 1000 - at)) for at, size in asked],
+    )
     spans = pieces([at for at, _ in asked], [size for _, size in asked], gap, piece)
     covered = [at for low, high in spans for at in range(low, high)]
     assert sorted(set(covered)) == covered and {at + n for at, size in asked for n in range(size)} <= {
@@ -131,7 +134,7 @@ def test_far_storage_gives_the_same_samples_without_hints_or_mappings(every_form
     reader = iobench.open(every_format)
     requests = [(item, region) for item in range(len(reader)) for region in (None, np.s_[..., 2:7])]
     wanted = reader.read_batch(requests)
-    monkeypatch.setattr(base, "_pace", lambda *arguments: pace.FAR)
+    monkeypatch.setattr(base, "_concurrency", lambda *arguments: concurrency.ALWAYS_CONCURRENT)
     monkeypatch.setattr(contiguous, "_MOST_READ_BYTES", 30_000)
     monkeypatch.delattr(local.LocalBlob, "mapping")
     monkeypatch.delattr(base.Blob, "mapping")

@@ -11,7 +11,7 @@ import pytest
 
 import iobench
 from iobench.storage.overlap import is_given_up, overlap
-from iobench.storage.remote import driver, patience, response, store
+from iobench.storage.remote import driver, file_system, patience, response
 
 BY_DRIVER = {"s3": {"default_block_size": 2**23}, "http": {"ssl": False}}
 
@@ -92,7 +92,7 @@ def test_a_wrong_address_fails_at_once(options, bucket, web, arrays, closed_port
 
 def test_a_worker_that_starts_in_an_outage_knows_that_the_address_is_right(web, arrays, clock):
     sent = pickle.dumps(iobench.open(web.put(arrays)))
-    store._client.cache_clear()
+    file_system._client.cache_clear()
     web.fault = lambda method, path: "drop" if clock.now_s < 100 else None
     assert pickle.loads(sent).read(2)[0] == 2
 

@@ -9,7 +9,7 @@ import pytest
 
 import iobench
 from iobench.storage.remote import replies
-from iobench.storage.remote.store import locate
+from iobench.storage.remote.file_system import locate
 
 VALUES = np.random.default_rng(0).integers(0, 9, 3_000_000, np.uint8)
 PACKED = gzip.compress(VALUES, 1)

@@ -12,12 +12,12 @@ from iobench.formats.base import open_in
 from iobench.reading.source import Source
 from iobench.sources.options import SourceOptions
 from iobench.storage.local import LOCAL
-from iobench.storage.memory import MemoryBlob, MemoryStore
+from iobench.storage.memory import MemoryBlob, MemoryFileSystem
 
 VALUES = np.random.default_rng(0).integers(-9000, 9000, (6, 40, 5000), np.int16)
 
 
-class RecordingStore(MemoryStore):
+class RecordingStore(MemoryFileSystem):
     """Logs each request that does not wait as "ask", and each read as "wait"."""
 
     def __init__(self, folder):
@@ -40,18 +40,18 @@ class RecordingStore(MemoryStore):
 class RecordingBlob(MemoryBlob):
     def fetch(self, starts, sizes):
         for start, size in zip(starts, np.broadcast_to(sizes, len(starts))):
-            self.store.log.append(("ask", self.path, range(start, start + size)))
+            self.fs.log.append(("ask", self.path, range(start, start + size)))
         return super().fetch(starts, sizes)
 
     def head(self, size, offset=0):
-        self.store.log.append(("wait", self.path, range(offset, offset + size)))
+        self.fs.log.append(("wait", self.path, range(offset, offset + size)))
         return super().head(size, offset)
 
     def mapping(self, *, small_reads=False):
         """What was not asked for is zero, so a copy from it gives a wrong sample."""
-        self.store.log.append(("wait", self.path, range(0)))
+        self.fs.log.append(("wait", self.path, range(0)))
         data = bytearray(self.size_bytes)
-        for _, _, part in filter(lambda event: event[:2] == ("ask", self.path), self.store.log):
+        for _, _, part in filter(lambda event: event[:2] == ("ask", self.path), self.fs.log):
             data[part.start : part.stop] = self._data[part.start : part.stop]
         return data
 
@@ -135,4 +135,4 @@ def test_a_plugin_that_knows_only_paths_says_so_elsewhere():
             raise AssertionError
 
     with pytest.raises(iobench.UnavailableError, match="grid reads only local files"):
-        open_in(Grid(), MemoryStore({"/a.grid": b""}), "/a.grid")
+        open_in(Grid(), MemoryFileSystem({"/a.grid": b""}), "/a.grid")

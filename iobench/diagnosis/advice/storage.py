@@ -24,14 +24,14 @@ def limit_of(forecast: Forecast, setup: Setup) -> str | None:
     read_bytes = cold.disk_bytes_per_sample or cold.wanted_bytes_per_sample
     if cold.samples_per_s * read_bytes > _BOUND_FROM * storage.bytes_per_s:
         return "bandwidth"
-    return "latency" if storage.overlaps or not storage.is_far else "seeking"
+    return "latency" if storage.overlaps or not storage.is_high_latency else "seeking"
 
 
 def far_cause(forecast: Forecast, setup: Setup) -> str | None:
     """Far storage can bind even where the data fits in the cache, as each file has to be opened."""
     storage, baseline = forecast.measured.storage, forecast.measured.workload.baseline
     busy_share = forecast.busy_share(setup)
-    if storage is None or not storage.is_far or busy_share > _WAITS_BELOW:
+    if storage is None or not storage.is_high_latency or busy_share > _WAITS_BELOW:
         return None
     waits = f"{baseline} waits for the storage {1 - busy_share:.0%} of its time"
     if forecast.cached_share(setup.contender) == 1:

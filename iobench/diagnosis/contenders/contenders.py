@@ -38,7 +38,7 @@ def libraries_of(survey: Survey) -> list[Library]:
     arrays, positions = survey.arrays, survey.positions[:200].tolist()
     formats = [
         origin.format
-        for origin in arrays.store.pace(arrays.path, "origins").each(arrays.catalog.origin, positions)
+        for origin in arrays.fs.concurrency(arrays.path, "origins").each(arrays.catalog.origin, positions)
     ]
     names = [format.name for format in formats]
     formats.sort(key=lambda format: -names.count(format.name))
@@ -84,8 +84,8 @@ class Contenders:
         )
 
     @property
-    def is_far(self) -> bool:
-        return bool(self.storage and self.storage.is_far)
+    def is_high_latency(self) -> bool:
+        return bool(self.storage and self.storage.is_high_latency)
 
     def as_read(self, arrays: Source) -> Source:
         return arrays.as_rows() if self.source.options.rows else arrays
@@ -119,7 +119,7 @@ class Contenders:
         }
         self.records[name] = Contender.model_validate({"name": name, "role": role, **defaults, **facts})
         self.replays[name] = replay
-        replay.is_far = self.is_far and role not in ("copy", "ceiling")
+        replay.is_high_latency = self.is_high_latency and role not in ("copy", "ceiling")
         # Audio is delivered as float32, whatever is stored.
         widths = np.where(
             self.survey.facts["sample_rate"], 4 * self.survey.elements(), self.survey.sizes_bytes()

@@ -18,7 +18,7 @@ from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for
 from iobench.formats.targets import DEFAULT_TARGET, target_that
 from iobench.results import Caveat, Quote
 from iobench.sources.file_catalog import FileCatalog
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory, usable_cpus
 
@@ -95,7 +95,7 @@ def add_conversions(
     deadline_s: float,
     report: Callable[[str], None],
     may_evict: bool = False,
-    store: Store = LOCAL,
+    fs: FileSystem = LOCAL,
 ) -> None:
     survey, first, last_s = contenders.survey, None, 0.0
     data_file = contenders.data_file
@@ -110,9 +110,9 @@ def add_conversions(
     for number, settings in enumerate(_candidates(contenders)):
         if last_s and time.perf_counter() + last_s / 2 > deadline_s:
             return
-        if store.is_remote and not settings.target.goes_into_buckets:
+        if fs.is_remote and not settings.target.goes_into_buckets:
             continue
-        if not store.is_remote and shutil.disk_usage(folder).free < 4 * contenders.sample_bytes:
+        if not fs.is_remote and shutil.disk_usage(folder).free < 4 * contenders.sample_bytes:
             contenders.caveats.append(
                 Caveat(kind="no-scratch", text="Scratch space ran out; give --scratch.")
             )
@@ -125,7 +125,7 @@ def add_conversions(
             if target.is_container or contenders.whole_survey.arrays.count == 1
             else f"-{target.name}"
         )
-        destination = destination_for(contenders.source.path, place, suffix, store)
+        destination = destination_for(contenders.source.path, place, suffix, fs)
         report(f"converting a sample to {target.name}")
         # Slow decoding is paid once: later candidates are made from the first.
         is_slow = first and not target.keeps_bytes
@@ -142,7 +142,7 @@ def add_conversions(
                 f"{folder}/{number}",
                 destination,
                 usable_cpus(),
-                store=store,
+                fs=fs,
             )
         except Error as error:
             contenders.caveats.append(
@@ -214,8 +214,8 @@ def _add_conversion(
         losses = [
             *trial.sample.losses,
             *contenders.dataset_losses * (replay.kind == "iobench"),
-            *[_MOVED] * (is_near and contenders.is_far),
+            *[_MOVED] * (is_near and contenders.is_high_latency),
         ]
         contenders.add(way, "convert", replay, code=code, losses=losses, **facts)
         contenders.conversions[way] = settings
-        replay.is_far &= not is_near
+        replay.is_high_latency &= not is_near

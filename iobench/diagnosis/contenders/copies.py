@@ -24,8 +24,8 @@ _DOWNLOAD = "import sys, fsspec; fsspec.url_to_fs(sys.argv[1])[0].get(*sys.argv[
 
 def _copied_sample(contenders: Contenders, folder: str, paths: list[str]) -> tuple[Source, float]:
     """Return it, and the seconds that a byte takes."""
-    sample, store = contenders.sample, contenders.source.store
-    size_bytes = sum(store.pace(sample.path, "sizes").each(lambda path: store.measure(path)[0], paths))
+    sample, fs = contenders.sample, contenders.source.fs
+    size_bytes = sum(fs.concurrency(sample.path, "sizes").each(lambda path: fs.measure(path)[0], paths))
     if size_bytes <= 2 * contenders.sample_bytes and not has_times(sample.catalog.segments):
         seconds = copy_files(sample, folder)
         return samples_of(open_copies(contenders.source, folder)).source, seconds / max(1, size_bytes)
@@ -37,9 +37,9 @@ def _copied_sample(contenders: Contenders, folder: str, paths: list[str]) -> tup
 
 
 def add_copy(contenders: Contenders, place: str, folder: str) -> None:
-    source, sample, store = contenders.source, contenders.sample, contenders.source.store
+    source, sample, fs = contenders.source, contenders.sample, contenders.source.fs
     paths = sorted({sample.catalog.origin(position).path for position in range(sample.count)})
-    is_list = not store.is_folder(source.path) and not all(path == source.path for path in paths)
+    is_list = not fs.is_folder(source.path) and not all(path == source.path for path in paths)
     original = getattr(source.whole_arrays().catalog, "root", "") if is_list else source.path
     if is_url(paths[0]) and not paths[0].startswith(original):  # they lie all over; a conversion gathers them
         return
@@ -48,7 +48,7 @@ def add_copy(contenders: Contenders, place: str, folder: str) -> None:
         contenders.caveats.append(Caveat(kind="no-scratch", text=text))
         return
     copied, byte_s = _copied_sample(contenders, folder, paths)
-    suffix = "" if store.is_folder(original) else os.path.splitext(original)[1]
+    suffix = "" if fs.is_folder(original) else os.path.splitext(original)[1]
     destination, given = destination_for(original, place, suffix), source.options.given()
     duration_s = byte_s * contenders.dataset_bytes
     if is_url(original) and contenders.storage:  # fsspec downloads many at once

@@ -33,26 +33,26 @@ def part_of(source: Source, fields: int, share: float) -> Source:
 
 def copy_files(source: Source, folder: str) -> float:
     """Copy the files behind a source's items to the disk. Return how long that takes one at a time."""
-    source, store = source.whole_arrays(), source.store
-    with store.remembering():
+    source, fs = source.whole_arrays(), source.fs
+    with fs.remembering():
         paths = sorted(set(source.files()))
     origins = (source.catalog.origin(position).path for position in range(source.count))
     root = os.path.dirname(os.path.commonprefix([*paths, *origins]))  # noqa: RUF071 (keeps ://)
 
     def copy(path: str) -> None:
         os.makedirs(os.path.dirname(target := folder + path.removeprefix(root.rstrip("/"))), exist_ok=True)
-        if local_path := store.local_path(path):
+        if local_path := fs.local_path(path):
             shutil.copyfile(local_path, target)
             return
         with open(target, "wb") as stream:
-            shutil.copyfileobj(store.open(path).file(), stream, 2**24)
+            shutil.copyfileobj(fs.open(path).file(), stream, 2**24)
 
     started_s, timed = time.perf_counter(), 0
     while timed < len(paths) and (timed < 2 or time.perf_counter() - started_s < _TIMED_S):
         copy(paths[timed])
         timed += 1
     each_s = (time.perf_counter() - started_s) / timed
-    store.pace(source.path, "copying").each(copy, paths[timed:])
+    fs.concurrency(source.path, "copying").each(copy, paths[timed:])
     evict(LOCAL.walk(folder))
     return each_s * len(paths)
 

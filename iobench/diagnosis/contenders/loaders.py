@@ -25,7 +25,7 @@ from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.catalog import Origin, RowCatalog
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES, READ_AHEAD_BYTES, ROW_GROUPS
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.training.collation import Stacked, collate, collated, new_batch, pad_collate
 from iobench.training.dataset import Dataset, Draws
 from iobench.training.fields import SampleTable
@@ -189,8 +189,8 @@ class LibraryLoader(Loader):
         return samples, Info(samples.shape, FLOAT32, to_rate)
 
     def _open_remote(self, library: Library, origin: Origin, key: tuple[int, str, str]) -> Any:
-        assert isinstance(self.source.store, UrlStore)
-        file_system, url = self.source.store.for_library(origin.path)
+        assert isinstance(self.source.fs, UrlFileSystem)
+        file_system, url = self.source.fs.for_library(origin.path)
         if library.open_remote:
             return self._open.setdefault(key, library.open_remote(file_system, url, origin.name))
         path = f"{self.batching.downloads}/{os.getpid()}{''.join(PurePath(origin.path).suffixes[-2:])}"

@@ -17,7 +17,7 @@ from iobench.diagnosis.contenders.storage import measure_storage
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Flags, settle
 from iobench.reading.source import Source
 from iobench.results import Caveat
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
 
@@ -61,8 +61,8 @@ def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = 
     most_bytes = min(
         SAMPLE_BYTES * min(1, budget_s / _DEFAULT_BUDGET_S), _convertible_bytes(survey, budget_s / 25)
     )
-    storage = measure_storage(survey, budget_s / 240) if may_evict or source.store.is_remote else None
-    if storage and storage.is_far:  # the sample is read many times, and written several times
+    storage = measure_storage(survey, budget_s / 240) if may_evict or source.fs.is_remote else None
+    if storage and storage.is_high_latency:  # the sample is read many times, and written several times
         item_bytes = float(np.mean(sizes))
         rate = min(storage.bytes_per_s / 3, item_bytes * storage.requests_per_s)
         most_bytes = min(most_bytes, max(_LEAST_SAMPLE_BYTES, rate * budget_s / 40))
@@ -80,7 +80,7 @@ def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = 
     )
     contenders.is_size_estimated, contenders.caveats = size_bytes is None and survey.scale > 1, caveats
     contenders.storage = storage
-    if isinstance(source.store, UrlStore) and source.store.has_secrets:
+    if isinstance(source.fs, UrlFileSystem) and source.fs.has_secrets:
         text = (
             "Commands and code leave out your storage options and the signatures of URLs; add them yourself."
         )
@@ -97,12 +97,12 @@ def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = 
 def _size_on_disk(source: Source, seconds: float) -> int | None:
     """Count every file if there is time: one huge item among small ones would escape a sample."""
     deadline_s, sizes = time.perf_counter() + seconds, {}
-    store, files = source.store, source.whole_arrays().files()
-    with store.remembering():
-        if store.is_remote and source.whole_arrays().count < _LISTED_ITEMS and store.is_folder(source.path):
-            store.list_below(source.path)
+    fs, files = source.fs, source.whole_arrays().files()
+    with fs.remembering():
+        if fs.is_remote and source.whole_arrays().count < _LISTED_ITEMS and fs.is_folder(source.path):
+            fs.list_below(source.path)
         while block := list(itertools.islice(files, 256)):
-            for path, status in zip(block, store.pace(source.path, "status").each(store.find, block)):
+            for path, status in zip(block, fs.concurrency(source.path, "status").each(fs.find, block)):
                 sizes[path] = status.size_bytes if status else 0
             if time.perf_counter() > deadline_s:
                 return None

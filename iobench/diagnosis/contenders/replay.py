@@ -72,7 +72,7 @@ class Replay(BatchSource):
     def prepare(self) -> None:
         self._loader = self._loader_of(self.kind, self.cells.source, self.reader)
         self._loader.prepare()
-        if self.is_far and self.can_be_cold:  # so that no trial has to look the files up
+        if self.is_high_latency and self.can_be_cold:  # so that no trial has to look the files up
             self._footprint.look_up(self.draw(len(self), np.random.default_rng(0)))
         self.release(mappings=True)
 

@@ -122,10 +122,10 @@ class Footprint:
         self._listed: dict[str, list[str]] = {}
 
     def _files_of(self, origin: Origin, position: int) -> list[str]:
-        store = self._source.store
-        inner = list(itertools.islice(store.walk(str(origin)), _MOST_LISTED_FILES + 1))
+        fs = self._source.fs
+        inner = list(itertools.islice(fs.walk(str(origin)), _MOST_LISTED_FILES + 1))
         if inner == [str(origin)]:  # not a folder
-            inner = self._listed.get(origin.path) or list(filter(store.find, self._source.files([position])))
+            inner = self._listed.get(origin.path) or list(filter(fs.find, self._source.files([position])))
             self._listed[origin.path] = inner
         return inner
 
@@ -133,16 +133,18 @@ class Footprint:
         source = self._source
         origins = [source.catalog.origin(request.position) for request in requests]
         new = {str(o): (o, r.position) for o, r in zip(origins, requests) if str(o) not in self._listed}
-        pace = source.store.pace(source.path, "footprint")
-        self._listed.update(zip(new, pace.each(lambda item: self._files_of(*item), list(new.values()))))
+        concurrency = source.fs.concurrency(source.path, "footprint")
+        self._listed.update(
+            zip(new, concurrency.each(lambda item: self._files_of(*item), list(new.values())))
+        )
         return origins
 
     def files(self, requests: list[Request]) -> list[str]:
-        files, store = set[str](), self._source.store
+        files, fs = set[str](), self._source.fs
         for request, origin in zip(requests, self.look_up(requests)):
             listed = self._listed[str(origin)]
-            is_many = len(listed) > _MOST_LISTED_FILES and store.is_folder(origin.path)
-            files.update(self._chunk_files(request) or store.walk(str(origin)) if is_many else listed)
+            is_many = len(listed) > _MOST_LISTED_FILES and fs.is_folder(origin.path)
+            files.update(self._chunk_files(request) or fs.walk(str(origin)) if is_many else listed)
         return sorted(files)
 
     def _chunk_files(self, request: Request) -> list[str]:

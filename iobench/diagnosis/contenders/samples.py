@@ -85,11 +85,11 @@ def samples_of(source: Source) -> Samples:
     if source.options.rows:
         return Samples(source, source)
     try:
-        plans = find_plans(source.store, source.path)
+        plans = find_plans(source.fs, source.path)
     except ValueError as error:
         raise blame(source.path, error) from error
     if plans and plans.folder != source.path:
-        source = Source.open(plans.folder, source.options, source.store)
+        source = Source.open(plans.folder, source.options, source.fs)
     if cases := case_fields(source.catalog.keys, source.path):
         if not plans:
             return _cases(source, cases[1], note="A sample is a patch of an image and of its _seg mask.")

@@ -11,9 +11,9 @@ from pathlib import Path
 from iobench.core.errors import Error
 from iobench.core.urls import is_url
 from iobench.sources.conventions import item_id
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
-from iobench.storage.remote.store import UrlStore
+from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.system.limits import is_in_memory
 from iobench.system.signals import scratch_folder
 
@@ -62,19 +62,19 @@ def nearer_place(dataset: str, data_file: str) -> str | None:
 
 
 @contextlib.contextmanager
-def scratch_in(store: Store, place: str) -> Iterator[str]:
-    if not isinstance(store, UrlStore):
+def scratch_in(fs: FileSystem, place: str) -> Iterator[str]:
+    if not isinstance(fs, UrlFileSystem):
         with scratch_folder(_PREFIX, place) as folder:
             yield folder
         return
-    store.driver(folder := f"{place}/{_PREFIX}{uuid.uuid4().hex[:8]}")
+    fs.driver(folder := f"{place}/{_PREFIX}{uuid.uuid4().hex[:8]}")
     try:
         yield folder
     finally:
-        store.remove(store.files_in(folder))
+        fs.remove(fs.files_in(folder))
 
 
-def destination_for(dataset: str, scratch: str, suffix: str, store: Store = LOCAL) -> str:
+def destination_for(dataset: str, scratch: str, suffix: str, fs: FileSystem = LOCAL) -> str:
     """Return a free name: beside the dataset if that is on the disk that was measured."""
     parent, name = os.path.split(dataset)
     if is_url(scratch):
@@ -86,4 +86,4 @@ def destination_for(dataset: str, scratch: str, suffix: str, store: Store = LOCA
     stem = item_id(name) if os.path.isdir(dataset) else os.path.splitext(item_id(name))[0]
     names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
     paths = (os.path.join(parent, name) for name in names)
-    return next(path for path in paths if not (store.find(path) or store.is_link(path)))
+    return next(path for path in paths if not (fs.find(path) or fs.is_link(path)))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from iobench.results import Storage
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 from iobench.storage.eviction import can_evict, evict, resident_share
 from iobench.storage.overlap import overlap
 from iobench.survey.summary import Survey
@@ -19,9 +19,9 @@ _SMALL_BYTES, _LARGE_BYTES, _MOST_PLACES = 4096, 2 * 2**20, 1024
 _Place = tuple[Blob, int]
 
 
-def _places(store: Store, paths: list[str]) -> list[_Place]:
+def _places(fs: FileSystem, paths: list[str]) -> list[_Place]:
     """Return ranges that lie far enough apart not to load each other, in random order."""
-    blobs = store.pace(paths[0], "probe").each(lambda path: store.open_at(path, 0, 1).release(), paths)
+    blobs = fs.concurrency(paths[0], "probe").each(lambda path: fs.open_at(path, 0, 1).release(), paths)
     places = []
     for blob in blobs:
         stride = max(1, blob.size_bytes // _LARGE_BYTES * len(blobs) // _MOST_PLACES) * _LARGE_BYTES
@@ -51,15 +51,15 @@ def _waves(places: list[_Place], size: int, seconds: float) -> Iterator[tuple[in
 
 def measure_storage(survey: Survey, seconds: float) -> Storage | None:
     """Return `None` where nothing can be made cold. Each of three figures takes about `seconds`."""
-    store, files = survey.source.store, survey.arrays.files(survey.positions.tolist())
+    fs, files = survey.source.fs, survey.arrays.files(survey.positions.tolist())
     paths = sorted(set(itertools.islice(files, _MOST_FILES)))
     paths = [
-        path for path, status in zip(paths, store.pace(paths[0], "status").each(store.find, paths)) if status
+        path for path, status in zip(paths, fs.concurrency(paths[0], "status").each(fs.find, paths)) if status
     ]
-    is_remote = store.local_path(paths[0]) is None
+    is_remote = fs.local_path(paths[0]) is None
     if not is_remote and (is_in_memory(paths[0]) or not can_evict()):
         return None
-    places = _places(store, paths)
+    places = _places(fs, paths)
     survey.arrays.close()
     evict(paths)
     if not places or (not is_remote and (resident_share(paths[:8]) or 0) > 0.5):

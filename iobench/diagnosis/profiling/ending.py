@@ -17,7 +17,7 @@ from iobench.diagnosis.profiling.trainer import Trainer
 from iobench.probe.channel import now
 
 _ORDER_S, _HEARD_S = 0.4, 1
-_PARKING_S, _UNWINDING_S, _LEFTOVERS_S, _WRITING_S = 5, 20, 2, 600
+_PAUSING_S, _UNWINDING_S, _LEFTOVERS_S, _WRITING_S = 5, 20, 2, 600
 # These remove shared memory and semaphores once all others have ended.
 _CLEANERS = ("resource_tracker", "torch_shm_manager")
 
@@ -92,7 +92,7 @@ class Ending:
                 return False
             time.sleep(0.03)
 
-    def _park(self, mains: list[Process]) -> None:
+    def _pause(self, mains: list[Process]) -> None:
         """Ranks stop at one step, as a rank that is left alone in an all-reduce would hang or fail."""
         step, period_s = 0, 0.0
         if len(steps := max((process.steps for process in mains), key=len, default=[])) > 1:
@@ -101,14 +101,14 @@ class Ending:
             step = len(steps) + 1 + math.ceil(_ORDER_S / period_s) if len(mains) > 1 else 0
         self._trainer.order(stop_at=step, samples=False)
 
-        def are_parked() -> bool:
+        def are_paused() -> bool:
             return all(
-                p.where and (p.where.is_parked or p.thread is None) for p in mains if is_running(p.handle)
+                p.where and (p.where.is_paused or p.thread is None) for p in mains if is_running(p.handle)
             )
 
-        if not self._wait(are_parked, _PARKING_S + 3 * period_s) and step:
+        if not self._wait(are_paused, _PAUSING_S + 3 * period_s) and step:
             self._trainer.order(stop_at=0)
-            self._wait(are_parked, _PARKING_S)
+            self._wait(are_paused, _PAUSING_S)
 
     def _kill(self, processes: Iterable[psutil.Process]) -> None:
         for process in filter(is_running, processes):
@@ -134,7 +134,7 @@ class Ending:
         self._tell_to_end(self._others())
         if not self._wait(lambda: not self._others(), _LEFTOVERS_S if self._probed() else 0):
             _each(psutil.Process.terminate, self._others())
-            if not self._wait(lambda: not self._others(), _PARKING_S):
+            if not self._wait(lambda: not self._others(), _PAUSING_S):
                 self._kill(self._others())
         self._wait(lambda: not self._running() and self._trainer.launched.poll() is not None, _LEFTOVERS_S)
 
@@ -142,12 +142,12 @@ class Ending:
         self._trainer.events.read()
         mains = self._mains()
         handles = {process.handle for process in mains if process.handle}
-        self._park(mains)
+        self._pause(mains)
         launchers = self._ancestors(mains) - handles
         _each(psutil.Process.suspend, launchers)
         try:
             self._trainer.order(leave=True, ends=[process.pid for process in mains])
-            if not self._wait(lambda: not any(map(is_running, handles)), _PARKING_S):
+            if not self._wait(lambda: not any(map(is_running, handles)), _PAUSING_S):
                 # Python waits for the processes that fill a queue, unless they are daemons.
                 self._tell_to_end(self._others() - launchers)
                 if not self._wait(lambda: not any(map(is_running, handles)), _UNWINDING_S):

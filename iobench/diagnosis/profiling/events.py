@@ -98,7 +98,7 @@ class FileEvent(NamedTuple):
 
 class Whereabouts(NamedTuple):
     at_s: float
-    is_parked: bool
+    is_paused: bool
     is_writing: bool
     stack: Stack
 
@@ -198,8 +198,8 @@ class Events:
                     process.handle = psutil.Process(process.pid)
                     if not is_fork and _HELPERS.search(" ".join(process.handle.cmdline())):
                         process.parent, process.worker_of = 0, None
-            case ["where", at_s, is_parked, is_writing, stack]:
-                process.where = Whereabouts(at_s, is_parked, is_writing, process.stacks[stack])
+            case ["where", at_s, is_paused, is_writing, stack]:
+                process.where = Whereabouts(at_s, is_paused, is_writing, process.stacks[stack])
             case ["trainer", rank, thread, versions]:
                 process.rank, process.thread, process.versions = rank, thread, versions
             case ["spine", stack, debug_switches]:

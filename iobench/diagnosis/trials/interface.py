@@ -27,7 +27,7 @@ class BatchSource(ABC):
     can_be_cold = False
     is_remote = False
     """Whether every read is a request, so that a pass is neither warm nor can be made colder."""
-    is_far = False
+    is_high_latency = False
     overlaps = False
     """Whether a batch's requests are in flight together. On far storage its size then decides the rate."""
     reads_ahead = False

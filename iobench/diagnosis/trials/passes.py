@@ -83,7 +83,7 @@ class Passes:
         self._lanes = max(1, settings.workers)
         self._batches: list[Any] = []
         self._kept_size: int | None = None
-        self._needs_whole_batches = source.is_far and source.overlaps
+        self._needs_whole_batches = source.is_high_latency and source.overlaps
         self._is_unseen = False
         """Whether neither counters nor the cache tell what a cold pass has read."""
         # A trainer always holds a batch. With none, malloc gives its memory back between passes.
@@ -132,7 +132,7 @@ class Passes:
             return {"emulated": self._emulate(requests, rate)}
         timings["warm"] = self._warm(requests, self._fill_queues(requests, rate))
         if cold := timings.get("cold"):
-            if not self._source.is_far:  # there it is lost in the cost of opening the files
+            if not self._source.is_high_latency:  # there it is lost in the cost of opening the files
                 cold.reclaim_s = self._freeing_s(requests) * cold.samples / len(requests)
             if self._is_unseen and _PROVEN_BY_SLOWNESS * cold.rate < timings["warm"].rate:
                 cold.check = "verified"
@@ -246,7 +246,7 @@ class Passes:
         stored_bytes = total.samples * self._source.sample_bytes * self._source.stored_share
         known = [resident for resident in residents if resident is not None]
         total.check = cold_check(max(known, default=None), total.disk_bytes, stored_bytes)
-        self._is_unseen = not known and not total.disk_bytes and self._source.is_far
+        self._is_unseen = not known and not total.disk_bytes and self._source.is_high_latency
         return total, requests[: timing.samples]
 
     def _entered_bytes(self, requests: list[Any], share_before: float) -> int:

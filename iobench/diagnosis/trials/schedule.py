@@ -82,7 +82,7 @@ class Schedule:
             0,
             max(1.5, self._budget_s / 12),
             is_probe=True,
-            slow_from_s=max(0.25, self._budget_s / (40 if self._sources[name].is_far else 120)),
+            slow_from_s=max(0.25, self._budget_s / (40 if self._sources[name].is_high_latency else 120)),
         )
         started_s = time.perf_counter()
         answer = self._process.measure(self._sources[name], settings, _FIRST_TRIAL_S)
@@ -130,7 +130,7 @@ class Schedule:
         is_today = self._contenders[name].role == "baseline" and workers == self.workload.workers
         if workers * self._probes[name].growth_bytes > _MOST_WORKERS_BYTES and not is_today:
             return {}
-        is_far = self._sources[name].is_far
+        is_high_latency = self._sources[name].is_high_latency
         is_first = name not in self._checked
         self._checked.add(name)
         cpu_s, idle_s = (0, 0) if self._is_own(name) or sum(self.rest) > self._seconds / 8 else self.rest
@@ -140,7 +140,7 @@ class Schedule:
         )
         # Workers need longer passes, or filling and draining their queues would weigh too much.
         settings = dataclasses.replace(
-            settings, **{"seconds": self._seconds * (1.5 if workers or is_far else 1), **details}
+            settings, **{"seconds": self._seconds * (1.5 if workers or is_high_latency else 1), **details}
         )
         settings = dataclasses.replace(settings, cold=settings.cold and self._can_be_cold(name))
         allowed_s, left_s = max(10, self._budget_s / 3), max(3, self.left_s + _OVERSHOOT * self._budget_s)

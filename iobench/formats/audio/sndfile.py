@@ -68,7 +68,7 @@ def _open_for_one_read(blob: Blob) -> Any:
 def _raise_if_storage_failed(blob: Blob, error: Exception) -> None:
     """soundfile drops the errno. Opening the file ourselves brings it back, unless the failure has passed."""
     if getattr(error, "code", None) == _SYSTEM_ERROR:
-        blob.store.open(blob.path).head(1)
+        blob.fs.open(blob.path).head(1)
         raise OSError(errno.EIO, "the system could not read it") from error
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from iobench.formats.base import Container, Format, Library, StoredPath
 from iobench.formats.hdf5.container import Hdf5File, open_with_h5py
 from iobench.formats.listings import despite_damage
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 _SHARED_SUFFIXES = (".hdf", ".mat", ".nc")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -33,12 +33,12 @@ class Hdf5Format(Format):
     def open(self, path: StoredPath) -> Container:
         return Hdf5File(path.open())
 
-    def linked_files(self, store: Store, path: str) -> Collection[str]:
-        found, waiting = {store.real_path(path): path}, [path]
+    def linked_files(self, fs: FileSystem, path: str) -> Collection[str]:
+        found, waiting = {fs.real_path(path): path}, [path]
         while waiting:
             with despite_damage():  # which includes a file that is missing, or holds raw values
-                for file in Hdf5File(store.open(waiting.pop())).named_files():
-                    if (real := store.real_path(file)) not in found:
+                for file in Hdf5File(fs.open(waiting.pop())).named_files():
+                    if (real := fs.real_path(file)) not in found:
                         found[real] = file
                         waiting.append(file)
         return sorted(list(found.values())[1:])

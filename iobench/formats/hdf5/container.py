@@ -156,7 +156,7 @@ class Hdf5File(Container):
         while target := links.leaves_for(chain[-1].h5.get().id, name, chain[-1]._blob):
             if len(chain) > links.MOST_LINKS:
                 raise FileNotFoundError("is a loop of links")
-            chain.append(Hdf5File(self._blob.store.open(target[0])))
+            chain.append(Hdf5File(self._blob.fs.open(target[0])))
             name = target[1]
         return chain, name
 

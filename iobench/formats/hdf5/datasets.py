@@ -61,7 +61,7 @@ class LibraryArray(StoredArray):
                     f"{blob.path}: keeps its values in {path}, and HDF5 reads only local ones"
                 )
             try:
-                self._blobs.append(blob.store.open(path).release())
+                self._blobs.append(blob.fs.open(path).release())
             except FileNotFoundError as error:
                 raise ValueError(f"keeps its values in {path}, which is missing") from error
             if self._blobs[-1].size_bytes < size_bytes:  # HDF5 would read zeros
@@ -74,7 +74,7 @@ class LibraryArray(StoredArray):
             values = self._dataset.get()[box[: self._rank]]
         except OSError:
             for blob in self._blobs[1:]:  # HDF5 does not say why it could not open one
-                blob.store.open(blob.path).head(1)
+                blob.fs.open(blob.path).head(1)
             raise
         if len(box) > self._rank:
             values = values[(..., *box[self._rank :])]

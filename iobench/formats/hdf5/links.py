@@ -30,11 +30,11 @@ def locate(name: str, parent: Blob, prefix_variable: str) -> str:
             yield os.path.join(prefix.replace("${ORIGIN}", folder), tail)
         yield os.path.join(folder, tail)
         yield os.path.join(os.getcwd(), tail)
-        yield os.path.join(os.path.dirname(parent.store.real_path(parent.path)), tail)
+        yield os.path.join(os.path.dirname(parent.fs.real_path(parent.path)), tail)
 
     for place in places():
         try:
-            parent.store.status(place)
+            parent.fs.status(place)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:

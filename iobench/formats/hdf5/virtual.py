@@ -201,13 +201,13 @@ class VirtualArray(StoredArray):
     def _refuse_if_there(self, follower: Part, first: Part) -> None:
         """HDF5 ends a dataset before the first numbered source that it cannot open."""
         with contextlib.suppress(FileNotFoundError):
-            self._open_source(self._blob.store.open(source_path(follower, self._blob)), follower.name)
+            self._open_source(self._blob.fs.open(source_path(follower, self._blob)), follower.name)
             raise ValueError(f"it comes after {first.file} ({first.name}), which is missing")
 
     def _map(self, part: Part) -> tuple[StoredArray, Axes, Axes]:
         key = part.file, part.name
         if key not in self._sources:
-            blob = self._blob.store.open(source_path(part, self._blob))
+            blob = self._blob.fs.open(source_path(part, self._blob))
             self._sources[key] = self._open_source(blob, part.name)
         source, targets = self._sources[key], list(part.targets)
         shape = source.info.shape

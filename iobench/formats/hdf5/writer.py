@@ -16,7 +16,7 @@ from iobench.formats.chunk_files import grid_position, read_shard, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
 from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 # From 1.10 on, HDF5's own structures carry checksums.
 _LIBRARY_VERSIONS = ("v110", "v110")
@@ -144,13 +144,13 @@ class Hdf5Target(Target):
             stream.write(digest.to_bytes(8, "little"))
         return [site.result]
 
-    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:
-        with open_with_h5py(store.local_path(path) or store.open(path).file()) as file:
+    def check_embedded(self, fs: FileSystem, path: str, group: str, columns: Iterable[str]) -> None:
+        with open_with_h5py(fs.local_path(path) or fs.open(path).file()) as file:
             if _FILE_CHECKSUM not in file[group]:  # it is optional in layout version 1
                 return
             stored = file[group][_FILE_CHECKSUM]
             offset, expected = stored.id.get_offset(), int(stored[0])
-        with store.open(path).file() as stream:
+        with fs.open(path).file() as stream:
             if _checksum_without(stream, offset) != expected:
                 raise ValueError("does not match its checksum")
 

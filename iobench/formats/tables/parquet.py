@@ -86,7 +86,7 @@ class _ParquetFile(TableFile):
         names = [name for name in self.columns.labels if not verdicts.get(name)]
         read, batches = partial(self._read, names=names), []
         if names:
-            groups = self.blob.store.pace(self.blob.path, "labels").each(read, range(len(self._groups)))
+            groups = self.blob.fs.concurrency(self.blob.path, "labels").each(read, range(len(self._groups)))
             batches = [batch for group in groups for batch in group]
         labels = {name: [batch[name] for batch in batches] for name in names}
         return self.listed(

@@ -16,7 +16,7 @@ from iobench.formats.tables.columns import OTHER_ITEMS, Columns, several_columns
 from iobench.formats.tables.labels import label_values, partitions
 from iobench.formats.tables.spans import layout
 from iobench.formats.views import Rearranged
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 from iobench.storage.parts import Part
 
 _RAGGED = "holds lists of different lengths, or nulls, in this row"
@@ -69,9 +69,9 @@ class TableFile(IndexedFile):
 
     def linked(self, path: str) -> str | None:
         """`datasets` keeps only the path of a file that was not embedded, and opens it from where it runs."""
-        if self.blob.store.is_remote or is_url(path):
+        if self.blob.fs.is_remote or is_url(path):
             return None
-        return next(filter(self.blob.store.is_file, (path, join(parent(self.blob.path), path))), None)
+        return next(filter(self.blob.fs.is_file, (path, join(parent(self.blob.path), path))), None)
 
     def _file(self, name: str, place: str) -> Blob:
         if (cell := self.cell(name, place)[0]) is None:
@@ -79,7 +79,7 @@ class TableFile(IndexedFile):
                 raise ValueError("has no value in this row")
             if (linked := self.linked(path)) is None:
                 raise ValueError(f"has only a path in this row, and {path} is no local file")
-            cell = self.blob.store.open(linked)
+            cell = self.blob.fs.open(linked)
         return cells.as_decoded(cell, self.columns.feature(self.columns.items))
 
     def file_at(self, name: str, place: str) -> tuple[Blob, str]:
@@ -127,7 +127,7 @@ class TableFormat(Format):
     def for_column(self, column: str | None) -> Self:
         return type(self)(column)
 
-    def linked_files(self, store: Store, path: str) -> Collection[str]:
-        if store.is_remote or not (table := self.open(StoredPath(store, path))).columns.file_paths:
+    def linked_files(self, fs: FileSystem, path: str) -> Collection[str]:
+        if fs.is_remote or not (table := self.open(StoredPath(fs, path))).columns.file_paths:
             return ()
         return {os.path.abspath(file) for file in map(table.linked, table.paths_without_bytes()) if file}

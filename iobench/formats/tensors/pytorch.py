@@ -206,7 +206,7 @@ class TorchFormat(Format):
     holds_many = is_auxiliary = True
 
     def open(self, path: StoredPath) -> Container:
-        return _TorchFile(path.open(), is_member=isinstance(path.store, OneFile))
+        return _TorchFile(path.open(), is_member=isinstance(path.fs, OneFile))
 
     def libraries(self) -> tuple[Library, ...]:
         return (Library("torch.load", lambda path, name: as_numpy(_load_one(path, name))),)

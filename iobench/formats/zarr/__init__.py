@@ -19,7 +19,7 @@ class ZarrFormat(Format):
         if path.lower().endswith(".zarr.zip"):
             return True
         try:
-            return bool(Entries(path.store, str(path)).zipped_nodes())
+            return bool(Entries(path.fs, str(path)).zipped_nodes())
         except Exception as error:
             return kind_of(error) is not DamagedError  # reading it then says what is wrong
 
@@ -27,7 +27,7 @@ class ZarrFormat(Format):
         return any(name in names for name in METADATA_FILES)
 
     def open(self, path: StoredPath) -> StoredArray | Container:
-        container = ZarrContainer(Entries(path.store, str(path)))
+        container = ZarrContainer(Entries(path.fs, str(path)))
         return container.root_array() or container
 
     def libraries(self) -> tuple[Library, ...]:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from iobench.formats.zarr.metadata import PlainLayout
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 COMPLETE_ATTRIBUTE = "iobench_complete"
 LOST = (
@@ -23,10 +23,10 @@ def public_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return copy.deepcopy({name: value for name, value in attrs.items() if name != COMPLETE_ATTRIBUTE})
 
 
-def refuse_broken_link(store: Store, folder: str, key: str) -> None:
+def refuse_broken_link(fs: FileSystem, folder: str, key: str) -> None:
     """A chunk that was not found is not absent if it, or a folder above it, links to nothing."""
-    while key and store.local_path(folder) and not store.is_folder(path := f"{folder}/{key}"):
-        if store.is_link(path):
+    while key and fs.local_path(folder) and not fs.is_folder(path := f"{folder}/{key}"):
+        if fs.is_link(path):
             raise FileNotFoundError(f"is damaged: {path} links to something that is missing")
         key = posixpath.dirname(key)
 

@@ -62,7 +62,7 @@ def _is_text_or_time(metadata: dict[str, Any]) -> bool:
 
 class ZarrContainer(Container):
     def __init__(self, entries: Entries) -> None:
-        self._entries, self._store = entries, entries.store
+        self._entries, self._fs = entries, entries.fs
 
     def _json(self, name: str, file_name: str) -> _Document | None:
         found = self._entries.read(posixpath.join(name, file_name), MAX_DOCUMENT_BYTES)
@@ -107,7 +107,7 @@ class ZarrContainer(Container):
             nodes = map(posixpath.split, self._entries.zipped_nodes())
             members = [inner for parent, inner in nodes if inner and parent == name]
         else:
-            entries = self._store.entries(join(self._entries.path, name))
+            entries = self._fs.entries(join(self._entries.path, name))
             members = [inner for inner, _ in entries if inner[0] != "." and inner not in METADATA_FILES]
         return members, list(self.group_attrs(name))
 
@@ -116,7 +116,7 @@ class ZarrContainer(Container):
         if self._entries.archive:
             self._list(self._entries.zipped_nodes(), listing)
         else:
-            self._list_folder("", (self._store.real_path(self._entries.path),), listing, Revisits())
+            self._list_folder("", (self._fs.real_path(self._entries.path),), listing, Revisits())
         return listing
 
     def _list(self, names: list[str], listing: Listing) -> list[str]:
@@ -129,7 +129,9 @@ class ZarrContainer(Container):
             return {}  # a damaged array stays, so that reading it fails
 
         groups: list[str] = []
-        for name, found in zip(names, self._store.pace(self._entries.path, "nodes").each(metadata_of, names)):
+        for name, found in zip(
+            names, self._fs.concurrency(self._entries.path, "nodes").each(metadata_of, names)
+        ):
             if found is None:
                 groups.append(name)
             elif reason := _why_not_numeric(found):
@@ -143,15 +145,15 @@ class ZarrContainer(Container):
         *ancestors, folder = lineage
         if folder in ancestors:
             return
-        entries = list(self._store.entries(folder))
+        entries = list(self._fs.entries(folder))
         revisits.enter(folder, len(entries))
         children = {}
         for inner, listed in entries:
             child, path = posixpath.join(name, inner), f"{folder}/{inner}"
-            if (kind := self._store.kind(path) if listed is Kind.LINK else listed) is None:
+            if (kind := self._fs.kind(path) if listed is Kind.LINK else listed) is None:
                 listing.unserved[child] = "is a broken link: its target is missing"
             elif kind is Kind.FOLDER:
-                children[child] = self._store.real_path(path) if listed is Kind.LINK else path
+                children[child] = self._fs.real_path(path) if listed is Kind.LINK else path
         for group in self._list(list(children), listing):
             self._list_folder(group, (*lineage, children[group]), listing, revisits)
 
@@ -160,8 +162,8 @@ class ZarrContainer(Container):
         if self._entries.archive:
             return any(key[:1].isdigit() and "/" in key for key in self._entries.zipped_keys(name))
         folder = join(self._entries.path, name).rstrip("/")
-        chunks = (f"{folder}/{inner}" for inner, _ in self._store.entries(folder) if inner[0].isdigit())
-        return next(map(self._store.is_folder, chunks), False)
+        chunks = (f"{folder}/{inner}" for inner, _ in self._fs.entries(folder) if inner[0].isdigit())
+        return next(map(self._fs.is_folder, chunks), False)
 
     def _xarray_fill_value(self, name: str, metadata: dict[str, Any], attrs: dict[str, Any]) -> Any:
         """In v2, xarray keeps `_FillValue` as the array's own. OME-Zarr borrows only its names for axes."""
@@ -177,7 +179,7 @@ class ZarrContainer(Container):
             return self._attrs_of(posixpath.dirname(name), None)
         if self._entries.archive or not base_name(path):
             return {}
-        return ZarrContainer(Entries(self._store, parent(self._store.real_path(path))))._attrs_of("", None)
+        return ZarrContainer(Entries(self._fs, parent(self._fs.real_path(path))))._attrs_of("", None)
 
     def open(self, name: str) -> StoredArray:
         document = self._array_metadata(name)

@@ -5,7 +5,7 @@ from typing import IO
 
 from iobench.formats.archives import SharedZipFile
 from iobench.formats.zarr.completeness import refuse_broken_link
-from iobench.storage.base import Blob, Store
+from iobench.storage.base import Blob, FileSystem
 from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
@@ -13,12 +13,12 @@ MAX_DOCUMENT_BYTES = 2**30
 
 
 class Entries:
-    def __init__(self, store: Store, path: str) -> None:
-        self.store, self.path, self.root = store, path, ""
+    def __init__(self, fs: FileSystem, path: str) -> None:
+        self.fs, self.path, self.root = fs, path, ""
         self.archive: Held[SharedZipFile] | None = None
-        is_taken_for_folder = store.is_remote and not path.lower().endswith(".zip")  # asking is two requests
-        if not (is_taken_for_folder or store.is_folder(path)):
-            self._blob = blob = store.open(path).release()
+        is_taken_for_folder = fs.is_remote and not path.lower().endswith(".zip")  # asking is two requests
+        if not (is_taken_for_folder or fs.is_folder(path)):
+            self._blob = blob = fs.open(path).release()
             self.archive = Held(LIBRARY_HANDLES, lambda: SharedZipFile(blob))
             # A store that was zipped from outside has its root one folder down.
             self.root = posixpath.commonpath(self._zipped_nodes() or [""])
@@ -45,10 +45,10 @@ class Entries:
             if self.archive:
                 member = self.archive.get().getinfo(self.inner_path(key))
                 return self.archive.get().open(member), member.file_size, self._blob
-            blob = self.store.open(f"{self.path}/{key}")
+            blob = self.fs.open(f"{self.path}/{key}")
         except (KeyError, FileNotFoundError):
             if not self.archive:
-                refuse_broken_link(self.store, self.path, key)
+                refuse_broken_link(self.fs, self.path, key)
             return None
         return blob.file(), blob.size_bytes, blob
 

@@ -27,7 +27,7 @@ def _index_bytes(sharding: Sharding) -> int:
 def _load_shard(path: str, sharding: Sharding, metadata: Blob) -> Shard:
     size = _index_bytes(sharding)
     try:
-        blob = metadata.store.open_at(path, -size if sharding.index_at_end else 0, size)
+        blob = metadata.fs.open_at(path, -size if sharding.index_at_end else 0, size)
     finally:
         metadata.check()  # new chunks must never be read by an old layout
     if blob.size_bytes < size:
@@ -71,7 +71,7 @@ class PlannedZarrArray(ChunkedArray):
         sharding = self._layout.sharding
         try:
             if sharding is None:
-                blob = self._metadata.store.open_at(self._path(coordinates), 0, self._opening_bytes)
+                blob = self._metadata.fs.open_at(self._path(coordinates), 0, self._opening_bytes)
                 return Shard(blob, np.array([0, blob.size_bytes]).reshape(*self.chunks_per_shard, 2))
             held = self._shards.get(coordinates)
             if held is None:
@@ -82,7 +82,7 @@ class PlannedZarrArray(ChunkedArray):
                 held = self._shards.setdefault(coordinates, Held(CHUNK_INDEX_BYTES, load, weight))
             return held.get()
         except FileNotFoundError:
-            refuse_broken_link(self._metadata.store, self._folder, self._layout.key(coordinates))
+            refuse_broken_link(self._metadata.fs, self._folder, self._layout.key(coordinates))
         if self._has_every_file:
             raise ValueError(LOST)
         return None

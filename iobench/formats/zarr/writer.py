@@ -17,7 +17,7 @@ from iobench.formats.packing import XARRAY_ATTRIBUTES
 from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
 from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, Entries
-from iobench.storage.base import Store
+from iobench.storage.base import FileSystem
 
 # So that the number of files does not depend on the values.
 _EVERY_CHUNK: Any = {"write_empty_chunks": True}
@@ -145,23 +145,21 @@ class ZarrTarget(Target):
             root.create_array(
                 f"{group}/{name}", data=column, chunks=chunks, compressors=None, config=_EVERY_CHUNK
             )
-        if any(
-            site.store.is_file(site.path(name)) for name in _ROOT_DOCUMENTS
-        ):  # `describe` was given groups
+        if any(site.fs.is_file(site.path(name)) for name in _ROOT_DOCUMENTS):  # `describe` was given groups
             documents = {key: buffer for key, buffer in documents.items() if "/" in key}
         return _write_documents(site, documents)
 
-    def check_embedded(self, store: Store, path: str, group: str, columns: Iterable[str]) -> None:
+    def check_embedded(self, fs: FileSystem, path: str, group: str, columns: Iterable[str]) -> None:
         """iobench reads less of the index's metadata than zarr-python does."""
         import zarr
         from zarr.core.buffer.cpu import Buffer
 
-        columns, entries = list(columns), Entries(store, path)
+        columns, entries = list(columns), Entries(fs, path)
         names = ("zarr.json",) if self.zarr_format == 3 else (".zgroup", ".zarray", ".zattrs")
         keys = [
             node + name for node in ("", f"{group}/", *(f"{group}/{c}/" for c in columns)) for name in names
         ]
-        found = store.pace(path, "nodes").each(lambda key: entries.read(key, MAX_DOCUMENT_BYTES), keys)
+        found = fs.concurrency(path, "nodes").each(lambda key: entries.read(key, MAX_DOCUMENT_BYTES), keys)
         documents = {key: Buffer.from_bytes(entry[0]) for key, entry in zip(keys, found) if entry}
         root = zarr.open_group(documents, mode="r", zarr_format=self.zarr_format, use_consolidated=False)
         index: Any = root[group]

@@ -10,7 +10,7 @@ from iobench.storage.pools import READ_AHEAD_BYTES, Slot
 from iobench.storage.remote.client import Answer
 
 if TYPE_CHECKING:
-    from iobench.storage.remote.store import UrlStore
+    from iobench.storage.remote.file_system import UrlFileSystem
 
 BLOCK_BYTES = 64 * 1024
 _MOST_AHEAD_BYTES = 8 * 2**20
@@ -23,13 +23,13 @@ _CLOCK_MARGIN_S = 2
 class RemoteBlob(Slot[tuple[Answer, ...]], Blob):
     """It keeps its last answers for those who parse a header, until a read of its values takes them over."""
 
-    store: "UrlStore"
+    fs: "UrlFileSystem"
     is_mappable = False
 
-    def __init__(self, store: "UrlStore", path: str, start: int, size: int) -> None:
-        self.store, self.path, self.value = store, path, None
-        self._absences = store.absences
-        answer = store.get(path, start, size)
+    def __init__(self, fs: "UrlFileSystem", path: str, start: int, size: int) -> None:
+        self.fs, self.path, self.value = fs, path, None
+        self._absences = fs.absences
+        answer = fs.get(path, start, size)
         self._status, self._confirmed_s = answer.status, answer.answered_s
         self.size_bytes, self.version = answer.status.size_bytes, answer.status[1:]
         self._comes_whole = len(answer.data) > size
@@ -42,7 +42,7 @@ class RemoteBlob(Slot[tuple[Answer, ...]], Blob):
 
     def _get(self, offset: int, size: int) -> Answer:
         try:
-            answer = self.store.get(self.path, offset, size, self._status)
+            answer = self.fs.get(self.path, offset, size, self._status)
         except FileNotFoundError:
             answer = None
         if answer is None or answer.status != self._status:
@@ -90,8 +90,8 @@ class RemoteBlob(Slot[tuple[Answer, ...]], Blob):
 
     def check(self) -> None:
         """This keeps new chunks from an old layout. While all that was met is older, it asks nothing."""
-        store, absences = self.store, self.store.absences
-        if absences != self._absences or store.newest_s >= self._confirmed_s - _CLOCK_MARGIN_S:
+        fs, absences = self.fs, self.fs.absences
+        if absences != self._absences or fs.newest_s >= self._confirmed_s - _CLOCK_MARGIN_S:
             self._confirmed_s, self._absences = self._get(0, 1).answered_s, absences
 
     def release(self) -> Blob:

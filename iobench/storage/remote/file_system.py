@@ -11,7 +11,7 @@ from typing import Any
 
 from iobench.core.errors import UnavailableError, UsageError
 from iobench.core.urls import absolute, address, is_url, parents, public, split_query, without_dots
-from iobench.storage.base import Blob, Kind, Status, Store
+from iobench.storage.base import Blob, FileSystem, Kind, Status
 from iobench.storage.local import LOCAL
 from iobench.storage.overlap import overlap, taking_turns
 from iobench.storage.remote.access import Access
@@ -61,7 +61,7 @@ def _add(listing: dict[str, Status], folder: str, name: str, status: Status) -> 
         listing[name] = FOLDER
 
 
-class UrlStore(Store):
+class UrlFileSystem(FileSystem):
     """It asks only the addresses that were admitted. Paths that are no URLs are local, as lists mix both."""
 
     is_remote = True
@@ -87,7 +87,7 @@ class UrlStore(Store):
             "_signed": self._signed,
             "_answering": {*answering, *self._answering},
         }
-        return UrlStore, (), state
+        return UrlFileSystem, (), state
 
     def admit(self, url: str, *, is_given: bool = False) -> str:
         """Return the path by which a URL is known from now on. It is from a list, unless the user gave it."""
@@ -271,12 +271,12 @@ class UrlStore(Store):
         return client
 
 
-def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> tuple[Store, str]:
+def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> tuple[FileSystem, str]:
     """Return the store that a path or URL lies in, and what it is called there."""
     if "::" in (text := os.fspath(path)).partition("://")[0] and "://" in text:
         raise UsageError(f"{text}: chained URLs are not read; give the URL of the data itself")
     if not is_url(text := absolute(text)):
         return LOCAL, text
-    store = UrlStore(options)
-    store.source = store.admit(text, is_given=True)
-    return store, store.source
+    fs = UrlFileSystem(options)
+    fs.source = fs.admit(text, is_given=True)
+    return fs, fs.source

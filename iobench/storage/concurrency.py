@@ -39,12 +39,12 @@ class _Seen:
         return self.waited_s > max(_LONG_WAIT_S * self.items, self.wall_s / 2)
 
 
-class Pace:
+class Concurrency:
     """One activity on one dataset. Threads are tried where it mostly waits, and kept while they pay."""
 
-    def __init__(self, *, is_far: bool = False, reads_heads: bool = False) -> None:
+    def __init__(self, *, is_high_latency: bool = False, reads_heads: bool = False) -> None:
         """With `reads_heads`, an item is the header of one file, whose data will be wanted next."""
-        self._is_far, self._reads_heads = is_far, reads_heads
+        self._is_high_latency, self._reads_heads = is_high_latency, reads_heads
         self._is_unknown, self._is_quick, self._overlaps, self._seeks = True, False, False, False
         self._has_gained, self._inline_s = False, 0.0
         self._patience, self._countdown = _PATIENCE_RANGE[0], 0
@@ -59,7 +59,7 @@ class Pace:
         """`work` does any part of the items on one thread, and returns a result for each, or none at all."""
         if not items:
             return []
-        if self._is_far or MANNER.overlaps:
+        if self._is_high_latency or MANNER.overlaps:
             return _side_by_side(work, items)
         if self._is_quick:  # here even the thread's own clock would cost too much
             started_s = time.perf_counter()
@@ -138,4 +138,4 @@ def _side_by_side(work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) ->
     return [result for results in overlap(lambda item: work([item]), items) for result in results]
 
 
-FAR = Pace(is_far=True)
+ALWAYS_CONCURRENT = Concurrency(is_high_latency=True)
