@@ -36,7 +36,7 @@ lint: $(VENV)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the reader table in docs/performance.md. Needs about 12 GB of disk and a quiet machine.
+# Rewrites the reader table in benchmarks/README.md. Needs about 12 GB of disk and a quiet machine.
 bench: $(VENV)/.installed
 	$(BIN)/pip install -q $(CONSTRAINTS) --group bench
 	$(BIN)/pytest -q benchmarks --benchmark-quiet --publish

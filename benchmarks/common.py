@@ -1,4 +1,4 @@
-"""What the benchmarks share: their data, memory pressure, and their tables in docs/performance.md."""
+"""What the benchmarks share: their data, memory pressure, and their tables in benchmarks/README.md."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from iobench.storage.local import LOCAL
 from iobench.synthetic import synthesize
 from iobench.system.limits import file_system, usable_cpus
 
-PERFORMANCE_PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+TABLES_PAGE = Path(__file__).with_name("README.md")
 PATCH = (96, 128, 128)
 
 
@@ -98,12 +98,12 @@ def table(header, rows):
 
 
 def publish(name, text, *, write=None):
-    """Print a section. With `--publish`, also put it between its markers in docs/performance.md."""
+    """Print a section. With `--publish`, also put it between its markers in benchmarks/README.md."""
     print(text, flush=True)
     if "--publish" in sys.argv if write is None else write:
-        before, _, rest = PERFORMANCE_PAGE.read_text().partition(f"<!-- {name} -->")
+        before, _, rest = TABLES_PAGE.read_text().partition(f"<!-- {name} -->")
         after = rest.partition(f"<!-- /{name} -->")[2]
-        PERFORMANCE_PAGE.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")
+        TABLES_PAGE.write_text(f"{before}<!-- {name} -->\n{text}\n<!-- /{name} -->{after}")
 
 
 @contextlib.contextmanager

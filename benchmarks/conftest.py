@@ -39,7 +39,7 @@ _VERSIONED = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--publish", action="store_true", help="write the table to docs/performance.md")
+    parser.addoption("--publish", action="store_true", help="write the table to benchmarks/README.md")
     parser.addoption("--against", metavar="COMMIT", help="compare with that commit instead of the peers")
 
 

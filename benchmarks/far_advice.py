@@ -15,7 +15,6 @@ from pathlib import Path
 
 import fsspec
 import soundfile
-import torch
 
 from benchmarks import common, following
 from iobench.results import Result
@@ -74,12 +73,13 @@ def advised(folder, storage):
         result = Result.load(folder / "far.json")
         before, cells = cold_rate(following.users_loader(dataset, result, 0), files), []
         for step in result.verdict.steps:
-            loader, read = following.follow(step, dataset, result), files
+            read = files
             if step.is_shell:
+                following.run(step.command)
                 made = Path(re.search(r"Dataset\('(.*?)'", step.code)[1])
                 cleanup.callback(common.remove, made)
                 read = list(LOCAL.walk(str(made)))
-            after = cold_rate(loader, read)
+            after = cold_rate(following.loader_after(step, dataset, result), read)
             error = step.speedup * before / after - 1
             cells.append(
                 f"{step.action}, {step.after.workers} workers: "
@@ -92,11 +92,10 @@ def advised(folder, storage):
 
 
 def main():
-    torch.set_num_threads(1)
     storages = [word for word in sys.argv[1:] if word != "--publish"] or ("share", "busy", "disk", "bucket")
     with common.data_folder() as folder:
         rows = common.announced(advised(folder, storage) for storage in storages)
-        table = common.table(("Simulated storage", "Found", "Steps, promised / delivered", "Took"), rows)
+        table = common.table(("Simulated storage", "Found", "Fixes, promised / delivered", "Took"), rows)
         common.publish("far-advice", f"{table}\n\n{common.machine(folder)}")
 
 

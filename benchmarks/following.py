@@ -1,7 +1,7 @@
 """Doing what a verdict says, and measuring what comes of it with none of the harness's code."""
 
 import os
-import statistics
+import pickle
 import subprocess
 import sys
 import time
@@ -65,46 +65,38 @@ def run(command):
     assert not ran.returncode, f"{command}\n{ran.stderr}"
 
 
-def follow(step, dataset, result):
-    """Return the loader that a step leads to, running its command and its code as printed."""
-    if step.action == "workers":
-        return users_loader(dataset, result, step.after.workers)
-    if step.is_shell:
-        run(step.command)
-    names = {}
-    exec(step.code or step.command, names)
+def loader_after(fix, dataset, result):
+    """Return the loader that a fix leads to, by its code as printed. `None` is today's."""
+    if fix is None or fix.action == "workers":
+        return users_loader(dataset, result, fix.after.workers if fix else 0)
+    exec(fix.code or fix.command, names := {})
     if "loader" in names:
         return names["loader"]
-
-    def seek(path):
-        return names["load_crop"](path, np.random.randint(soundfile.info(path).frames - 32000), 32000)
-
-    return users_loader(UsersDataset(result.dataset.path, seek), result, step.after.workers)
+    seeking = UsersDataset(result.dataset.path, lambda path: names["load_crop"](path, 32000))
+    return users_loader(seeking, result, fix.after.workers)
 
 
-def throughput(loader, settle_s, measure_s, step_s=0):
-    """Return samples per second over epochs, after the first `settle_s`."""
+def throughput(loader, settle_s, measure_s):
+    """Return samples a second after the first `settle_s`, over whole turns of the workers or whole epochs."""
     started_s, first_s, samples = time.perf_counter(), None, 0
+    unit = len(loader) if len(loader) <= 16 else max(1, loader.num_workers)
     while True:
-        for batch in loader:
-            time.sleep(step_s)
-            now_s = time.perf_counter()
-            if first_s is None:
-                first_s = now_s if now_s - started_s >= settle_s else None
+        for number, batch in enumerate(loader, 1):
+            samples, now_s = samples + len(batch), time.perf_counter()
+            if number % unit:
                 continue
-            samples += len(batch)
-            if now_s - first_s >= measure_s:
+            if first_s is None and now_s - started_s >= settle_s:
+                first_s, samples = now_s, 0
+            elif first_s is not None and now_s - first_s >= measure_s:
                 return samples / (now_s - first_s)
 
 
-def interleaved(loaders, rounds, settle_s, measure_s, step_s=0):
-    """Return each loader's median throughput."""
-    from iobench.storage.pools import DESCRIPTORS
+def in_new_process(fix, dataset, result, settle_s, measure_s):
+    """Return the throughput after a fix, in a process that has done nothing else."""
+    job = pickle.dumps((fix, dataset, result, settle_s, measure_s))
+    return float(subprocess.check_output([sys.executable, "-m", "benchmarks.following"], input=job))
 
-    rates = [[] for _ in loaders]
-    for _ in range(rounds):
-        for loader, measured in zip(loaders, rates):
-            measured.append(throughput(loader, settle_s, measure_s, step_s))
-            loader._iterator = None  # ends its workers, whose prefetching and mappings would disturb the next
-            DESCRIPTORS.empty()
-    return list(map(statistics.median, rates))
+
+if __name__ == "__main__":
+    *_loading, _settle_s, _measure_s = pickle.load(sys.stdin.buffer)
+    print(throughput(loader_after(*_loading), _settle_s, _measure_s))

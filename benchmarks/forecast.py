@@ -1,4 +1,4 @@
-"""Forecast against measured throughput, under real memory pressure.
+"""The range of a forecast against the rate of the whole dataset, under real memory pressure.
 
     python -m benchmarks.forecast [--publish] [--keep FILE]
 
@@ -9,83 +9,62 @@ import contextlib
 import itertools
 import statistics
 import sys
-import time
 
 import iobench
 from benchmarks import common
 from iobench.core.crops import Crop
 from iobench.diagnosis.advice.forecast import Forecast, Setup
-from iobench.diagnosis.contenders import facts
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
-from iobench.diagnosis.machine import machine_facts
+from iobench.diagnosis.measuring import Measuring
+from iobench.diagnosis.scheduling import Budget
 from iobench.diagnosis.trials.process import TrialProcess
-from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
-from iobench.results import Measurements
 from iobench.system.ballast import leaving_free
 from iobench.system.limits import cache_memory_bytes
 
-CACHE_BYTES = 2 * 10**9
+FREE_BYTES = 2.3e9
 MULTIPLES = (0.5, 1.5, 3, 5)
 SAMPLERS = ("shuffle", "replacement")
-# Room for the trial server, which starts after the ballast.
-SERVER_BYTES = 300 * 10**6
+ROUNDS = 2
 
 
 def measure(reader, crop, sampler):
-    """Return the trials that a run would make, with a steady measurement of the same loaders between them."""
+    """Return the trials that a run makes for today's loader and iobench's, and then their steady rates."""
+    # Given a figure for the memory, a run forecasts where it could have read the whole dataset.
+    flags = Flags(Crop.parse(crop), sampler=sampler, memory_bytes=cache_memory_bytes())
     with contextlib.closing(TrialProcess()) as process:
-        contenders = prepare(source_of(reader, {}), Flags(Crop.parse(crop), sampler=sampler), 60)
-        contenders.add_readers(steady=True)
+        contenders = prepare(source_of(reader, {}), flags, 60, may_evict=True)
+        contenders.add_readers()
+        measuring = Measuring(contenders, process, Budget(60), evicts=True)
         contenders.close()
-        schedule = Schedule(
-            contenders.records,
-            contenders.replays,
-            contenders.workload,
-            process,
-            60,
-            time.perf_counter() + 3600,
-            lambda activity: None,
-        )
         setups = [Setup(contenders.workload.baseline, 0), Setup("iobench", 0)]
-        schedule.run_round(setups, "")
-        schedule.workload = contenders.workload = contenders.workload.model_copy(
-            update={"memory_bytes": cache_memory_bytes()}
-        )
-        outgrows = contenders.dataset_bytes > contenders.workload.memory_bytes
+        for round, setup in itertools.product(range(1 + ROUNDS), setups):
+            measuring.run(setup, round)
         for setup in setups:
-            schedule.settle(setup, contenders.dataset_bytes, 600)
-            for _ in range(2):  # like a run's confirming rounds, these evict only data that does not fit
-                schedule.run_round(setups, "", cold=outgrows)
-    return Measurements(
-        machine=machine_facts(contenders.data_file),
-        dataset=facts.dataset_facts(contenders),
-        workload=contenders.workload,
-        contenders=list(contenders.records.values()),
-        trials=schedule.trials(),
-        curve=schedule.curve,
-    )
+            measuring.settle(setup, contenders.source, contenders.dataset_bytes, 60)
+    return measuring.measurements()
 
 
 def summarise(runs, machine):
-    rows, errors, winners = [], [], 0
+    rows, errors, widths, held = [], [], [], []
     for measured in runs:
-        forecast = Forecast(measured.model_copy(update={"curve": []}))
-        steady = {point.contender: point.samples_per_s for point in measured.curve}
-        predicted = {name: forecast.rate(Setup(name, 0)) for name in steady}
-        errors += [abs(predicted[name] / steady[name] - 1) for name in steady]
-        winners += max(steady, key=steady.get) == max(predicted, key=predicted.get)
-        cells = [
-            f"{predicted[n]:,.0f} / {steady[n]:,.0f} ({predicted[n] / steady[n] - 1:+.0%})" for n in steady
-        ]
+        forecast, cells = Forecast(measured), []
+        for point in measured.curve:
+            rate, found = forecast.modelled(Setup(point.contender, 0)), point.samples_per_s
+            errors.append(abs(rate.value / found - 1))
+            widths.append(rate.high / rate.low)
+            held.append(rate.low <= found <= rate.high)
+            outside = "" if held[-1] else ", outside"
+            cells.append(f"{rate.value:,.0f} ({rate.low:,.0f}-{rate.high:,.0f}) / {found:,.0f}{outside}")
         multiple = measured.dataset.size_bytes / measured.workload.memory_bytes
         kind = "speech" if measured.dataset.sample_rates else "CT"
         rows.append((kind, f"{multiple:.1f}", measured.workload.sampler, *cells))
-    header = ("Data", "Size / cache", "Sampler", "Baseline: forecast / measured per s", "iobench reader")
+    header = ("Data", "Size / cache", "Sampler", "Baseline: forecast / measured per s", "iobench's reader")
     return (
-        f"{common.table(header, rows)}\n\nThe median error is {statistics.median(errors):.0%} and the worst "
-        f"{max(errors):.0%}. The faster reader was named in {winners} of {len(runs)} cases.\n\n{machine}"
+        f"{common.table(header, rows)}\n\nThe range holds the measured rate in {sum(held)} of {len(held)} "
+        f"cases. Its upper end is a median of {statistics.median(widths):.1f} times its lower. The median "
+        f"error is {statistics.median(errors):.0%}, and the worst {max(errors):.0%}.\n\n{machine}"
     )
 
 
@@ -93,7 +72,7 @@ def main():
     runs = []
     with common.data_folder() as folder:
         datasets = [(common.speech(folder, 40_000), "2s"), (common.volumes(folder, 50), common.PATCH)]
-        with leaving_free(CACHE_BYTES + SERVER_BYTES):
+        with leaving_free(FREE_BYTES):
             for (path, crop), multiple, sampler in itertools.product(datasets, MULTIPLES, SAMPLERS):
                 keys = iobench.open(path).keys
                 listing = folder / "subset.txt"

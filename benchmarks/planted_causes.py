@@ -258,7 +258,7 @@ def parse() -> tuple[argparse.Namespace, list[Case]]:
     )
     parser.add_argument("--envs", type=Path, help="where the other Python environments are, or get made")
     parser.add_argument("--keep", type=Path, help="where results, reports, patches and logs stay")
-    parser.add_argument("--publish", action="store_true", help="put the table in docs/performance.md")
+    parser.add_argument("--publish", action="store_true", help="put the table in benchmarks/README.md")
     options, names = parser.parse_args(), [case.name for case in CASES]
     if options.rounds < 1 or options.seconds <= 0:
         parser.error("--rounds and --seconds must be positive")

@@ -55,7 +55,7 @@ def main():
     parser.add_argument(
         "--no-folder", action="store_true", help="skip the folder, which needs an inode a file"
     )
-    parser.add_argument("--publish", action="store_true", help="write the table to docs/performance.md")
+    parser.add_argument("--publish", action="store_true", help="write the table to benchmarks/README.md")
     arguments = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:

@@ -3,7 +3,6 @@
 import csv
 import errno
 import io
-import itertools
 import json
 import operator
 import os
@@ -83,18 +82,16 @@ def test_fetching_cold_ranges_of_a_local_file_tells_the_kernel(starts, sizes, tm
     assert sorted(hints) == sorted(zip(starts, np.broadcast_to(sizes, len(starts))))
 
 
-def test_steady_reads_the_whole_dataset_and_not_the_sample(clips, rng):
+def test_steady_reads_the_whole_dataset_and_not_the_sample(clips):
     contenders = prepare(source_of(clips, {}), Flags(crop=Crop.parse("0.25s")), 60)
     contenders.sample = contenders.sample.take([0, 1])
-    contenders.survey.facts["seekable"] = False  # or the sample would be widened again
-    contenders.add_readers(steady=True)
+    contenders.add_readers()
     for name in ("soundfile", "iobench"):
-        replay = contenders.replays[name]
-        assert replay.cells.source.count == 2
-        count, requests = replay.whole_dataset("shuffle", rng)
-        epoch = list(itertools.islice(requests, count))
-        assert sorted(request.position for request in epoch) == list(range(12))
-        assert len(replay.load(epoch)) == 12
+        entrant = contenders.entrants[name]
+        assert entrant.form.warm_part().source.count == 2
+        code = entrant.code(5, None).replace("{workers}", "")
+        exec(code, names := {"data": entrant.form.whole_part(contenders.source)})
+        assert sum(map(len, names["loader"])) == 12
 
 
 def test_markdown_holds_no_url():

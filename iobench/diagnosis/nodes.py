@@ -6,33 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from iobench.core.crops import Crop
+from iobench.core.crops import Crop, clip, place
 from iobench.core.errors import Error
-from iobench.diagnosis.contenders.contenders import Contenders
-from iobench.diagnosis.contenders.requests import Footprint, Request, box_of
+from iobench.diagnosis.contenders.contenders import READER, Contenders
 from iobench.reading.source import Source
 from iobench.results import Scaling
 from iobench.storage.eviction import evict
 
-_MOST_PASSES = 4
+_MOST_PASSES, _MOST_SAMPLES = 4, 20_000
 
 
-def _make_cold(source: Source, crop: Crop, requests: list[Request]) -> None:
-    if not source.fs.is_remote:
-        evict(Footprint(source, crop).files(requests))
+def _make_cold(source: Source, positions: list[int], files: list[str]) -> None:
+    evict(files)
     source.close()
 
 
 def _read(
-    source: Source, crop: Crop, requests: list[Request], batch_size: int, seconds: float
+    source: Source, positions: list[int], crop: Crop, batch_size: int, seconds: float
 ) -> tuple[int, float]:
-    started_s, done = time.perf_counter(), 0
-    while done < len(requests) and time.perf_counter() - started_s < seconds:
-        batch = requests[done : done + batch_size]
-        arrays = source.describe(positions := [request.position for request in batch])
-        source.read(
-            positions, arrays, [box_of(request, crop, array) for request, array in zip(batch, arrays)]
-        )
+    started_s, done, generator = time.perf_counter(), 0, np.random.default_rng()
+    while done < len(positions) and time.perf_counter() - started_s < seconds:
+        arrays = source.describe(batch := positions[done : done + batch_size])
+        boxes = []
+        for info in (array.info for array in arrays):
+            fractions = generator.random(len(info.shape) + 1).tolist()
+            boxes.append(clip(place(crop.lengths_in(info, ""), info.shape, fractions), info.shape))
+        source.read(batch, arrays, boxes)
         done += len(batch)
     took_s = time.perf_counter() - started_s
     source.close()
@@ -51,16 +50,16 @@ def _nodes(client: Any) -> list[tuple[str, str]]:
 def measure_scaling(
     client: Any, contenders: Contenders, seconds: float, report: Callable[[str], None]
 ) -> list[Scaling]:
-    """Each node reads places of its own, so that none is served by what another has just read."""
-    survey, nodes = contenders.survey, _nodes(client)
-    cells = contenders.cells(contenders.as_read(survey.arrays.take(np.sort(survey.positions))))
+    """Each node reads samples of its own, so that none is served by what another has just read."""
+    nodes, form, workload = _nodes(client), contenders.entrants[READER].form, contenders.workload
+    arrays, fields = form.others or form.sample, contenders.samples.fields
+    source, files = contenders.as_read(arrays), form.files(arrays) if form.can_be_cold else []
+    wanted = min(_MOST_SAMPLES, form.most_cold_samples(2 * workload.sample_bytes))
     generator, points = np.random.default_rng(0), []
 
-    def on_nodes(task: Callable[..., Any], shares: list[list[Request]], *arguments: Any) -> list[Any]:
+    def on_nodes(task: Callable[..., Any], shares: list[list[int]], *arguments: Any) -> list[Any]:
         futures = [
-            client.submit(
-                task, cells.source, contenders.crop, share, *arguments, workers=[address], pure=False
-            )
+            client.submit(task, source, share, *arguments, workers=[address], pure=False)
             for (address, _), share in zip(nodes, shares)
         ]
         return list(client.gather(futures))
@@ -69,20 +68,19 @@ def measure_scaling(
         report(f"reading on several nodes: {count}")
         samples, total_s = 0.0, 0.0
         for number in range(1 + _MOST_PASSES):
-            drawn = cells.draw(len(cells), generator)
-            shares = [
-                [r for field in cells.by_field(drawn[node::count]) for r in field] for node in range(count)
-            ]
-            on_nodes(_make_cold, shares)
-            results = on_nodes(
-                _read, shares, contenders.workload.batch_size, seconds if number else seconds / 4
-            )
+            available = source.count // fields
+            drawn = generator.choice(available, max(count, wanted), replace=max(count, wanted) > available)
+            items = fields * drawn[:, None] + np.arange(fields)
+            shares = [items[node::count].ravel().tolist() for node in range(count)]
+            on_nodes(_make_cold, shares, files)
+            pass_s = seconds if number else seconds / 4
+            results = on_nodes(_read, shares, contenders.crop, workload.batch_size, pass_s)
             if number:  # the first pays for imports, and shows the readers the latency
-                samples += sum(done for done, _ in results) / cells.fields
+                samples += sum(done for done, _ in results) / fields
                 total_s += max(took_s for _, took_s in results)
             if total_s >= seconds:
                 break
         machines = len({machine for _, machine in nodes[:count]})
         points.append(Scaling(nodes=count, samples_per_s=samples / total_s, machines=machines))
-    cells.source.close()
+    source.close()
     return points

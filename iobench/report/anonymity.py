@@ -36,11 +36,11 @@ def _own_names() -> set[str]:
 
 
 class Anonymiser:
-    def __init__(self, result: Stored, dataset: str, steps: Sequence[Fix]) -> None:
+    def __init__(self, result: Stored, dataset: str, fixes: Sequence[Fix]) -> None:
         # Paths that are known are replaced whole, whatever characters they hold.
         self._paths = {dataset: "DATASET"} if dataset.strip("/") else {}
-        for step in steps:
-            words = _words(step.command) if step.is_shell else []
+        for fix in fixes:
+            words = _words(fix.command) if fix.is_shell else []
             for before, word in zip(["", *words], words):
                 if os.path.isabs(word):
                     suffix = re.search(r"\.(zarr|h5|npy)$", word)

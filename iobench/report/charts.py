@@ -15,12 +15,13 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.report import selection, wording
+from iobench.report.document import Chart
 from iobench.report.escaping import printable
 from iobench.report.selection import Row
 from iobench.results import Result
 
 _WIDTH_INCHES = 4.3
-_INK, _GREY, _COLD, _WARM = "#1c2430", "#66707e", "#3274b5", "#e8973a"
+_INK, _GREY, _COLD = "#1c2430", "#66707e", "#3274b5"
 # Okabe and Ito's colours, which differ for the colour-blind too.
 _LINES = ("#4b5563", "#0072b2", "#009e73", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = {"cold": "v", "warm": "^", "steady": "o", None: "o"}
@@ -43,22 +44,34 @@ _STYLE: dict[str, Any] = {
 }
 
 
-def draw(result: Result) -> dict[str, str]:
+def draw(result: Result) -> list[Chart]:
     """Return the charts that this result has figures for."""
-    charts: dict[str, Callable[[Result], Figure | None]] = {
-        "size": _size,
-        "workers": _workers,
-        "rates": _rates,
-        "time": _time,
-        "bytes": _bytes,
+    markers = "▲\u00a0warm, ▼\u00a0cold"
+    if any(map(selection.is_unverified, result.trials)):
+        markers += " (some unverified)"
+    charts: dict[str, tuple[Callable[[Result], Figure | None], str]] = {
+        "As the dataset grows": (
+            _size,
+            f"Dashed lines and their bands are forecasts. Measured: {markers}, ●\u00a0until the rate held. "
+            f"The cliff comes where data outgrows memory ({format_bytes(result.workload.memory_bytes)}).",
+        ),
+        "With more workers": (_workers, f"Measured: {markers}."),
+        "Where a sample's time goes": (_time, "Waiting is the time that the process spent off the CPU."),
+        "Where its bytes go": (
+            _bytes,
+            "Read-ahead and whole chunks add to what is read; compression takes from it.",
+        ),
     }
-    drawn = {}
-    for name, chart in charts.items():
+    drawn = []
+    for title, (chart, caption) in charts.items():
         # The browser draws the text, so a glyph that matplotlib's own font lacks does no harm.
-        with matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": name}]), warnings.catch_warnings():
+        with (
+            matplotlib.style.context(["default", _STYLE, {"svg.hashsalt": title}]),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "Glyph")
             if figure := chart(result):
-                drawn[name] = _svg(figure)
+                drawn.append(Chart(title, _svg(figure), caption))
     return drawn
 
 
@@ -128,14 +141,13 @@ def _size(result: Result) -> Figure | None:
         )
     axes.set_xscale("log")
     own_bytes, memory_bytes = result.dataset.size_bytes, result.workload.memory_bytes
-    marks = {f"your data\n{format_bytes(own_bytes)}": own_bytes}
+    marks = [(own_bytes, "your data", _INK)]
     if memory_bytes < axes.get_xlim()[1]:
-        marks[f"memory\n{format_bytes(memory_bytes)}"] = memory_bytes
-    for number, (text, size_bytes) in enumerate(sorted(marks.items(), key=lambda mark: -mark[1])):
-        colour = _INK if text.startswith("your") else "#c0392b"
+        marks.append((memory_bytes, "memory", "#c0392b"))
+    for number, (size_bytes, name, colour) in enumerate(sorted(marks, reverse=True)):
         axes.axvline(size_bytes, color=colour, linewidth=0.9)
         axes.annotate(
-            text,
+            f"{name}\n{format_bytes(size_bytes)}",
             (size_bytes, 1),
             (-3 if number else 3, 0),
             xycoords=("data", "axes fraction"),
@@ -213,27 +225,6 @@ def _key(figure: Figure, axes: Axes, colours: dict[str, str]) -> None:
     _legend(figure, axes, len(colours))
 
 
-def _rates(result: Result) -> Figure | None:
-    rows = [row for row in selection.rows(result) if row.contender.role != "ceiling"]
-    if not rows:
-        return None
-    figure, axes, places = _bar_chart(rows, "samples/s")
-    for row, top in zip(rows, places):
-        for number, trial in enumerate(row.trials):
-            if not selection.has_figure(trial):
-                _figure_beside(axes, 0, top + number, wording.rate(trial))
-                continue
-            axes.barh(
-                top + number, trial.samples_per_s, 0.85, color=_COLD if trial.cache == "cold" else _WARM
-            )
-            axes.hlines(top + number, trial.low, trial.high, _INK, linewidth=1.1)
-            doubt = ", unverified" * selection.is_unverified(trial)
-            _figure_beside(axes, trial.high, top + number, format_number(trial.samples_per_s) + doubt)
-    axes.xaxis.set_major_formatter(lambda value, _: format_number(value))
-    _key(figure, axes, {"cold": _COLD, "warm": _WARM})
-    return figure
-
-
 def _leading_rows(result: Result) -> list[Row]:
     """Without workers one process does all the work, so its time divides into CPU and waiting."""
     rows = selection.rows(result)
@@ -247,11 +238,13 @@ def _time(result: Result) -> Figure | None:
         return None
     figure, axes, places = _bar_chart(rows, "time for one sample")
     for row, top in zip(rows, places):
-        for number, trial in enumerate(filter(selection.has_figure, row.trials)):
+        for number, trial in enumerate(
+            t for t in row.trials if selection.has_figure(t) and t.cache != "steady"
+        ):
             total_s = 1 / trial.samples_per_s
             axes.barh(top + number, total_s, 0.85, color="#b9c6d6")
             axes.barh(top + number, min(total_s, trial.cpu_s_per_sample), 0.85, color=_LINES[0])
-            _figure_beside(axes, total_s, top + number, f"{format_seconds(total_s)} {wording.cache(trial)}")
+            _figure_beside(axes, total_s, top + number, f"{format_seconds(total_s)} {selection.cache(trial)}")
     axes.xaxis.set_major_formatter(lambda value, _: format_seconds(value) if value else "0")
     _key(figure, axes, {"CPU": _LINES[0], "waiting": "#b9c6d6"})
     return figure

@@ -12,10 +12,10 @@ from scipy import stats
 
 from iobench.core.errors import UsageError
 from iobench.core.intervals import TRIMMED, Estimate, typical
-from iobench.core.units import format_count, format_number
+from iobench.core.units import format_count, format_number, format_seconds
 from iobench.report import selection, wording
 from iobench.report.escaping import printable
-from iobench.report.profile import lines
+from iobench.report.profile import sample_s
 from iobench.results import Record, Result, Trial
 from iobench.results.profile import Profile
 
@@ -124,7 +124,7 @@ def _differing(before: Record, after: Record, names: tuple[str, ...] | None = No
 
 
 def _speed(trial: Trial) -> Speed:
-    name = f"{wording.setup(trial.contender, trial.workers)}, {wording.cache(trial)}"
+    name = f"{wording.setup(trial.contender, trial.workers)}, {selection.cache(trial)}"
     return Speed(name, trial.samples_per_s, [r.samples / r.seconds for r in trial.repeats if r.samples])
 
 
@@ -142,7 +142,7 @@ def _speed_of_loop(profile: Profile) -> Speed:
 def _compare_profiles(before: Profile, after: Profile) -> Comparison:
     """Lines are matched by name, as an edit moves them."""
     old, new = (
-        {line.name: line.each for line in lines(p, verbose=True) if line.share >= 0.05}
+        {cost.name: format_seconds(sample_s(p, cost)) for cost in p.costs if cost.share >= 0.05}
         for p in (before, after)
     )
     details = [f"  {name}: {old.get(name, 'under 5%')} -> {new.get(name, 'under 5%')}" for name in old | new]

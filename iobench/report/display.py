@@ -6,7 +6,9 @@ from typing import Self
 
 from rich.text import Text
 
-from iobench.report import markdown, profile, spreadsheet, terminal
+from iobench.report import markdown, profile, run, spreadsheet, terminal
+from iobench.report.anonymity import Anonymiser
+from iobench.report.document import Document
 from iobench.results import Result, Stored, read_stored
 from iobench.results.profile import Profile
 
@@ -19,12 +21,21 @@ class Displayed(Stored, ABC):
         return cls(**dict(result))
 
     @abstractmethod
-    def styled(self, *, verbose: bool = False) -> Text: ...
+    def _document(self, verbose: bool) -> Document: ...
+
+    @abstractmethod
+    def _anonymiser(self) -> Anonymiser: ...
 
     def _page(self, is_fragment: bool) -> str:
-        from iobench.report import page  # matplotlib takes half a second to load
+        from iobench.report import page  # only a page needs jinja2
 
-        return page.render(self, is_fragment=is_fragment)
+        return page.render(self._document(True), is_fragment=is_fragment)
+
+    def styled(self, *, verbose: bool = False) -> Text:
+        return terminal.render(self._document(verbose))
+
+    def to_markdown(self) -> str:
+        return markdown.render(self._document(False), self._anonymiser())
 
     def to_text(self, *, verbose: bool = False) -> str:
         return self.styled(verbose=verbose).plain
@@ -43,25 +54,25 @@ class Displayed(Stored, ABC):
 
 
 class Report(Result, Displayed):
-    def styled(self, *, verbose: bool = False) -> Text:
-        return terminal.render(self, verbose=verbose)
+    def _document(self, verbose: bool) -> Document:
+        return run.document(self, verbose=verbose)
 
-    def to_markdown(self) -> str:
-        return markdown.render(self)
+    def _anonymiser(self) -> Anonymiser:
+        return Anonymiser(self, self.dataset.path, self.verdict.steps)
 
     def to_csv(self) -> str:
-        return spreadsheet.render(self)
+        return spreadsheet.of_run(self)
 
 
 class ProfileReport(Profile, Displayed):
-    def styled(self, *, verbose: bool = False) -> Text:
-        return profile.to_text(self, verbose=verbose)
+    def _document(self, verbose: bool) -> Document:
+        return profile.document(self, verbose=verbose)
 
-    def to_markdown(self) -> str:
-        return profile.to_markdown(self)
+    def _anonymiser(self) -> Anonymiser:
+        return Anonymiser(self, self.files.folder if self.files else "", self.verdict.steps)
 
     def to_csv(self) -> str:
-        return profile.to_csv(self)
+        return spreadsheet.of_profile(self)
 
 
 def load(path: str | os.PathLike[str]) -> Report | ProfileReport:

@@ -1,19 +1,17 @@
-"""One HTML page that needs no network and no script."""
+"""A document as one HTML page that needs no network and no script."""
 
 import jinja2
-from markupsafe import Markup
 
-from iobench.core import units
-from iobench.report import charts, profile, selection, wording
+from iobench.report import document as blocks
+from iobench.report import wording
 from iobench.report.escaping import printable_python
-from iobench.results import Result, Stored
 
 
 def _shown(value: object) -> object:
     return printable_python(value) if type(value) is str else value
 
 
-def render(result: Stored, *, is_fragment: bool = False) -> str:
+def render(document: blocks.Document, *, is_fragment: bool = False) -> str:
     """A fragment goes into a notebook. Every rule of its style is scoped to its own element."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("iobench.report", ""),
@@ -23,14 +21,6 @@ def render(result: Stored, *, is_fragment: bool = False) -> str:
         lstrip_blocks=True,
         finalize=_shown,
     )
-    names: dict[str, object] = {"profile": profile}
-    if isinstance(result, Result):
-        names = {
-            "charts": {name: Markup(svg) for name, svg in charts.draw(result).items()},
-            "rows": selection.rows(result, every_count=True),
-            "is_unverified": any(map(selection.is_unverified, result.trials)),
-        }
-    template = environment.get_template(f"{result.kind}.html")
-    return template.render(
-        dict(result), result=result, is_fragment=is_fragment, wording=wording, units=units, **names
-    )
+    environment.tests["a"] = isinstance
+    template = environment.get_template("page.html")
+    return template.render(document=document, is_fragment=is_fragment, blocks=blocks, wording=wording)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from iobench.core.units import format_number
 from iobench.results import Contender, CurvePoint, Result, Trial
 
 
@@ -12,9 +13,9 @@ class Row:
     contender: Contender
     workers: int
     trials: list[Trial]
-    """Cold, then warm."""
+    """Cold, steady, warm."""
     mark: str
-    """`today`, `step 2` or nothing."""
+    """`today`, `fix 2` or nothing."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,23 @@ def is_unverified(trial: Trial) -> bool:
     return trial.cache == "cold" and trial.cache_check == "unverified"
 
 
+def cache(trial: Trial) -> str:
+    return f"{trial.cache}, unverified" if is_unverified(trial) else trial.cache
+
+
+def rate(trial: Trial) -> str:
+    value = format_number(trial.samples_per_s)
+    if not has_figure(trial):
+        return "no figure"
+    if trial.is_slow:
+        return f"under {value}" if trial.is_bound else f"{value} (1 sample)"
+    if trial.is_screening:
+        return f"{value}*"
+    if len(trial.repeats) == 1:
+        return f"{value} (1 round)"
+    return f"{value} ({format_number(trial.low)}-{format_number(trial.high)})"
+
+
 def trials_of(result: Result) -> list[Trial]:
     """A dropped contender may have returned wrong data, so its speed means nothing."""
     running = {contender.name for contender in result.contenders if not contender.dropped}
@@ -44,8 +62,8 @@ def trials_of(result: Result) -> list[Trial]:
 
 def _marks(result: Result) -> dict[tuple[str, int], str]:
     marks = {(c.name, result.workload.workers): "today" for c in result.contenders if c.role == "baseline"}
-    for number, step in enumerate(result.verdict.steps, 1):
-        marks[step.after.contender, step.after.workers] = f"step {number}"
+    for number, fix in enumerate(result.verdict.steps, 1):
+        marks[fix.after.contender, fix.after.workers] = f"fix {number}"
     return marks
 
 
@@ -63,7 +81,7 @@ def rows(result: Result, *, every_count: bool = False) -> list[Row]:
 
 
 def series(result: Result) -> list[Series]:
-    """What runs today, then the readers that the steps name, or iobench's where they name none."""
+    """What runs today, then the readers that the fixes name, or iobench's where they name none."""
     marks, trials = _marks(result), trials_of(result)
     failed = {(trial.contender, trial.workers, trial.cache) for trial in trials if not has_figure(trial)}
     names = dict.fromkeys(name for name, _ in marks)

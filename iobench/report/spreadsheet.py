@@ -1,4 +1,4 @@
-"""The trials as CSV."""
+"""A run's trials, or a profile's lines, as CSV."""
 
 import csv
 import io
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from iobench.report import selection
 from iobench.report.escaping import printable
 from iobench.results import Result
+from iobench.results.profile import Profile
 
 _SETUP = ("contender", "format", "reader", "baseline", "cache", "cache_check", "workers")
 _FIGURES = (
@@ -28,7 +29,7 @@ def _cell(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def table(rows: Iterable[Iterable[object]]) -> str:
+def _table(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     # Quoted text stays one cell in the locales that split at semicolons too.
     csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
@@ -37,7 +38,7 @@ def table(rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
-def render(result: Result) -> str:
+def of_run(result: Result) -> str:
     sizes = {contender.name: contender.size_bytes for contender in result.contenders}
     rows: list[list[object]] = [
         [*_SETUP, "size_bytes", "rounds", *_FIGURES, *(f"batch_{p}_s" for p in _PERCENTILES)]
@@ -49,4 +50,9 @@ def render(result: Result) -> str:
             *map(trial.batch_latency_s.get, _PERCENTILES),
         ]
         rows.append([*setup, *(f if selection.has_figure(trial) else None for f in figures)])
-    return table(rows)
+    return _table(rows)
+
+
+def of_profile(profile: Profile) -> str:
+    rows = [(c.file, c.line, c.name, c.share, c.waiting, c.seconds()) for c in profile.costs]
+    return _table([("file", "line", "name", "share", "waiting", "batch_s"), *rows])

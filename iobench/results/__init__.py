@@ -3,24 +3,26 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from iobench.core.errors import Error, blame
 
 SCHEMA = 1
 _HIGH_LATENCY_S = 0.9e-3
 
-Cache = Literal["cold", "warm"]
+Cache = Literal["cold", "warm", "steady"]
+"""`steady` is the whole dataset, with whatever the cache holds of it in the long run."""
+Basis = Literal["measured", "at_most", "forecast"]
 CacheCheck = Literal["verified", "unverified", "failed"]
 Sampler = Literal["shuffle", "replacement"]
 Bottleneck = Literal["disk", "decode", "workers", "none", "unknown"]
 Action = Literal["workers", "reader", "convert", "copy"]
 Role = Literal["baseline", "library", "reader", "copy", "convert", "plain", "reading", "ceiling"]
 """`library`: another use of the format's library. `reader`: iobench on the files as they are. `plain`: a
-conversion read by its format's own library. `reading`: the reading part of a user's function. `ceiling`: a
-loader that reads nothing."""
+conversion read by its format's own library. `ceiling`: a loader that reads nothing. `reading`, in earlier
+results: the reading part of a user's function."""
 CaveatKind = Literal[
     "reading-only",
     "no-cold",
@@ -127,7 +129,7 @@ class Workload(Record):
     """The fields above that no flag gave."""
 
 
-class Quote(Record):
+class CostEstimate(Record):
     command: str
     files: int
     duration_s: float
@@ -144,15 +146,21 @@ class Contender(Record):
     """The whole dataset on disk in this form."""
     code: str = ""
     """Python that loads this way, with `{workers}` to be filled in."""
-    quote: Quote | None = None
+    quote: CostEstimate | None = None
     plain_of: str | None = None
     dropped: str | None = None
     losses: list[str] = []
-    """What the user no longer has after taking this step."""
+    """What the user no longer has after this fix."""
     is_remote: bool = False
     """Whether it reads from a URL. No cache stands between, so it has a cold figure alone."""
     reads_ahead: bool = False
     """Whether it loads during the step without workers, as `iobench.Loader` does."""
+
+    @staticmethod
+    def with_workers(code: str, workers: int) -> str:
+        """Fill in the last `{workers}`. Any before it is a part of a path."""
+        options = f"num_workers={workers}, persistent_workers=True" if workers else "num_workers=0"
+        return options.join(code.rsplit("{workers}", 1))
 
 
 class Repeat(Record):
@@ -186,8 +194,11 @@ class Trial(Record):
     """One sample took so much time or memory that no more were loaded."""
     is_bound: bool = False
     """Not even that one was finished, so the rate is an upper bound."""
+    is_screening: bool = False
+    """A short look, perhaps with smaller batches, which only chose the finalists."""
+    batch_size: int | None = None
     reclaim_s_per_sample: float = 0
-    """What it takes to free the pages that a cold sample loaded, as a full cache would have to."""
+    """In earlier results: what it took to free the pages that a cold sample loaded."""
     requests_per_sample: float | None = None
     """To a bucket. `disk_bytes_per_sample` is then what those brought."""
 
@@ -202,15 +213,29 @@ class CurvePoint(Record):
     """In the source's own format, so that contenders share one axis."""
     samples_per_s: float
     measured: bool
-    cache: Literal["cold", "warm", "steady"] | None = None
+    cache: Cache | None = None
     """How a measured point was measured."""
     low: float | None = None
     high: float | None = None
-    """With `low`, a forecast's band."""
+    """With `low`, a forecast's range."""
+
+    @classmethod
+    def of(cls, contender: Contender, workers: int, size_bytes: float, rate: float, **more: Any) -> Self:
+        return cls(
+            contender=contender.name,
+            format=contender.format,
+            reader=contender.reader,
+            baseline=contender.role == "baseline",
+            workers=workers,
+            dataset_bytes=round(size_bytes),
+            samples_per_s=rate,
+            measured="cache" in more,
+            **more,
+        )
 
 
 class Emulation(Record):
-    """A loader that fed a sleep of the step's length."""
+    """In earlier results: a loader that fed a sleep of the step's length."""
 
     contender: str
     workers: int
@@ -225,6 +250,9 @@ class Outlook(Record):
     workers: int
     samples_per_s: float
     """What the loader alone can deliver."""
+    low: float | None = None
+    high: float | None = None
+    """With `low`, the interval of a measured rate, or the range of a forecast."""
     measured: bool
     """False where this mixes cold and warm figures by a forecast."""
     cached_share: float
@@ -239,12 +267,11 @@ class Outlook(Record):
 
 
 class Fix(Record):
-    """What a step of `run` and one of `profile` have in common."""
-
     action: str
     title: str
+    basis: Basis
     speedup: float
-    """Over the state after the step before: of training if the step time is known, or else of loading."""
+    """Over the state after the fix before: of training if the step time is known, or else of loading."""
     low: float
     high: float
     total_speedup: float
@@ -253,31 +280,46 @@ class Fix(Record):
     code: str = ""
     """After a shell line, the Python that loads its result."""
     details: list[str] = []
+    is_least: bool = False
+    """Whether the state before was too slow to finish a sample."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_basis(cls, fields: Any) -> Any:
+        """Earlier results have none. A profile's readers and conversions were modelled then, not run."""
+        if not isinstance(fields, dict) or "basis" in fields:
+            return fields
+        if isinstance(after := fields.get("after"), dict):
+            return {**fields, "basis": "measured" if after.get("measured") else "forecast"}
+        bases = {"code": "at_most", "reader": "forecast", "convert": "forecast", "copy": "forecast"}
+        return {**fields, "basis": bases.get(fields.get("action", ""), "measured")}
 
     @property
     def is_shell(self) -> bool:
         return self.action in ("convert", "copy")
 
 
-class Step(Fix):
+class RunFix(Fix):
     action: Action
     after: Outlook
-    is_least: bool = False
-    """Whether the state before was too slow to finish a sample."""
-
-    @property
-    def basis(self) -> str:
-        return "at least" if self.is_least else "" if self.after.measured else "forecast"
 
 
-class Verdict(Record):
-    bottleneck: Bottleneck
+AnyFix = TypeVar("AnyFix", bound=Fix)
+
+
+class Verdict(Record, Generic[AnyFix]):
+    bottleneck: str
     headline: str
     reason: str
-    steps: list[Step] = []
-    now: Outlook | None = None
+    steps: list[AnyFix] = []
+    """The fixes, cheapest first."""
     remarks: list[str] = []
     """What only the user can decide."""
+
+
+class RunVerdict(Verdict[RunFix]):
+    bottleneck: Bottleneck
+    now: Outlook | None = None
     code: str = ""
     """Where today's loader fails, Python that loads the data."""
 
@@ -345,10 +387,10 @@ class Measurements(Stored):
     storage: Storage | None = None
     scaling: list[Scaling] = []
     rest_s_per_sample: float | None = None
-    """What the user's own function spends beyond reading. Every contender was charged the same."""
+    """In earlier results: what the user's own function spent beyond reading."""
     caveats: list[Caveat] = []
     duration_s: float = 0
 
 
 class Result(Measurements):
-    verdict: Verdict
+    verdict: RunVerdict

@@ -1,10 +1,8 @@
 """The result of `iobench profile`, as it is stored. It shares its schema's version with that of `run`."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import model_validator
-
-from iobench.results import CacheCheck, Contender, Fix, Machine, Record, Stored
+from iobench.results import CacheCheck, Contender, Fix, Machine, Record, Stored, Verdict
 
 Work = Literal[
     "wait", "idle", "decode", "resample", "transform", "collate", "hand-over", "start", "sampler", "list"
@@ -12,7 +10,6 @@ Work = Literal[
 """`wait` is for storage, `idle` any other time off the CPU, and `list` is listing a folder."""
 Cause = Literal["none", "workers", "disk", "decode", "transform", "collate", "startup", "sampler", "unknown"]
 Phase = Literal["step", "wait", "validation", "validation_wait", "other"]
-Basis = Literal["measured", "at_most", "forecast"]
 
 
 class Call(Record):
@@ -207,34 +204,16 @@ class LoaderTrial(Record):
     epoch_start_s: float = 0
 
 
-class ProfileStep(Fix):
+class ProfileFix(Fix):
     action: Literal[
         "workers", "persistent", "threads", "prefetch", "pin", "ahead", "iterator", "batches", "cache",
         "loader", "reader", "convert", "copy", "code",
     ]  # fmt: skip
-    basis: Basis
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_basis(cls, fields: Any) -> Any:
-        """Earlier results have none. Their readers and conversions were modelled, not run."""
-        if not isinstance(fields, dict) or "basis" in fields:
-            return fields
-        bases = {"code": "at_most", "reader": "forecast", "convert": "forecast", "copy": "forecast"}
-        return {**fields, "basis": bases.get(fields.get("action", ""), "measured")}
-
-    @property
-    def is_shell(self) -> bool:
-        return super().is_shell or self.command.startswith("export ")
 
 
-class ProfileVerdict(Record):
+class ProfileVerdict(Verdict[ProfileFix]):
     bottleneck: Cause
-    headline: str
-    reason: str
-    steps: list[ProfileStep] = []
     no_gain: list[str] = []
-    remarks: list[str] = []
 
 
 class ProfileMeasurements(Stored):

@@ -34,8 +34,8 @@ def on_disk(tmp_path):
 @pytest.fixture
 def unhurried(monkeypatch):
     """A number of rounds ends the run in place of the clock, so that a slow machine reaches a verdict too."""
-    monkeypatch.setattr("iobench.diagnosis.trials.schedule.Schedule.left_s", 1000)
-    monkeypatch.setattr("iobench.diagnosis.stages._MOST_FINAL_ROUNDS", 3)
+    monkeypatch.setattr("iobench.diagnosis.scheduling.Budget.left_s", 1000)
+    monkeypatch.setattr("iobench.diagnosis.scheduling._MOST_ROUNDS", 2)
 
 
 def snapshot(folder):
@@ -126,7 +126,7 @@ def test_an_eviction_that_fails_is_reported_and_decides_nothing(on_disk, tmp_pat
 
 
 @pytest.mark.slow
-def test_the_users_function_is_split_and_no_evict_spares_the_cache(clips, tmp_path, scratch, monkeypatch):
+def test_the_users_function_is_profiled(clips, tmp_path, scratch, monkeypatch):
     code = (
         "import time, soundfile\ndef load(path):\n    time.sleep(0.02)\n "
         "   return soundfile.read(path)[0][:9]\n"
@@ -136,9 +136,10 @@ def test_the_users_function_is_split_and_no_evict_spares_the_cache(clips, tmp_pa
     result = iobench.run(
         clips, "0.25s", baseline="mine:load", evict=False, budget=10, scratch=scratch, batch_size=2
     )
-    assert result.rest_s_per_sample > 0
-    assert {trial.cache for trial in result.trials} == {"warm"}
-    assert "reading-only" not in kinds(result)
+    assert (result.kind, result.subject, result.loader.batch_size) == ("profile", "mine:load", 2)
+    assert (Path(result.costs[0].file).name, result.costs[0].line) == ("mine.py", 3)
+    assert result.files.cold_batch_s is None
+    assert "baselines.py" not in str(result)
     with pytest.raises(iobench.Error, match=r"mine:missing cannot be run.*missing"):
         iobench.run(clips, baseline="mine:missing", budget=3, scratch=scratch)
 
@@ -182,8 +183,8 @@ def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratc
     code = f"""if True:
         import sys, iobench
         sys.modules["resource"] = None
-        from iobench.diagnosis import stages
-        stages.Schedule.left_s, stages._MOST_FINAL_ROUNDS = 1000, 3
+        from iobench.diagnosis import scheduling
+        scheduling.Budget.left_s, scheduling._MOST_ROUNDS = 1000, 2
         result = iobench.run({str(clips)!r}, "0.25s", budget=10, scratch={str(scratch)!r})
         print(*{{trial.cache for trial in result.trials}}, result.verdict.bottleneck != "unknown")
     """

@@ -20,20 +20,22 @@ from iobench.diagnosis.contenders.conversions import add_conversions
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
 from iobench.reading.reader import source_of
+from iobench.results import Contender
 from iobench.sources.manifest import SIDECAR
 
 
 def contenders_of(path, scratch=None, **flags):
     contenders = prepare(source_of(path, {}), Flags(**flags), 60)
-    contenders.add_readers(steady=False)
+    contenders.add_readers()
     if scratch:
         (scratch / "trials").mkdir()
         add_conversions(contenders, str(scratch), str(scratch / "trials"), math.inf, str)
-    for replay in contenders.replays.values():
-        if replay.kind != "function":
-            replay.prepare()
-            replay.check()
-            replay.collate(replay.load(replay.draw(2, np.random.default_rng(0))))
+    for name, entrant in contenders.entrants.items():
+        (part := entrant.form.warm_part()).prepare()
+        exec(Contender.with_workers(entrant.code(2, 4), 0), names := {"data": part})
+        assert len(list(names["loader"])) == 2, name
+        if not entrant.reads_nothing:
+            exec(entrant.check_code(), {"data": part})
     return contenders
 
 
@@ -109,15 +111,28 @@ def test_nnunets_plans_give_the_crop_and_only_its_own_format_competes(cases, tmp
     assert suffixes == [{".b2nd", ".pkl"}] * 2
 
 
-def test_a_resampled_copy_of_a_list_competes_through_the_users_function(clips, tmp_path, monkeypatch):
+def test_a_resampled_copy_of_a_list_competes_first(clips, tmp_path, monkeypatch):
     (clips / "list.txt").write_text("".join(f"{path}\n" for path in clips.rglob("*.wav")))
-    contenders = contenders_of(clips / "list.txt", tmp_path, baseline="mine:load", sample_rate=4000)
+    contenders = contenders_of(clips / "list.txt", tmp_path, sample_rate=4000)
     (first, result), *_ = ((c, iobench.open(r).info(0)) for c, r in converted(contenders, monkeypatch))
-    assert (first.name, first.reader, result.sample_rate) == (
-        "wav, 4,000 Hz, through mine:load",
-        "mine:load",
-        4000,
-    )
+    assert (first.name, result.sample_rate) == ("wav, 4,000 Hz", 4000)
+
+
+def test_a_trial_runs_the_code_that_is_printed(clips):
+    contenders = contenders_of(clips, crop=Crop.parse("0.25s"), batch_size=3, mono=True)
+    printed = contenders.records["iobench"].code.replace(repr(str(clips)), "data.readers()")
+    assert contenders.entrants["iobench"].code(3, None).startswith(f"{printed}\n")
+
+
+def test_the_printed_code_trains_on_the_training_split(tmp_path):
+    for number, split in enumerate(["train", "train", "test"]):
+        (tmp_path / split).mkdir(exist_ok=True)
+        np.save(tmp_path / split / f"{number}.npy", np.full(3, split == "train"))
+    assert first_batch(contenders_of(tmp_path).records["iobench"]).tolist() == [[True] * 3] * 2
+
+
+def test_a_path_that_looks_like_the_placeholder_stays_as_it_is():
+    assert Contender.with_workers("f('{workers}', {workers})", 0) == "f('{workers}', num_workers=0)"
 
 
 def test_one_huge_item_counts_in_the_size_and_is_not_timed_whole(tmp_path):

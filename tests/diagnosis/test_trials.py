@@ -1,108 +1,139 @@
-"""The safeguards of trials, on batch sources that misbehave."""
+"""The safeguards of trials, and the scheduler."""
 
 import contextlib
-import time
+import math
 
 import numpy as np
 import pytest
 import soundfile
 
 from iobench.core.crops import Crop
+from iobench.diagnosis.advice.forecast import Setup
+from iobench.diagnosis.cold import cold_check
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.measuring import Measuring
+from iobench.diagnosis.scheduling import Budget, Scheduler
 from iobench.diagnosis.trials.interface import Failure, TrialSettings
-from iobench.diagnosis.trials.passes import Passes, cold_check
 from iobench.diagnosis.trials.process import TrialProcess
-from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
 
-SOURCES = """
-import os, time
-from iobench.diagnosis.trials.interface import BatchSource
-
-class Numbers(BatchSource):
-    batch_size, sample_bytes = 4, 8
-    def __init__(self, fault=None): self.fault = fault
-    def __len__(self): return 100
-    def draw(self, count, generator, share=1): return list(range(min(count, 100)))
-    def collate(self, samples): return samples
-    def load(self, requests):
-        if self.fault == "hangs": time.sleep(600)
-        if self.fault == "crashes": os._exit(3)
-        if self.fault == "grows":
-            held = [b"1" * 10**7 for _ in range(100)]
-            time.sleep(600)
-        return requests
+CODE = """
+import os, time, torch
+class Numbers:
+    def __len__(self): return 10
+    def __getitem__(self, index):
+        {}
+        return index
+dataset = Numbers()
+loader = torch.utils.data.DataLoader(dataset, 4, num_workers={})
 """
+HANGS, GROWS = "time.sleep(600)", "held = [b'1' * 10**7 for _ in range(100)]; time.sleep(600)"
 
 
 @pytest.fixture(scope="module")
-def numbers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sources")
-    (folder / "odd_sources.py").write_text(SOURCES)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(folder)
-        yield __import__("odd_sources").Numbers
-
-
-@pytest.fixture(scope="module")
-def process(numbers):
+def process():
     with contextlib.closing(TrialProcess()) as process:
         yield process
 
 
+@pytest.fixture
+def contenders(clips):
+    contenders = prepare(source_of(clips, {}), Flags(crop=Crop.parse("0.25s"), batch_size=5), 60)
+    contenders.add_readers()
+    return contenders
+
+
+@pytest.fixture
+def measure(process, contenders):
+    part = contenders.entrants["iobench"].form.warm_part()
+
+    def measure(line, mode="continuous", seconds=0.02, timeout_s=60, workers=0):
+        return process.measure(part, TrialSettings(CODE.format(line, workers), mode, seconds), timeout_s)
+
+    return measure
+
+
 @pytest.mark.slow
-def test_a_trial_that_hangs_or_crashes_is_a_failure_and_the_next_one_runs(process, numbers):
-    def measure(fault, timeout_s=60):
-        return process.measure(numbers(fault), TrialSettings(str(fault), 0, 0, 0.02), timeout_s)
-
-    assert measure("crashes") == Failure("crashed with exit code 3")
-    assert measure("hangs", 1) == Failure("did not finish a trial in 1 s", is_late=True)
-    assert measure(None)["warm"].samples > 0
+def test_a_trial_that_hangs_or_crashes_is_a_failure_and_the_next_one_runs(measure):
+    assert measure("os._exit(3)") == Failure("crashed with exit code 3")
+    assert measure(HANGS, timeout_s=1) == Failure("did not finish a trial in 1 s", is_late=True)
+    assert measure("pass").samples > 0
 
 
-def test_a_contender_with_wrong_samples_is_dropped(process, clips, tmp_path):
-    contenders = prepare(source_of(clips, {}), Flags(crop=Crop.parse("0.25s")), 60)
-    contenders.add_readers(steady=False)
+@pytest.mark.parametrize("workers", [0, 2])
+def test_short_epochs_are_timed_whole(workers, measure):
+    timing = measure("pass", "epochs", workers=workers)
+    assert (timing.samples % 10, len(timing.waits_s)) == (0, timing.samples // 10 * 3)
+
+
+def test_a_contender_with_wrong_samples_is_dropped(process, contenders, clips, tmp_path):
     for path in clips.rglob("*.wav"):
         (other := tmp_path / "other" / path.relative_to(clips)).parent.mkdir(exist_ok=True, parents=True)
         soundfile.write(other, np.roll(soundfile.read(path)[0], 1), 8000)
-    contenders.replays["iobench"].original = source_of(tmp_path / "other", {})
-    deadline_s = time.perf_counter() + 60
-    schedule = Schedule(
-        contenders.records, contenders.replays, contenders.workload, process, 5, deadline_s, str
-    )
-    schedule.run_round([("iobench", 0), ("soundfile", 0)], "", cold=False)
+    contenders.entrants["iobench"].form.original = source_of(tmp_path / "other", {})
+    measuring = Measuring(contenders, process, Budget(5), evicts=False)
+    measuring.run(Setup("iobench", 0), 0)
     assert "other values than the source holds" in contenders.records["iobench"].dropped
-    assert {trial.contender for trial in schedule.trials()} == {"soundfile"}
+    assert measuring.measurements().trials == []
 
 
-@pytest.mark.parametrize(("fault", "limit_s"), [("hangs", 0.2), ("grows", 50)])
-def test_a_first_sample_is_stopped_at_a_limit_on_time_or_memory(fault, limit_s, process, numbers):
-    settings = TrialSettings(f"probed {fault}", 0, 0, limit_s, is_probe=True)
-    timing = process.measure(numbers(fault), settings, 40)["warm"]
+def test_later_rounds_have_whole_batches_and_replace_the_screening(process, contenders):
+    measuring = Measuring(contenders, process, Budget(5), evicts=False)
+    for round in range(3):
+        measuring.run(Setup("soundfile", 0), round)
+        (trial,) = measuring.measurements().trials
+        assert trial.is_screening == (round == 0)
+    assert (trial.batch_size, [repeat.round for repeat in trial.repeats]) == (5, [1, 2])
+
+
+@pytest.mark.parametrize(("line", "limit_s"), [(HANGS, 0.2), (GROWS, 50)])
+def test_a_first_sample_is_stopped_at_a_limit_on_time_or_memory(line, limit_s, measure):
+    timing = measure(line, "first sample", limit_s)
     assert timing.is_bound
-    assert (timing.growth_bytes > 6e8) == (fault == "grows")
+    assert (timing.growth_bytes > 6e8) == (line == GROWS)
 
 
 @pytest.mark.parametrize(
-    ("resident", "disk_bytes", "check"),
+    ("resident", "disk_share", "slowdown", "check"),
     [
-        (0, 90, "verified"),
-        (None, 90, "verified"),
-        (0, 0, "unverified"),
-        (None, 5, "failed"),
-        (None, 0, "failed"),
-        (0.9, 90, "failed"),
+        (0, 0.9, 1, "verified"),
+        (None, 0.9, 1, "verified"),
+        (0, 0, 1, "unverified"),
+        (None, 0, 3, "unverified"),
+        (None, 0.05, 1, "failed"),
+        (0.9, 0.9, 3, "failed"),
     ],
 )
-def test_a_pass_is_cold_only_if_the_device_or_the_residency_says_so(resident, disk_bytes, check):
-    assert cold_check(resident, disk_bytes, 100) == check
+def test_reads_are_cold_only_if_something_shows_it(resident, disk_share, slowdown, check):
+    assert cold_check(resident, disk_share, slowdown) == check
 
 
-def test_workers_keep_one_batch_size_whatever_the_rate(numbers):
-    source = numbers()
-    source.batch_size, source.may_repeat = 1000, True
-    passes = Passes(source, TrialSettings("numbers", 1, 0, 0.05, cold=False))
-    passes.run()
-    assert passes._batch_size(10**6, 1) == passes._batch_size(10**6, 1e9) <= len(source) // 2
+class MadeUp:
+    """Each trial takes a second of the budget."""
+
+    def __init__(self, budget, noise):
+        self.budget, self.noise, self.periods = budget, noise, {"today": {}, "fix": {}}
+
+    def cost_s(self, setup, round):
+        return 1
+
+    def run(self, setup, round):
+        self.budget.seconds -= 1
+        self.periods[setup][round] = 2 + self.noise * math.sin(round) if setup == "today" else 1
+
+    def periods_s(self, setup):
+        return self.periods[setup]
+
+
+@pytest.mark.parametrize(("seconds", "noise", "rounds"), [(100, 0, 4), (100, 1, 12), (7, 1, 3), (0, 1, 1)])
+def test_rounds_end_with_certainty_or_with_the_budget(seconds, noise, rounds):
+    trials = MadeUp(budget := Budget(seconds), noise)
+    Scheduler(trials, budget).confirm(lambda _: ["today", "fix"], least_rounds=1)
+    assert list(trials.periods["today"]) == list(trials.periods["fix"]) == list(range(1, rounds + 1))
+
+
+def test_screening_leaves_the_time_that_it_is_told_to():
+    scheduler = Scheduler(MadeUp(budget := Budget(3), 0), budget)
+    assert [scheduler.screen(setup, keep_s=2) for setup in ("today", "fix")] == [True, False]
+    assert scheduler.unaffordable == {"fix": 1}

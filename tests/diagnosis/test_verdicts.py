@@ -5,16 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from iobench.diagnosis.advice import conclude
-from iobench.diagnosis.advice.forecast import Forecast, Setup, hit_share
-from iobench.diagnosis.advice.ranking import Ranking
+from iobench.diagnosis.advice.forecast import hit_share
+from iobench.diagnosis.advice.run import conclude
 from iobench.results import (
     Contender,
-    CurvePoint,
+    CostEstimate,
     DatasetFacts,
     Machine,
     Measurements,
-    Quote,
     Repeat,
     Result,
     Trial,
@@ -28,16 +26,17 @@ ROLES = {"today": "baseline", "seek": "library", "iobench": "reader", "copy": "c
 def measured(
     rates, *, size=GB, sizes=(), noise=0.03, seed=0, rounds=10, check="verified", extra=(), **workload
 ):
-    """`rates` maps (contender, workers) to a warm rate, or to warm and cold rates."""
+    """`rates` maps (contender, workers) to a warm rate, or to warm, cold and perhaps steady rates."""
     rng = np.random.default_rng(seed)
     drift = rng.lognormal(0, 0.3, rounds)  # shared by a round, as a busy machine's is
     drift /= np.exp(np.log(drift).mean())
     trials = []
     for (name, workers), figures in rates.items():
-        for cache, rate in zip(("warm", "cold"), np.atleast_1d(figures)):
+        for cache, rate in zip(("warm", "cold", "steady"), np.atleast_1d(figures)):
             seconds = 100 / (rate * drift * rng.lognormal(0, noise, rounds))
             repeats = [
-                Repeat(round=n, samples=100, seconds=s, cpu_s=s, disk_bytes=0) for n, s in enumerate(seconds)
+                Repeat(round=n, samples=100, seconds=s, cpu_s=s, disk_bytes=0)
+                for n, s in enumerate(seconds, 1)
             ]
             trials.append(
                 Trial(
@@ -56,7 +55,7 @@ def measured(
             size_bytes=dict(sizes).get(name, size),
             quote=None
             if name in ROLES and name != "copy"
-            else Quote(command=f"make {name}", files=9, duration_s=600),
+            else CostEstimate(command=f"make {name}", files=9, duration_s=600),
         )
         for name in dict.fromkeys(name for name, _ in rates)
     ]
@@ -167,7 +166,6 @@ def test_the_simpler_of_two_near_equals_wins():
     [
         measured(PATCHES, size=100 * GB, check="failed"),
         measured({("today", 0): 200, ("iobench", 0): 900}, size=100 * GB),
-        measured({("today", 0): 100, ("iobench", 0): 200}, rounds=2),
         measured({("today", 0): 200}),
     ],
 )
@@ -176,27 +174,43 @@ def test_what_could_not_be_measured_is_unknown(measurements):
     assert (verdict.bottleneck, verdict.steps) == ("unknown", [])
 
 
-def test_a_steady_measurement_overrules_the_forecast():
-    names = dict(
-        contender="today", format="f", reader="today", baseline=True, workers=0, dataset_bytes=100 * GB
-    )
-    steady = CurvePoint(**names, samples_per_s=7, measured=True, cache="steady")
-    now = conclude(measured(PATCHES, size=100 * GB, extra={"curve": [steady]})).verdict.now
-    assert (now.samples_per_s, now.measured) == (pytest.approx(7), True)
+def test_a_gain_is_measured_only_if_both_of_its_rates_are():
+    rates = {("today", 0): (200, 15, 7), ("iobench", 0): (220, 40, 21), ("zarr", 0): (130, 90)}
+    result = conclude(measured(rates, size=100 * GB))
+    reader, conversion = result.verdict.steps
+    assert (result.verdict.now.samples_per_s, result.verdict.now.measured) == (7, True)
+    assert (reader.basis, reader.speedup, conversion.basis) == ("measured", pytest.approx(3), "forecast")
+    assert reader.high < 1.1 * reader.low
+    assert conversion.low < conversion.speedup / 1.2 < 1.2 * conversion.speedup < 1.1 * conversion.high
+    assert conversion.after.low < conversion.after.samples_per_s < conversion.after.high
+    assert "--sizes 100GB" in result.caveats[0].text
+
+
+def test_a_forecast_is_widest_just_beyond_the_cache():
+    def width(size):
+        now = conclude(measured(PATCHES, size=size)).verdict.now
+        return now.high / now.low
+
+    assert width(13 * GB) > 1.5 * width(100 * GB)
+
+
+def test_what_was_only_screened_is_never_advised():
+    whole = measured(SPEAKERS)
+    trials = [t.model_copy(update={"is_screening": t.contender == "zarr"}) for t in whole.trials]
+    assert actions(conclude(whole.model_copy(update={"trials": trials})).verdict) == ["workers", "reader"]
+
+
+def test_a_figure_from_smaller_batches_says_so():
+    whole = measured(SPEAKERS)
+    trials = [t.model_copy(update={"batch_size": 4 if t.baseline else 10}) for t in whole.trials]
+    texts = {caveat.text for caveat in conclude(whole.model_copy(update={"trials": trials})).caveats}
+    assert [text.startswith("today was timed in batches of 4") for text in texts] == [True]
 
 
 def test_the_dataloader_is_named_when_a_contender_nears_its_ceiling():
     for ceiling, is_named in ((6000, True), (9000, False)):
         remarks = conclude(measured(SPEAKERS | {("nothing", 4): ceiling})).verdict.remarks
         assert any("Little more is to be had" in remark for remark in remarks) == is_named
-
-
-def test_augmentation_that_dominates_is_named():
-    verdict = conclude(
-        measured({("today", 0): 100, ("iobench", 0): 108}, extra={"rest_s_per_sample": 0.009})
-    ).verdict
-    assert (verdict.bottleneck, verdict.steps) == ("decode", [])
-    assert "1 ms is reading. The other 9 ms" in verdict.remarks[0]
 
 
 def test_shuffled_whole_items_hit_the_cache_less_than_random_reads():
@@ -259,17 +273,17 @@ def test_more_shared_memory_than_the_machine_has_is_not_advised():
 @pytest.mark.parametrize(
     ("workload", "answer"),
     [
-        ({"step_time_s": 5}, "No: loading keeps the accelerator 98% busy. Change nothing."),
+        ({"step_time_s": 5}, "No: a step of 5.1 s would wait 2% of its time for data. Change nothing."),
         (
             {"step_time_s": 0.1},
-            "Yes: loading keeps the accelerator only 50% busy, and training can go 2x as fast.",
+            "Yes: a step of 200 ms would wait 50% of its time for data. Training can go 2x as fast.",
         ),
         (
             {},
             "That depends on your step: loading a batch takes 100 ms, "
             "so a step of under 900 ms waits over a tenth of its time.",
         ),
-        ({"batch_size": 900}, "Yes: loading a batch takes 9 s. Reading alone can go 50x as fast."),
+        ({"batch_size": 900}, "Yes: loading a batch takes 9 s. Loading can go 50x as fast."),
     ],
 )
 def test_the_first_line_answers(workload, answer):
@@ -285,7 +299,7 @@ def test_a_batch_of_a_few_milliseconds_is_no_problem():
     verdict = conclude(measured({("today", 0): 4200, ("iobench", 0): 14_700})).verdict
     assert (verdict.bottleneck, verdict.steps) == ("none", [])
     assert verdict.headline.startswith("No, unless a training step takes under 21 ms")
-    assert "reading alone could go 3.5x" in verdict.reason
+    assert "loading could go 3.5x" in verdict.reason
 
 
 def test_no_step_takes_away_the_workers_that_another_added():
@@ -325,9 +339,9 @@ def test_a_baseline_that_was_stopped_is_the_finding():
     repeats = [Repeat(round=0, samples=1, seconds=5, cpu_s=5, disk_bytes=None)]
     stopped = whole.trials[0].model_copy(update={"repeats": repeats, "is_slow": True, "is_bound": True})
     verdict = conclude(whole.model_copy(update={"trials": [stopped, *whole.trials[1:]]})).verdict
-    assert verdict.headline.startswith("Yes: loading a batch takes over 50 s. Reading alone can go at least")
+    assert verdict.headline.startswith("Yes: loading a batch takes over 50 s. Loading can go at least")
     assert "was stopped after 5 s" in verdict.reason
-    assert [step.basis for step in verdict.steps] == ["at least"]
+    assert [step.is_least for step in verdict.steps] == [True]
 
 
 def test_a_baseline_that_fails_is_named_with_what_does_read_the_data():
@@ -335,8 +349,6 @@ def test_a_baseline_that_fails_is_named_with_what_does_read_the_data():
     failed = whole.contenders[0].model_copy(update={"dropped": "OSError: flaky"})
     verdict = conclude(whole.model_copy(update={"contenders": [failed, *whole.contenders[1:]]})).verdict
     assert "OSError: flaky" in verdict.reason
-    forecast = Forecast(whole.model_copy(update={"contenders": [failed, *whole.contenders[1:]]}))
-    assert Ranking(forecast).best(("convert",), Setup("today", 0)) is None
     assert "1,100 samples/s" in verdict.headline
     assert verdict.code == "f(num_workers=4, persistent_workers=True)"
 
@@ -346,24 +358,7 @@ def test_a_stock_trainer_keeps_its_reader_and_its_workers():
     dataset = whole.dataset.model_copy(update={"trainer": "nnU-Net"})
     verdict = conclude(whole.model_copy(update={"dataset": dataset})).verdict
     assert verdict.steps == []
-    assert "Nothing that stock nnU-Net loads is clearly faster" in verdict.headline
-
-
-@pytest.mark.parametrize(("workers", "miss_s"), [(2, 0.1), (4, 0.2)])
-def test_a_miss_is_charged_for_the_pages_that_it_displaces_where_no_core_is_spare(workers, miss_s):
-    rates = {("today", workers): (100, 10), ("iobench", workers): (100, 10)}
-    whole = measured(rates, size=100 * GB, workers=workers)
-    trials = [trial.model_copy(update={"reclaim_s_per_sample": 0.1}) for trial in whole.trials]
-    now = conclude(whole.model_copy(update={"trials": trials})).verdict.now
-    assert now.samples_per_s == pytest.approx(1 / (0.1 / 100 + 0.9 * miss_s))
-
-
-def test_no_reader_is_advised_that_the_next_step_gives_up():
-    whole = measured({("today", 0): 100, ("iobench", 0): 300, ("wav", 0): 3000})
-    assert [step.action for step in conclude(whole).verdict.steps] == ["reader", "convert"]
-    contenders = [*whole.contenders[:2], whole.contenders[2].model_copy(update={"reader": "today"})]
-    (step,) = conclude(whole.model_copy(update={"contenders": contenders})).verdict.steps
-    assert (step.action, step.speedup) == ("convert", pytest.approx(30))
+    assert any("Only what stock nnU-Net loads" in remark for remark in verdict.remarks)
 
 
 @pytest.mark.parametrize(

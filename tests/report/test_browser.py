@@ -44,4 +44,4 @@ def test_the_page_fits_desktop_and_phone_and_fetches_nothing(hostile, tmp_path):
     command = [CHROMIUM, *FLAGS, f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", harness.as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
     seen = json.loads(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1])
-    assert seen == [{"overflow": 0, "charts": 5, "fetched": 0, "injected": 0, "named": True}] * 2
+    assert seen == [{"overflow": 0, "charts": 4, "fetched": 0, "injected": 0, "named": True}] * 2

@@ -48,12 +48,12 @@ def test_the_first_screen_answers_the_three_questions(ct):
 
 
 def test_forecasts_and_assumptions_are_marked(ct, stored):
-    assert "~60 s  ->  ~5 s" in str(ct)
+    assert "Epoch ~60 s ~5 s" in " ".join(str(ct).split())
     assert "Given    crop 96,128,128" in str(ct)
     assert "Assumed  batches of 2" in str(ct)
-    speech = str(Report.model_validate(stored("speech")))
-    assert "16%  ->  80%" in speech
-    assert "53 ms  ->  2.5 ms" in speech
+    speech = " ".join(str(Report.model_validate(stored("speech"))).split())
+    assert "busy 16% 80%" in speech
+    assert "step 53 ms 2.5 ms" in speech
 
 
 @pytest.mark.parametrize("fault", ["failed", "dropped"])

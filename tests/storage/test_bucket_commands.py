@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import math
 import os
 import shutil
 import subprocess
@@ -17,10 +16,12 @@ import zarr
 
 import iobench
 from iobench.core.crops import Crop
+from iobench.diagnosis.advice.forecast import Setup
 from iobench.diagnosis.contenders.preparation import prepare
 from iobench.diagnosis.contenders.workload import Flags
+from iobench.diagnosis.measuring import Measuring
+from iobench.diagnosis.scheduling import Budget
 from iobench.diagnosis.trials.process import TrialProcess
-from iobench.diagnosis.trials.schedule import Schedule
 from iobench.reading.reader import source_of
 
 SECRET = "dummy-secret-0123"
@@ -175,12 +176,11 @@ def test_a_library_whose_first_trial_has_workers_reads_a_bucket(to, name, bucket
         contextlib.closing(TrialProcess()) as process,
         contextlib.closing(prepare(source, Flags(Crop.parse("8,8,8"), batch_size=1), 60)) as contenders,
     ):
-        contenders.add_readers(steady=False)
-        records, workload = contenders.records, contenders.workload
-        schedule = Schedule(records, contenders.replays, workload, process, 60, math.inf, print)
-        schedule.run_round([(workload.baseline, 2)], "")
-    assert not schedule.caveats
-    assert [trial.contender for trial in schedule.trials()] == [workload.baseline]
+        contenders.add_readers()
+        measuring = Measuring(contenders, process, Budget(60), evicts=True)
+        measuring.run(Setup(contenders.workload.baseline, 2), 0)
+    assert not measuring.caveats
+    assert [trial.contender for trial in measuring.measurements().trials] == [contenders.workload.baseline]
 
 
 def test_an_outage_ends_a_check_instead_of_calling_everything_broken(bucket, clips):

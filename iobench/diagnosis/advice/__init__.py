@@ -1,5 +1,1 @@
-"""The forecast and the verdict: pure functions of measurements."""
-
-from iobench.diagnosis.advice.verdict import conclude
-
-__all__ = ["conclude"]
+"""From measurements to a verdict. Nothing here measures."""

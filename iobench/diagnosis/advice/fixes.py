@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from iobench.core.intervals import Estimate, estimate
 from iobench.core.units import format_bytes, format_number
+from iobench.diagnosis.advice.gains import SETTING, Gain, paired_gain
 from iobench.diagnosis.advice.patching import spell
-from iobench.results.profile import Call, LoaderSetup, ProfileMeasurements, ProfileStep
+from iobench.results.profile import Call, LoaderSetup, ProfileFix, ProfileMeasurements
 
-ADVISE_FROM = 1.1
-_CERTAIN_FROM, _UNCONFIRMED_FROM = 1.03, 1.3
 _ACTIONS = {
     "keeps_iterator": "iterator",
     "whole_batches": "batches",
@@ -23,8 +21,8 @@ _ACTIONS = {
 """A fix that changes several fields goes by the first."""
 
 
-class Fix(NamedTuple):
-    step: ProfileStep
+class Advised(NamedTuple):
+    fix: ProfileFix
     setup: LoaderSetup
 
 
@@ -56,7 +54,7 @@ def in_words(before: LoaderSetup, after: LoaderSetup) -> str:
 
 
 def spelt(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSetup) -> dict[str, Any]:
-    """Return a step's action, title and code."""
+    """Return a fix's action, title and code."""
     spelling = spell(measured.loader, before, after, measured.cache_folder)
     knob = f" ({spelling.shell})" if spelling.shell else ""
     where = "" if measured.loader.has_gradients else " for validation"
@@ -67,16 +65,9 @@ def spelt(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSetup
     }
 
 
-def _gain(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSetup) -> Estimate | None:
-    """Return it if it is sure. Pairing by round cancels the machine's drift."""
-    old, new = measured.periods_s(before), measured.periods_s(after)
-    rounds = sorted(old.keys() & new.keys())
-    rounds = rounds[1:] if len(rounds) > 2 else rounds
-    if not rounds:
-        return None
-    gain = estimate([old[round] / new[round] for round in rounds])
-    is_sure = gain.low > _CERTAIN_FROM if len(rounds) > 1 else gain.value >= _UNCONFIRMED_FROM
-    return gain if is_sure and gain.value >= ADVISE_FROM else None
+def _sure_gain(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSetup) -> Gain | None:
+    gain = paired_gain(measured.periods_s(before), measured.periods_s(after))
+    return gain if SETTING.is_met_by(gain) else None
 
 
 def _details(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSetup) -> list[str]:
@@ -88,7 +79,7 @@ def _details(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSe
             "If the loading and the step both draw random numbers, a seeded run no longer repeats."
         )
     if after.cached and not before.cached and (cost := measured.cache_cost):
-        factor = f"{format_number(cost.first_epoch)}x " if cost.first_epoch >= ADVISE_FROM else ""
+        factor = f"{format_number(cost.first_epoch)}x " if cost.first_epoch >= SETTING.value else ""
         details.append(
             f"That is from the second epoch on. The first takes about {factor}as long as today's, "
             f"and writes about {format_bytes(cost.size_bytes)}."
@@ -96,15 +87,15 @@ def _details(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSe
     return details
 
 
-def measured_fixes(measured: ProfileMeasurements) -> list[Fix]:
+def measured_fixes(measured: ProfileMeasurements) -> list[Advised]:
     """Each builds on the one before."""
     today = measured.loader.setup
-    fixes: list[Fix] = []
+    fixes: list[Advised] = []
     for setup in measured.finalists:
         before = fixes[-1].setup if fixes else today
-        gain, total = _gain(measured, before, setup), _gain(measured, today, setup)
+        gain, total = _sure_gain(measured, before, setup), _sure_gain(measured, today, setup)
         if gain and total:
-            step = ProfileStep(
+            fix = ProfileFix(
                 **spelt(measured, before, setup),
                 basis="measured",
                 speedup=gain.value,
@@ -113,11 +104,11 @@ def measured_fixes(measured: ProfileMeasurements) -> list[Fix]:
                 total_speedup=total.value,
                 details=_details(measured, before, setup),
             )
-            fixes.append(Fix(step, setup))
+            fixes.append(Advised(fix, setup))
     return fixes
 
 
-def without_gain(measured: ProfileMeasurements, fixes: list[Fix]) -> list[str]:
+def without_gain(measured: ProfileMeasurements, fixes: list[Advised]) -> list[str]:
     """Name what else was tried, by how it differs from the nearest advised setup."""
     advised = [measured.loader.setup, *(fix.setup for fix in fixes)]
     others = (trial.setup for trial in measured.trials if trial.setup not in advised)

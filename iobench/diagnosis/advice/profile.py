@@ -2,14 +2,15 @@
 
 import os
 
-from iobench.core.units import format_count, format_number, format_seconds
+from iobench.core.units import format_count, format_seconds
 from iobench.diagnosis.advice import bounds
-from iobench.diagnosis.advice.fixes import Fix, in_words, measured_fixes, without_gain
+from iobench.diagnosis.advice.fixes import Advised, in_words, measured_fixes, without_gain
+from iobench.diagnosis.advice.gains import REWRITE
 from iobench.diagnosis.advice.profile_remarks import remarks, settled_batch_s
 from iobench.diagnosis.advice.remedies import where
+from iobench.diagnosis.advice.verdict import WAITING_SHARE, Loading, Waiting, headline
 from iobench.results.profile import Cause, Loop, Profile, ProfileMeasurements, ProfileVerdict, Work
 
-_WAIT_SHARE, _FED_GAIN = 0.1, 1.3
 _CAUSES: dict[Cause, tuple[Work, ...]] = {
     "disk": ("wait", "idle", "list"),
     "decode": ("decode",),
@@ -38,13 +39,21 @@ _BY_FIX: dict[str, tuple[Cause, str]] = {
 }
 
 
-def _waiting_share(measured: ProfileMeasurements) -> float:
-    return measured.phases["wait"] + measured.phases["validation_wait"]
+def _waiting(measured: ProfileMeasurements, reached: float = 1) -> Waiting:
+    phases, loop = measured.phases, measured.loop
+    assert loop
+    does_more = 2 * phases["validation_wait"] > WAITING_SHARE or phases["other"] > WAITING_SHARE
+    return Waiting(
+        loop.wait_s + loop.step_s,
+        phases["wait"] + phases["validation_wait"],
+        is_assumed=measured.step_time_s is not None,
+        validation_share=phases["validation_wait"] if does_more else None,
+        most_gain=max(reached, bounds.most_gain(measured)),  # the machine may have drifted
+    )
 
 
 def is_problem(measured: ProfileMeasurements) -> bool:
-    """Workers may also slow the step itself, by taking its cores."""
-    return _waiting_share(measured) >= _WAIT_SHARE or bounds.most_gain(measured) >= _FED_GAIN
+    return _waiting(measured).is_problem
 
 
 def _cause_in_lines(measured: ProfileMeasurements, loop: Loop) -> tuple[Cause, str]:
@@ -65,10 +74,10 @@ def _cause_in_lines(measured: ProfileMeasurements, loop: Loop) -> tuple[Cause, s
     return cause, f"{share:.0%} of loading is {_DOING[work]}{place}."
 
 
-def _cause(measured: ProfileMeasurements, loop: Loop, fixes: list[Fix]) -> tuple[Cause, str]:
+def _cause(measured: ProfileMeasurements, loop: Loop, fixes: list[Advised]) -> tuple[Cause, str]:
     facts, (cause, reason) = measured.loader, _cause_in_lines(measured, loop)
-    settings = [fix.step for fix in fixes if not fix.setup.cached]
-    best = max(settings, key=lambda step: step.speedup, default=None)
+    settings = [each.fix for each in fixes if not each.setup.cached]
+    best = max(settings, key=lambda fix: fix.speedup, default=None)
     # Settings are the cause if they close half of the gap, on a scale of ratios.
     are_settings = bool(settings) and settings[-1].total_speedup ** 2 >= bounds.most_gain(measured)
     if best and best.action in _BY_FIX and (are_settings or len(fixes) == len(settings)):
@@ -82,86 +91,77 @@ def _cause(measured: ProfileMeasurements, loop: Loop, fixes: list[Fix]) -> tuple
     return cause, reason
 
 
-def _waits(measured: ProfileMeasurements, loop: Loop) -> str:
-    phases, period_s = measured.phases, loop.wait_s + loop.step_s
-    if 2 * phases["validation_wait"] > _WAIT_SHARE or phases["other"] > _WAIT_SHARE:
-        validation = f", {phases['validation_wait']:.0%} in validation" if phases["validation_wait"] else ""
-        return f"the script waits {_waiting_share(measured):.0%} of its time for data{validation}"
-    verb = "waits" if measured.step_time_s is None else "would wait"
-    return f"a step of {format_seconds(period_s)} {verb} {loop.wait_s / period_s:.0%} of its time for data"
-
-
-def _headline(measured: ProfileMeasurements, loop: Loop, reached: float) -> str:
-    if measured.step_time_s == 0:
-        batch = format_seconds(loop.wait_s + loop.step_s)
-        if measured.loader.setup.workers or measured.loader.setup.reads_ahead:
-            return f"Only if a step takes under {batch}, the time from batch to batch."
-        return f"It depends on your step, to which loading adds {batch}."
-    taken = "" if _waiting_share(measured) >= _WAIT_SHARE else ", and the workers slow the rest"
-    most = format_number(max(reached, bounds.most_gain(measured)))  # the machine may have drifted
-    return f"Yes: {_waits(measured, loop)}{taken}. Training could go at most {most}x as fast."
-
-
-def _without_waiting(measured: ProfileMeasurements, loop: Loop, fixes: list[Fix]) -> ProfileVerdict:
-    waits, period_s, workers = (
-        _waits(measured, loop),
-        loop.wait_s + loop.step_s,
-        measured.loader.setup.workers,
-    )
+def _until_the_cache_is_used_up(measured: ProfileMeasurements, loop: Loop) -> ProfileVerdict | None:
+    period_s, workers = loop.wait_s + loop.step_s, measured.loader.setup.workers
     later_s = settled_batch_s(measured) or 0
     later_s = later_s / workers if workers else later_s + loop.step_s
-    if measured.files and later_s > _FED_GAIN * period_s:
-        return ProfileVerdict(
-            bottleneck="disk",
-            headline=f"Not yet: {waits}, but these files were cached.",
-            reason="The dataset outgrows the cache, and cold reads will not keep up with the step.",
-            steps=[bounds.for_cold_reads(measured.files.folder, later_s / period_s)],
-            remarks=remarks(measured, is_unfed=False),
-        )
-    reached = fixes[-1].step.total_speedup if fixes else 1
-    steps = [*(fix.step for fix in fixes), *bounds.for_the_rest(measured, reached, is_waiting=False)]
+    if not measured.files or later_s <= REWRITE.value * period_s:
+        return None
+    return ProfileVerdict(
+        bottleneck="disk",
+        headline=f"Not yet: a step waits {loop.wait_s / period_s:.0%} of its time, on cached files.",
+        reason="The dataset outgrows the cache, and cold reads will not keep up with the step.",
+        steps=[bounds.for_cold_reads(measured.files.folder, later_s / period_s)],
+        remarks=remarks(measured, still_waits=False),
+    )
+
+
+def _without_waiting(measured: ProfileMeasurements, advised: list[Advised]) -> ProfileVerdict:
+    reached = advised[-1].fix.total_speedup if advised else 1
+    fixes = [*(each.fix for each in advised), *bounds.for_the_rest(measured, reached, is_waiting=False)]
     reason = f"No change to loading could gain more than {bounds.most_gain(measured):.2f}x."
     if measured.step_costs and (top := measured.step_costs[0]):
         place = f" ({os.path.basename(top.file)}:{top.line})" if top.file else ""
         reason += f" {top.share:.0%} of the time is {top.name}{place}."
     return ProfileVerdict(
         bottleneck="none",
-        headline=f"No: {waits}." if steps or measured.problems else f"No: {waits}. Change nothing.",
+        headline=headline(_waiting(measured), fixes, is_fine=not (fixes or measured.problems)),
         reason=reason,
-        steps=steps,
-        remarks=remarks(measured, is_unfed=False),
+        steps=fixes,
+        remarks=remarks(measured, still_waits=False),
     )
 
 
-def _with_waiting(measured: ProfileMeasurements, loop: Loop, fixes: list[Fix]) -> ProfileVerdict:
-    cause, reason = _cause(measured, loop, fixes)
-    reached = fixes[-1].step.total_speedup if fixes else 1
+def _with_waiting(measured: ProfileMeasurements, loop: Loop, advised: list[Advised]) -> ProfileVerdict:
+    cause, reason = _cause(measured, loop, advised)
+    reached, today = advised[-1].fix.total_speedup if advised else 1, measured.loader.setup
     unmeasured = [
-        *bounds.for_loading(measured, fixes),
+        *bounds.for_loading(measured, advised),
         *bounds.for_the_rest(measured, reached, is_waiting=True),
     ]
-    told = {detail for step in unmeasured for detail in step.details}
+    fixes = [*(each.fix for each in advised), *sorted(unmeasured, key=lambda fix: -fix.total_speedup)]
+    told = bounds.obstacles_to_tell(measured, reached)
     untried = {
-        obstacle.text: f"Not tried: {in_words(measured.loader.setup, obstacle.setup)}. {obstacle.text}"
+        obstacle.text: f"Not tried: {in_words(today, obstacle.setup)}. {obstacle.text}"
         for obstacle in measured.obstacles
         if obstacle.is_wrong and obstacle.text not in told
     }.values()
+    pace: Waiting | Loading = _waiting(measured, reached)
+    if measured.step_time_s == 0:
+        pace = Loading(loop.wait_s + loop.step_s, bool(today.workers or today.reads_ahead))
     return ProfileVerdict(
         bottleneck=cause,
-        headline=_headline(measured, loop, reached),
+        headline=headline(pace, fixes, is_fine=False),
         reason=reason,
-        steps=[*(fix.step for fix in fixes), *sorted(unmeasured, key=lambda step: -step.total_speedup)],
-        no_gain=without_gain(measured, fixes),
-        remarks=[*untried, *remarks(measured, is_unfed=bounds.most_gain(measured) > _FED_GAIN * reached)],
+        steps=fixes,
+        no_gain=without_gain(measured, advised),
+        remarks=[
+            *untried,
+            *remarks(measured, still_waits=bounds.most_gain(measured) > REWRITE.value * reached),
+        ],
     )
 
 
 def conclude(measured: ProfileMeasurements) -> Profile:
     loop, fixes = measured.loop, measured_fixes(measured)
     assert loop
+    if is_problem(measured):
+        verdict = _with_waiting(measured, loop, fixes)
+    else:
+        verdict = _until_the_cache_is_used_up(measured, loop) or _without_waiting(measured, fixes)
     return Profile(
         **dict(measured),
         wait_share=loop.wait_s / (loop.wait_s + loop.step_s) if measured.step_time_s is None else None,
-        verdict=(_with_waiting if is_problem(measured) else _without_waiting)(measured, loop, fixes),
+        verdict=verdict,
         advised=fixes[-1].setup if fixes else None,
     )

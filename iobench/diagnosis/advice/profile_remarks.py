@@ -1,4 +1,4 @@
-"""What a profile's figures suggest beside its steps."""
+"""What a profile's figures suggest beside its fixes."""
 
 import math
 from collections.abc import Iterator
@@ -78,15 +78,15 @@ def _on_noise(measured: ProfileMeasurements, loop: Loop) -> Iterator[str]:
         )
 
 
-def remarks(measured: ProfileMeasurements, *, is_unfed: bool) -> list[str]:
-    """`is_unfed` says whether the step still waits after the measured fixes."""
+def remarks(measured: ProfileMeasurements, *, still_waits: bool) -> list[str]:
+    """`still_waits` says whether the step still waits after the measured fixes."""
     loop = measured.loop
     assert loop
     found = [*_on_noise(measured, loop), *_on_loop(measured, loop), *_on_cache(measured)]
     cpu_s = measured.batch_s() - measured.batch_s("wait", "idle", "sampler", "start", "hand-over")
     if measured.files and measured.files.warm_batch_s:  # which did not have to share the cores
         cpu_s = min(cpu_s, measured.files.warm_batch_s)
-    if is_unfed and measured.step_time_s != 0 and measured.loader.has_gradients:
+    if still_waits and measured.step_time_s != 0 and measured.loader.has_gradients:
         cores = math.ceil(loop.ranks * cpu_s / loop.fed_step_s)
         if cores > measured.machine.cpus:
             found.append(

@@ -103,7 +103,7 @@ def _for_the_feed(measured: ProfileMeasurements) -> Iterator[Remedy]:
             "Move the reading from the loop's body into a Dataset", [], _INTO_DATASET.format(cores=cores)
         )
     elif facts.trainer == "nnunetv2" and has_cores:
-        yield Remedy("Augment in more processes", [], f"export nnUNet_n_proc_DA={cores}")
+        yield Remedy("Augment in more processes", [], f"# in the shell: export nnUNet_n_proc_DA={cores}")
     elif facts.kind in ("queue", "augmenter") and _doing(measured, "wait", "idle"):
         yield Remedy("Fill the queue from more threads, as each mostly waits", [])
     elif facts.kind in ("queue", "augmenter") and has_cores:

@@ -1,4 +1,4 @@
-"""What a run says of the storage: what binds, what a bucket bills, and how far it scales."""
+"""What a run says of the storage: what the limit is, what a bucket bills, and how far it scales."""
 
 import itertools
 from collections.abc import Iterator
@@ -27,8 +27,8 @@ def limit_of(forecast: Forecast, setup: Setup) -> str | None:
     return "latency" if storage.overlaps or not storage.is_high_latency else "seeking"
 
 
-def far_cause(forecast: Forecast, setup: Setup) -> str | None:
-    """Far storage can bind even where the data fits in the cache, as each file has to be opened."""
+def latency_cause(forecast: Forecast, setup: Setup) -> str | None:
+    """High-latency storage can be the limit even for cached data, as each file has to be opened."""
     storage, baseline = forecast.measured.storage, forecast.measured.workload.baseline
     busy_share = forecast.busy_share(setup)
     if storage is None or not storage.is_high_latency or busy_share > _WAITS_BELOW:
@@ -38,24 +38,27 @@ def far_cause(forecast: Forecast, setup: Setup) -> str | None:
         return f"The data fits in the cache, but {waits}, to open each file."
     cold = forecast.trial(setup, "cold")
     return {
-        "bandwidth": f"Bandwidth binds: {waits}, which sends {format_bytes(storage.bytes_per_s)}/s, "
+        "bandwidth": f"Bandwidth is the limit: {waits}, which sends {format_bytes(storage.bytes_per_s)}/s, "
         "and a sample "
         f"reads {format_bytes((cold and cold.disk_bytes_per_sample) or 0)}.",
-        "latency": f"Latency binds: {waits}, as a request takes {format_seconds(storage.latency_s)} "
+        "latency": f"Latency is the limit: {waits}, as a request takes {format_seconds(storage.latency_s)} "
         "and few are in flight.",
-        "seeking": f"Seeking binds: {waits}, which serves one request at a time, "
+        "seeking": f"Seeking is the limit: {waits}, which serves one request at a time, "
         f"in {format_seconds(storage.latency_s)}.",
     }.get(limit_of(forecast, setup) or "")
 
 
 def _on_speed(forecast: Forecast, now: Setup) -> Iterator[str]:
     if storage := forecast.measured.storage:
-        limit = limit_of(forecast, now)
-        binds = f"Today's cold reads are bound by {limit}." if limit else "Neither binds today's cold reads."
-        yield (
+        text = (
             f"The storage has a latency of {format_seconds(storage.latency_s)} and sends "
-            f"{format_bytes(storage.bytes_per_s)}/s. {binds if forecast.trial(now, 'cold') else ''}"
-        ).strip()
+            f"{format_bytes(storage.bytes_per_s)}/s."
+        )
+        if limit := limit_of(forecast, now):
+            text += f" Today's cold reads are limited by {limit}."
+        elif forecast.trial(now, "cold"):
+            text += " Neither limits today's cold reads."
+        yield text
 
 
 def _bill(forecast: Forecast, setup: Setup) -> str | None:
@@ -64,8 +67,9 @@ def _bill(forecast: Forecast, setup: Setup) -> str | None:
         return None
     requests, size_bytes = trial.requests_per_sample, trial.disk_bytes_per_sample or 0
     shown = format_number(requests)
+    noun = "request" if shown == "1" else "requests"
     return (
-        f"{shown} request{'s' * (shown != '1')} and {format_bytes(size_bytes)} a sample, or "
+        f"{shown} {noun} and {format_bytes(size_bytes)} a sample, or "
         f"{format_number(requests * epoch)} and {format_bytes(size_bytes * epoch)} an epoch"
     )
 
@@ -74,7 +78,7 @@ def _on_bills(forecast: Forecast, now: Setup, last: Setup) -> Iterator[str]:
     reader = next((Setup(name, 0) for name, c in forecast.contenders.items() if c.role == "reader"), now)
     ways = {"Today": now, "With iobench's reader": reader}
     if last.contender not in (now.contender, reader.contender):
-        ways["After the last step"] = last
+        ways["After the last fix"] = last
     if bills := [f"{way}: {bill}." for way, setup in ways.items() if (bill := _bill(forecast, setup))]:
         yield " ".join(["Requests and bytes may be billed.", *bills])
 
@@ -92,10 +96,9 @@ def _on_scaling(points: list[Scaling]) -> Iterator[str]:
         if more.samples_per_s / fewer.samples_per_s - 1 < _SCALES_FROM * (more.nodes / fewer.nodes - 1):
             verdict = f"It stops scaling after {format_count(fewer.nodes, 'node')}."
             break
-    shared = " These nodes are workers on one machine, whose CPUs and network may be the limit instead."
-    yield f"Cold samples/s of iobench's reader: {rates}. {verdict}" + shared * (
-        points[-1].machines < points[-1].nodes
-    )
+    if points[-1].machines < points[-1].nodes:
+        verdict += " These nodes are workers on one machine, whose CPUs and network may be the limit instead."
+    yield f"Cold samples/s of iobench's reader: {rates}. {verdict}"
 
 
 def storage_remarks(forecast: Forecast, now: Setup, last: Setup) -> list[str]:

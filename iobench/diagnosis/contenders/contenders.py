@@ -6,30 +6,27 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from iobench.conversion.settings import Settings
-from iobench.core.crops import Crop
 from iobench.core.errors import UsageError
-from iobench.diagnosis.contenders.replay import Replay
-from iobench.diagnosis.contenders.requests import Cells
+from iobench.diagnosis.contenders.code import Entrant, iobench_code
+from iobench.diagnosis.contenders.forms import Form, close_all
 from iobench.diagnosis.contenders.samples import Samples
 from iobench.diagnosis.contenders.workload import Batching
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import FIELD, SAMPLE, Library
 from iobench.reading.source import Source
 from iobench.results import Caveat, Contender, Role, Storage, Workload
-from iobench.storage.eviction import evict
-from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
+from iobench.sources.splits import ALL, names_in, refuse_mixed_splits
 from iobench.survey.summary import Survey
 
 SAMPLE_BYTES = 400 * 10**6
-_ENOUGH_CELLS = 64
 _RATES_SEEN = 256
-_WIDE_ITEMS, _WIDE_BYTES = 64, 8 * 10**9
+_MOST_COLD_BYTES, _MOST_COLD_CHUNKS = 8 * 10**9, 20_000
 _NO_AFFINE = (
     "Samples are plain tensors on the stored grid, without the affine: transforms that need orientation or "
     "spacing have to take it from iobench.open(path).attrs(key)."
 )
 _NO_LABELS = "Samples come without labels until the Dataset gets label=NAME; iobench inspect lists the names."
-READER, LOADER = "iobench", "iobench.Loader"
+READER = "iobench"
 OWN_READ = "plain-read"
 CEILING = "nothing (the DataLoader's ceiling)"
 
@@ -63,7 +60,7 @@ class Contenders:
     sample_bytes: int
     dataset_bytes: int
     records: dict[str, Contender] = field(default_factory=dict)
-    replays: dict[str, Replay] = field(default_factory=dict)
+    entrants: dict[str, Entrant] = field(default_factory=dict)
     caveats: list[Caveat] = field(default_factory=list)
     conversions: dict[str, Settings] = field(default_factory=dict)
     is_size_estimated: bool = False
@@ -76,8 +73,11 @@ class Contenders:
         self.data_file = self.sample.catalog.origin(0).path
         stored = self.survey.arrays.describe(self.survey.positions[:_RATES_SEEN].tolist())
         self.stored_rates = sorted({array.info.sample_rate or 0 for array in stored} - {0})
-        self.dataset_losses = [_NO_AFFINE] * (b'"affine": ' in self.survey.attrs.blob)
-        self.dataset_losses += [_NO_LABELS] * bool(self.survey.arrays.catalog.labels.keys() - {SAMPLE, FIELD})
+        self.dataset_losses = []
+        if any("affine" in array.attrs() for array in stored[:8]):
+            self.dataset_losses.append(_NO_AFFINE)
+        if self.survey.arrays.catalog.labels.keys() - {SAMPLE, FIELD}:
+            self.dataset_losses.append(_NO_LABELS)
         changes = self.batching.changes
         self.changes_audio = any(
             adapt(array, changes.sample_rate, changes.mono) is not array for array in stored
@@ -90,167 +90,106 @@ class Contenders:
     def as_read(self, arrays: Source) -> Source:
         return arrays.as_rows() if self.source.options.rows else arrays
 
-    def cells(self, source: Source, *, one_per_item: bool = False) -> Cells:
-        return Cells.of(source, self.crop, self.samples.fields, one_per_item=one_per_item)
-
-    def _source_cells(self, *, one_per_item: bool) -> Cells:
-        """The sample if it has room for enough cold reads, or else more of the originals."""
-        cells = self.cells(self.as_read(self.sample), one_per_item=one_per_item)
-        survey = self.survey
-        if len(cells) >= _ENOUGH_CELLS and self.sample.count > self.samples.fields:
-            return cells
-        count = max(
-            self.sample.count,
-            min(_WIDE_ITEMS, int(np.cumsum(survey.sizes_bytes()).searchsorted(_WIDE_BYTES))),
+    def form_of(self, sample: Source, sample_bytes: float, files: int) -> Form:
+        return Form(
+            sample.whole_arrays(), self.batching, self.source.options.rows, round(sample_bytes), files
         )
-        if not survey.facts["seekable"].all():
-            count = self.sample.count
-        wide = self.source.whole_arrays().take(
-            np.sort(survey.positions[: count - count % self.samples.fields])
-        )
-        return self.cells(self.as_read(wide), one_per_item=one_per_item)
 
-    def add(self, name: str, role: Role, replay: Replay, **facts: object) -> None:
+    def _original_form(self) -> Form:
+        """The sample is the first of the surveyed items, so cold trials can have the others."""
+        survey, fields, sizes_bytes = self.survey, self.samples.fields, self.survey.sizes_bytes()
+        stored_share = self.dataset_bytes / max(1, survey.data_bytes * self.unmeasured_factor)
+        paths = [survey.arrays.catalog.origin(position).path for position in survey.positions.tolist()]
+        files = len(set(paths))
+        if files > len(paths) / 2:
+            files = round(files * survey.scale)
+        form = self.form_of(self.sample, self.sample_bytes * stored_share, files)
+        form.is_high_latency = self.is_high_latency
+        (info, array), first = survey.typical(), self.sample.count
+        most_bytes = _MOST_COLD_BYTES
+        if array.chunks:  # each may be a file to evict
+            most_bytes = min(most_bytes, _MOST_COLD_CHUNKS * math.prod(array.chunks) * info.dtype.itemsize)
+        count = int(np.cumsum(sizes_bytes[first:]).searchsorted(most_bytes)) // fields * fields
+        others = slice(first, first + count)
+        if count >= first and set(paths[:first]).isdisjoint(paths[others]):
+            form.others = self.source.whole_arrays().take(np.sort(survey.positions[others]))
+            form.others_bytes = round(sizes_bytes[others].sum() * stored_share)
+        return form
+
+    def add(self, name: str, role: Role, entrant: Entrant, **facts: object) -> None:
         defaults = {
             "format": self.format,
-            "reader": replay.reader or "iobench",
+            "reader": entrant.library or READER,
             "size_bytes": self.dataset_bytes,
-            "is_remote": replay.is_remote,
+            "is_remote": entrant.form.is_remote and not entrant.reads_nothing,
+            "reads_ahead": entrant.is_iobench,
         }
         self.records[name] = Contender.model_validate({"name": name, "role": role, **defaults, **facts})
-        self.replays[name] = replay
-        replay.is_high_latency = self.is_high_latency and role not in ("copy", "ceiling")
+        self.entrants[name] = entrant
         # Audio is delivered as float32, whatever is stored.
         widths = np.where(
             self.survey.facts["sample_rate"], 4 * self.survey.elements(), self.survey.sizes_bytes()
         )
         delivered_bytes = widths.sum() * self.survey.scale * self.unmeasured_factor
-        replay.stored_share = min(1, self.records[name].size_bytes / max(1, delivered_bytes))
+        entrant.stored_share = min(1, self.records[name].size_bytes / max(1, delivered_bytes))
 
-    def code(self, path: str, options: dict[str, object], *, reads_ahead: bool = False) -> str:
-        workload, crop = self.workload, self.crop
-        arguments = {"crop": str(crop) if crop.seconds else crop.lengths} if crop != Crop() else {}
+    def _split_to_train_on(self) -> str | None:
+        """A Dataset refuses to mix splits unless it is told to."""
+        if self.source.options.split or (column := self.source.catalog.labels.get("split")) is None:
+            return None
+        try:
+            refuse_mixed_splits(self.source.path, column)
+        except UsageError:
+            return "train" if "train" in names_in(column) else ALL
+        return None
+
+    def code(self, path: str, options: dict[str, object]) -> str:
+        """What a report prints for iobench on this path."""
+        workload, source = self.workload, repr(path)
+        options = {"split": self._split_to_train_on(), **options}
         if workload.sampler == "replacement":
-            options = {**options, "length": workload.epoch_samples}
-        changes = {name: value for name, value in vars(self.batching.changes).items() if value}
-        source = repr(path)
+            options["length"] = workload.epoch_samples
         if patterns := self.samples.patterns:
             opened = (
                 f"\n    {name!r}: iobench.open({path!r}, pattern={p!r})," for name, p in patterns.items()
             )
-            source = f"{{{''.join(opened)}\n}}"
-            options = {name: value for name, value in options.items() if name != "pattern"}
-        listed = "".join(f", {name}={value!r}" for name, value in {**arguments, **changes, **options}.items())
-        collate = {"stack": "iobench.collate", "pad": "iobench.pad_collate", "list": "list"}[
-            self.batching.stacking
-        ]
-        if reads_ahead:
-            collating = f", collate_fn={collate}" * (collate != "iobench.collate")
-            return (
-                f"import iobench\ndataset = iobench.Dataset({source}{listed})\n"
-                f"loader = iobench.Loader(dataset, batch_size={workload.batch_size}{collating})"
-            )
-        return (
-            f"import iobench, torch\ndataset = iobench.Dataset({source}{listed})\n"
-            "loader = torch.utils.data.DataLoader(\n    dataset, "
-            f"batch_size={workload.batch_size}, shuffle=True, "
-            f"collate_fn={collate},\n    {{workers}})"
-        )
+            source, options["pattern"] = f"{{{''.join(opened)}\n}}", None
+        return iobench_code(source, self.batching, workload.batch_size, options)
 
-    def add_readers(self, *, steady: bool) -> None:
-        baseline, libraries = self.workload.baseline, libraries_of(self.survey)
+    def add_readers(self) -> None:
+        baseline, libraries, form = self.workload.baseline, libraries_of(self.survey), self._original_form()
         names = [library.name for library in libraries] or [OWN_READ]
-        is_function = ":" in baseline
-        if not is_function and baseline not in names:
+        if baseline not in names:
             raise UsageError(
                 f"{baseline!r} does not read {self.format}; the baseline "
                 f"is {', '.join(names)} or module:function"
             )
-        is_audio = bool(self.survey.typical()[0].sample_rate)
-        cells = self._source_cells(one_per_item=False)
-        # Audio libraries decode, and users' functions may read, a whole file for each sample.
-        rereads = (is_audio or is_function) and not self.source.options.rows and self.source.count > 1
-        file_cells = self._source_cells(one_per_item=True) if rereads else cells
-        whole = self.source if steady else None
-        replay = Replay(
-            self.batching, "function" if is_function else "library", file_cells, baseline, whole=whole
-        )
-        self.add(
-            baseline,
-            "baseline",
-            replay,
-            code="options = dict({workers})\n# DataLoader(dataset, ..., **options)",
-        )
-        if is_function:
-            self.add(f"{names[0]} alone", "reading", Replay(self.batching, "library", file_cells, names[0]))
+        code = "options = dict({workers})\n# DataLoader(dataset, ..., **options)"
+        self.add(baseline, "baseline", Entrant(form, baseline), code=code)
         for library in libraries:
-            if library.usage and library.name != baseline and not replay.is_remote:
-                self.add(
-                    library.name,
-                    "library",
-                    Replay(self.batching, "library", file_cells, library.name),
-                    code=library.usage,
-                )
+            if library.usage and library.name != baseline and not form.is_remote:
+                self.add(library.name, "library", Entrant(form, library.name), code=library.usage)
         code = self.code(self.source.path, self.source.options.given())
-        self.add(
-            READER,
-            "reader",
-            Replay(self.batching, "iobench", cells, whole=whole),
-            code=code,
-            losses=self.dataset_losses,
-        )
-        self.add(
-            LOADER,
-            "reader",
-            Replay(self.batching, "iobench", cells, whole=whole, reads_ahead=True),
-            code=self.code(self.source.path, self.source.options.given(), reads_ahead=True),
-            reader=LOADER,
-            losses=self.dataset_losses,
-            reads_ahead=True,
-        )
-        self.add(
-            CEILING,
-            "ceiling",
-            Replay(self.batching, "nothing", cells),
-            format="none",
-            reader="nothing",
-            size_bytes=0,
-        )
+        self.add(READER, "reader", Entrant(form), code=code, losses=self.dataset_losses)
+        nothing = Entrant(form, reads_nothing=True)
+        self.add(CEILING, "ceiling", nothing, format="none", reader="nothing", size_bytes=0)
 
-    def tried_bytes(self, name: str) -> float:
-        """Return the size of the data that a contender is tried on, as it would be in the source's format."""
-        arrays = self.batching.changes.applied_to(self.replays[name].cells.source.whole_arrays())
-        described = arrays.describe(range(arrays.count))
-        size_bytes = sum(math.prod(array.info.shape) * array.exact_dtype.itemsize for array in described)
-        arrays.close()
-        return self.dataset_bytes * min(
-            1, size_bytes / max(1, self.survey.data_bytes * self.unmeasured_factor)
-        )
-
-    def evict_sample(self) -> None:
-        """Dirty pages cannot be evicted, and data that was just written has them."""
-        replay = self.replays[READER]
-        if not replay.is_remote:
-            evict(replay.files(replay.draw(len(replay), np.random.default_rng(0))))
+    @property
+    def tried_bytes(self) -> float:
+        """The size of the sample, as it would be in the source's format."""
+        share = self.sample_bytes / max(1, self.survey.data_bytes * self.unmeasured_factor)
+        return self.dataset_bytes * min(1, share)
 
     def close(self) -> None:
-        """Mapped pages cannot be evicted either, whichever process maps them."""
-        for replay in self.replays.values():
-            replay.cells.source.close()
-        DESCRIPTORS.empty()
-        LIBRARY_HANDLES.empty()
+        """Mapped pages cannot be evicted, whichever process maps them."""
+        for source in (self.source, self.survey.arrays, *(e.form.sample for e in self.entrants.values())):
+            close_all(source)
 
     def add_plain(self, name: str) -> str:
         """Add a conversion as its format's own library reads it, for trainers that cannot import iobench."""
-        replay, contender = self.replays[name], self.records[name]
-        library = best_library(replay.cells.source)
-        plain = f"{name}, through {library.name}"
-        self.add(
-            plain,
-            "plain",
-            Replay(self.batching, "library", replay.cells, library.name, replay.original),
-            format=contender.format,
-            size_bytes=contender.size_bytes,
-            plain_of=name,
-        )
+        form, contender = self.entrants[name].form, self.records[name]
+        library = best_library(form.sample).name
+        plain = f"{name}, through {library}"
+        facts = {"format": contender.format, "size_bytes": contender.size_bytes, "plain_of": name}
+        self.add(plain, "plain", Entrant(form, library), **facts)
         return plain

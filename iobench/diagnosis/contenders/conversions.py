@@ -12,13 +12,14 @@ from iobench.conversion.estimate import ConvertedSample, convert_sample
 from iobench.conversion.settings import Settings
 from iobench.core.crops import Crop
 from iobench.core.errors import Error
-from iobench.diagnosis.contenders.contenders import Contenders, best_library
-from iobench.diagnosis.contenders.replay import Replay
+from iobench.diagnosis.contenders.code import Entrant
+from iobench.diagnosis.contenders.contenders import READER, Contenders, best_library
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
 from iobench.formats.targets import DEFAULT_TARGET, target_that
-from iobench.results import Caveat, Quote
+from iobench.results import Caveat, CostEstimate
 from iobench.sources.file_catalog import FileCatalog
 from iobench.storage.base import FileSystem
+from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory, usable_cpus
 
@@ -56,27 +57,27 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
             if not is_cached
         )
         return
-    tar = [Settings(target_that(keeps_bytes=True).name)] * _are_small_files(contenders)
+    tar = [Settings(target_that(keeps_bytes=True).name)] if _are_small_files(contenders) else []
     if contenders.survey.mixes_colours():  # as arrays they would no longer batch
         yield from tar
         return
     plain = Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
     is_coded = bool(array.codec or not contenders.survey.facts["seekable"].all())
-    # Today's own code may be able to read this one.
-    is_plain_first = contenders.changes_audio or (is_coded and ":" in contenders.workload.baseline)
     has_plain = not contenders.source.options.rows and not contenders.samples.has_dimensions
-    if has_plain and is_plain_first:
+    if has_plain and contenders.changes_audio:  # today's own code can read this one
         yield plain
     # Decoded values would be several times as large, and row groups have to go.
     is_tar_first = bool(array.lossy or array.group_rows) and not contenders.changes_audio
-    yield from tar * is_tar_first
+    if is_tar_first:
+        yield from tar
     yield Settings(DEFAULT_TARGET.name, crop, codec="none")
     yield Settings(DEFAULT_TARGET.name, crop, codec="lz4")
     sizes = [c.size_bytes for c in contenders.records.values() if c.role == "convert"]
     compresses = len(sizes) >= 2 and sizes[-1] < _COMPRESSES_BELOW * sizes[-2]
     codec = "lz4" if compresses else "none"
-    yield from tar * (not is_tar_first and not contenders.changes_audio)
-    if has_plain and is_coded and not is_plain_first:
+    if not is_tar_first and not contenders.changes_audio:
+        yield from tar
+    if has_plain and is_coded and not contenders.changes_audio:
         yield plain
     if not contenders.samples.has_dimensions:  # those stay in what xarray opens
         yield Settings(target_that(is_single_file=True).name, crop, codec=codec)
@@ -98,7 +99,7 @@ def add_conversions(
     fs: FileSystem = LOCAL,
 ) -> None:
     survey, first, last_s = contenders.survey, None, 0.0
-    data_file = contenders.data_file
+    data_file, original = contenders.data_file, contenders.entrants[READER].form
     if not same_disk(folder, data_file):
         text = "Scratch is on other storage than the data, so a conversion there is a copy as well."
         contenders.caveats.append(Caveat(kind="other-disk", text=text))
@@ -131,8 +132,9 @@ def add_conversions(
         is_slow = first and not target.keeps_bytes
         is_slow = is_slow and (contenders.changes_audio or not survey.facts["seekable"].all())
         sample = first.source.whole_arrays() if first and is_slow else contenders.sample
-        if may_evict and contenders.dataset_bytes > contenders.workload.memory_bytes:
-            contenders.evict_sample()  # as the whole would come from the disk
+        if may_evict and original.can_be_cold and contenders.dataset_bytes > contenders.workload.memory_bytes:
+            contenders.close()
+            evict(original.files(contenders.sample))  # as the whole would come from the disk
         try:
             trial = convert_sample(
                 contenders.whole_survey,
@@ -155,67 +157,53 @@ def add_conversions(
         _add_conversion(contenders, trial, settings, max(trial.whole.duration_s, least_s))
 
 
+def _command(contenders: Contenders, settings: Settings, destination: str) -> str:
+    source, changes = contenders.source, settings.changes
+    words = ["iobench", "convert", source.path, destination, "--to", settings.to, *source.options.flags()]
+    values: dict[str, object] = {}
+    if settings.target.is_chunked:
+        crop = None if contenders.crop == Crop() else contenders.crop
+        values = {"crop": crop, "chunks": settings.chunks, "codec": settings.codec}
+    for name, value in {**values, "sample-rate": changes.sample_rate}.items():
+        if value:
+            words += [f"--{name}", str(value)]
+    switches = {"--mono": changes.mono, "--skip-bad": contenders.survey.errors}
+    return shlex.join([*words, *(switch for switch, is_on in switches.items() if is_on)])
+
+
 def _add_conversion(
     contenders: Contenders, trial: ConvertedSample, settings: Settings, duration_s: float
 ) -> None:
-    whole, options = trial.whole, contenders.source.options
-    words = [
-        "iobench",
-        "convert",
-        contenders.source.path,
-        whole.destination,
-        "--to",
-        settings.to,
-        *options.flags(),
-    ]
-    flags = {
-        "crop": contenders.crop != Crop() and contenders.crop,
-        "chunks": settings.chunks,
-        "codec": settings.codec,
-    }
-    if settings.target.is_chunked:
-        words += [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
-    if rate := settings.changes.sample_rate:
-        words += ["--sample-rate", str(rate)]
-    words += ["--mono"] * settings.changes.mono
-    name = whole.layout + (f", {rate:,} Hz" if rate else ", mono" * settings.changes.mono)
-    words += ["--skip-bad"] * bool(contenders.survey.errors)
+    whole, name = trial.whole, trial.whole.layout
+    if settings.changes.sample_rate:
+        name += f", {settings.changes.sample_rate:,} Hz"
+    elif settings.changes.mono:
+        name += ", mono"
     if name in contenders.records:
         return
     # The survey may have missed a huge item.
     factor = contenders.dataset_bytes / max(1, contenders.whole_survey.size_on_disk_bytes)
-    quote = Quote(
-        command=shlex.join(words),
+    cost = CostEstimate(
+        command=_command(contenders, settings, whole.destination),
         files=whole.files,
         duration_s=duration_s * factor,
         is_counted=contenders.whole_survey.scale == 1,
     )
-    size_bytes = round(whole.size_bytes * factor)
-    facts = {"format": settings.target.format_name, "size_bytes": size_bytes, "quote": quote}
-    cells, original = contenders.cells(trial.source), contenders.as_read(contenders.sample)
-    baseline, has_files = contenders.workload.baseline, not trial.source.catalog.origin(0).name
-    ways: dict[str, tuple[Replay, str]] = {}
-    if ":" in baseline and has_files and "packed" not in whole.layout:
-        per_file = contenders.cells(trial.source, one_per_item=True)
-        code = f"# {baseline} as it is, on the files in {whole.destination!r}, with {{workers}}"
-        ways[f"{name}, through {baseline}"] = (
-            Replay(contenders.batching, "function", per_file, baseline, original),
-            code,
-        )
+    form, losses = (
+        contenders.form_of(trial.source, trial.sample.size_bytes, whole.files),
+        [*trial.sample.losses],
+    )
+    form.original = contenders.as_read(contenders.sample)
     if contenders.samples.plans:
-        replay = Replay(contenders.batching, "library", cells, best_library(trial.source).name, original)
-        ways[name] = replay, f"# then put {whole.destination!r} in the place of {contenders.source.path!r}"
+        entrant = Entrant(form, best_library(trial.source).name)
+        code = f"# then put {whole.destination!r} in the place of {contenders.source.path!r}"
     else:
-        code = contenders.code(whole.destination, {"rows": True} if options.rows else {})
-        batching = dataclasses.replace(contenders.batching, dataset_files=whole.files)
-        ways[name] = Replay(batching, "iobench", cells, original=original), code
-    for way, (replay, code) in ways.items():
-        is_near = not same_disk(trial.sample.destination, contenders.data_file) and not replay.is_remote
-        losses = [
-            *trial.sample.losses,
-            *contenders.dataset_losses * (replay.kind == "iobench"),
-            *[_MOVED] * (is_near and contenders.is_high_latency),
-        ]
-        contenders.add(way, "convert", replay, code=code, losses=losses, **facts)
-        contenders.conversions[way] = settings
-        replay.is_high_latency &= not is_near
+        entrant, code = Entrant(form), contenders.code(whole.destination, {"rows": form.by_rows or None})
+        losses += contenders.dataset_losses
+    if form.is_remote or same_disk(trial.sample.destination, contenders.data_file):
+        form.is_high_latency = contenders.is_high_latency or form.is_remote
+    elif contenders.is_high_latency:
+        losses.append(_MOVED)
+    facts = {"format": settings.target.format_name, "size_bytes": round(whole.size_bytes * factor)}
+    contenders.add(name, "convert", entrant, code=code, losses=losses, quote=cost, **facts)
+    contenders.conversions[name] = settings

@@ -9,15 +9,16 @@ from iobench.conversion.estimate import convert_sample
 from iobench.conversion.settings import Settings
 from iobench.core.units import format_bytes
 from iobench.core.urls import is_url
+from iobench.diagnosis.contenders.code import Entrant
 from iobench.diagnosis.contenders.contenders import Contenders
 from iobench.diagnosis.contenders.growth import copy_files, open_copies
-from iobench.diagnosis.contenders.replay import Replay
 from iobench.diagnosis.contenders.samples import samples_of
 from iobench.diagnosis.contenders.scratch import destination_for
 from iobench.formats.targets import target_that
 from iobench.reading.source import Source
-from iobench.results import Caveat, Quote
+from iobench.results import Caveat, CostEstimate
 from iobench.sources.segments import has_times
+from iobench.storage.local import LOCAL
 
 _DOWNLOAD = "import sys, fsspec; fsspec.url_to_fs(sys.argv[1])[0].get(*sys.argv[1:], recursive=True)"
 
@@ -29,7 +30,7 @@ def _copied_sample(contenders: Contenders, folder: str, paths: list[str]) -> tup
     if size_bytes <= 2 * contenders.sample_bytes and not has_times(sample.catalog.segments):
         seconds = copy_files(sample, folder)
         return samples_of(open_copies(contenders.source, folder)).source, seconds / max(1, size_bytes)
-    # A file too large to copy is stood in for by its cut sample, uncompressed and in one piece.
+    # A file too large to copy is stood in for by its shortened sample, uncompressed and in one piece.
     started_s, size_bytes = time.perf_counter(), contenders.sample_bytes
     settings = Settings(target_that(is_chunked=False).name, pack=False)
     copied = convert_sample(contenders.survey, sample, size_bytes, settings, folder, f"{folder}/x", 1).source
@@ -56,14 +57,15 @@ def add_copy(contenders: Contenders, place: str, folder: str) -> None:
         duration_s = contenders.dataset_bytes / storage.bytes_per_s + count / storage.requests_per_s
     program = ["python", "-c", _DOWNLOAD] if is_url(original) else ["cp", "-RL"]
     path, options = (source.path, {**given, "root": destination}) if is_list else (destination, given)
+    files = round(len(paths) * source.whole_arrays().count / sample.count)
     contenders.add(
         "a copy on the scratch disk",
         "copy",
-        Replay(contenders.batching, "iobench", contenders.cells(copied)),
+        Entrant(contenders.form_of(copied, LOCAL.measure(folder)[0], files)),
         code=contenders.code(path, options),
-        quote=Quote(
+        quote=CostEstimate(
             command=shlex.join([*program, original, destination]),
-            files=round(len(paths) * source.whole_arrays().count / sample.count),
+            files=files,
             duration_s=duration_s,
             is_counted=False,
         ),

@@ -36,7 +36,7 @@ def dataset_facts(contenders: Contenders) -> DatasetFacts:
         unseekable_share=1 - float(survey.facts["seekable"].mean()),
         group_rows=array.group_rows,
         is_size_estimated=contenders.is_size_estimated,
-        trainer="nnU-Net" * bool(contenders.samples.plans),
+        trainer="nnU-Net" if contenders.samples.plans else "",
         in_memory=limits.is_in_memory(contenders.data_file),
         sample_items=contenders.sample.count,
         sample_bytes=contenders.sample_bytes,

@@ -6,29 +6,12 @@ import os
 import shutil
 import time
 
-import numpy as np
-
-from iobench.diagnosis.contenders.samples import samples_of
+from iobench.diagnosis.contenders.samples import part_of, samples_of
 from iobench.reading.source import Source
-from iobench.sources.catalog import CutCatalog
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 
-_LEAST_SAMPLES, _SHORT_AXIS = 4, 8
 _TIMED_S = 0.5
-
-
-def part_of(source: Source, fields: int, share: float) -> Source:
-    """Return the first samples or, where there are too few to choose from, a part of each item."""
-    samples = source.count // fields * share
-    if share >= 1:
-        return source
-    if samples >= _LEAST_SAMPLES or source.options.rows:
-        return source.take(np.arange(fields * max(1, round(samples))))
-    infos = [array.info for array in source.describe(range(source.count))]
-    axes = [next((axis for axis, size in enumerate(i.shape) if size > _SHORT_AXIS), 0) for i in infos]
-    lengths = [math.ceil(info.shape[axis] * share) for info, axis in zip(infos, axes)]
-    return dataclasses.replace(source, catalog=CutCatalog(source.catalog, axes, lengths))
 
 
 def copy_files(source: Source, folder: str) -> float:

@@ -12,11 +12,11 @@ from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
 from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, libraries_of
-from iobench.diagnosis.contenders.samples import samples_of
+from iobench.diagnosis.contenders.samples import Samples, samples_of
 from iobench.diagnosis.contenders.storage import measure_storage
-from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Flags, settle
+from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Batching, Flags, settle
 from iobench.reading.source import Source
-from iobench.results import Caveat
+from iobench.results import Caveat, Workload
 from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
@@ -28,21 +28,30 @@ _MOST_SAMPLE_BYTES = 200 * 10**6
 _LISTED_ITEMS = 20_000
 
 
-def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = False) -> Contenders:
+def _survey(source: Source, flags: Flags, budget_s: float, fields: int) -> Survey:
+    survey = Survey.at_random(flags.changes.applied_to(source), SURVEYED_ITEMS, budget_s / 40, fields)
+    return dataclasses.replace(survey, source=source)
+
+
+def _usual_library(survey: Survey) -> str:
+    return next((library.name for library in libraries_of(survey)), OWN_READ)
+
+
+def describe_workload(
+    source: Source, flags: Flags, budget_s: float
+) -> tuple[Samples, Survey, Workload, Batching]:
     samples = samples_of(source)
-    source, fields = samples.source, samples.fields
-
-    def survey_of(source: Source, fields: int) -> Survey:
-        survey = Survey.at_random(flags.changes.applied_to(source), SURVEYED_ITEMS, budget_s / 40, fields)
-        return dataclasses.replace(survey, source=source)
-
-    survey = survey_of(source, fields)
-    whole_survey = survey if samples.whole is source else survey_of(samples.whole, 1)
+    survey = _survey(samples.source, flags, budget_s, samples.fields)
     if flags.changes != Changes() and not survey.facts["sample_rate"].any():
         raise UsageError(f"{source.path}: holds no audio, so --sample-rate and --mono do not apply")
-    baseline = next((library.name for library in libraries_of(survey)), OWN_READ)
-    workload, batching = settle(flags, survey, samples, baseline)
-    caveats = [Caveat(kind="sample", text=samples.note)] * bool(samples.note)
+    return samples, survey, *settle(flags, survey, samples, _usual_library(survey))
+
+
+def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = False) -> Contenders:
+    samples, survey, workload, batching = describe_workload(source, flags, budget_s)
+    source, fields = samples.source, samples.fields
+    whole_survey = survey if samples.whole is source else _survey(samples.whole, flags, budget_s, 1)
+    caveats = [Caveat(kind="sample", text=samples.note)] if samples.note else []
     is_whole = batching.crop == Crop() and not source.options.rows
     sizes = survey.sizes_bytes().reshape(-1, fields).sum(axis=1)
     if is_whole and (is_huge := sizes > max(_HUGE_BYTES, _HUGE_FACTOR * np.median(sizes))).any():
@@ -52,7 +61,7 @@ def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = 
         )
         caveats.append(Caveat(kind="outliers", text=text))
         survey = survey.take(np.flatnonzero(~is_huge.repeat(fields)))
-        workload, batching = settle(flags, survey, samples, baseline)
+        workload, batching = settle(flags, survey, samples, _usual_library(survey))
     if workload.sample_bytes > _MOST_SAMPLE_BYTES:
         raise Error(
             f"{source.path}: one sample reads about {format_bytes(workload.sample_bytes)}, and at most "

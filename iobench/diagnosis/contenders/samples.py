@@ -1,5 +1,6 @@
 """What one sample is made of: an item, an image with its mask, or a window of several variables."""
 
+import dataclasses
 import math
 import os
 from collections import defaultdict
@@ -10,6 +11,7 @@ import numpy as np
 from iobench.core.crops import Crop
 from iobench.core.errors import blame
 from iobench.reading.source import Source
+from iobench.sources.catalog import CutCatalog
 from iobench.sources.conventions import case_fields, member_fields, raw_case_fields
 from iobench.sources.nnunet import Plans, find_plans
 from iobench.system.limits import usable_cpus
@@ -17,6 +19,7 @@ from iobench.system.limits import usable_cpus
 _MOST_VARIABLES = 512
 _WINDOW, _WINDOW_BYTES = 8, 4 * 2**20
 _NNUNET_WORKERS = 12
+_LEAST_SAMPLES, _SHORT_AXIS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -61,11 +64,10 @@ def _variables(source: Source) -> Samples | None:
     length, *others = firsts[0].info.shape
     window = max(1, min(_WINDOW, length, _WINDOW_BYTES // max(1, 4 * len(fields) * math.prod(others))))
     untimed = [name for other, names in groups.items() if other != dimensions for name in names]
-    note = (
-        f"A sample is a window along {dimensions[0]} of "
-        f"{', '.join(list(fields)[:6])}{' and more' * (len(fields) > 6)}."
-    )
-    note += f" Those with other dimensions were not timed: {', '.join(untimed[:6])}." * bool(untimed)
+    note = f"A sample is a window along {dimensions[0]} of {', '.join(list(fields)[:6])}"
+    note += " and more." if len(fields) > 6 else "."
+    if untimed:
+        note += f" Those with other dimensions were not timed: {', '.join(untimed[:6])}."
     count = sum(arrays[position].info.shape[0] for position in next(iter(fields.values())))
     return _cases(
         source,
@@ -111,3 +113,16 @@ def samples_of(source: Source) -> Samples:
         note = "A sample is an image of imagesTr with its mask of labelsTr."
         return _cases(source, raw[1], patterns=raw[0], note=note)
     return _variables(source) or Samples(source, source)
+
+
+def part_of(source: Source, fields: int, share: float) -> Source:
+    """Return the first samples or, where there are too few to choose from, a part of each item."""
+    samples = source.count // fields * share
+    if share >= 1:
+        return source
+    if samples >= _LEAST_SAMPLES or source.options.rows:
+        return source.take(np.arange(fields * max(1, round(samples))))
+    infos = [array.info for array in source.describe(range(source.count))]
+    axes = [next((axis for axis, size in enumerate(i.shape) if size > _SHORT_AXIS), 0) for i in infos]
+    lengths = [math.ceil(info.shape[axis] * share) for info, axis in zip(infos, axes)]
+    return dataclasses.replace(source, catalog=CutCatalog(source.catalog, axes, lengths))

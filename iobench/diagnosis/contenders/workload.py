@@ -1,6 +1,7 @@
 """The read pattern to measure: what the flags say, and what is assumed where they are silent."""
 
 import math
+import re
 import statistics
 from dataclasses import dataclass, field
 from typing import Literal, cast, get_args
@@ -16,10 +17,14 @@ from iobench.system.limits import cache_memory_bytes
 
 Stacking = Literal["stack", "pad", "list"]
 SURVEYED_ITEMS = 4000
+_FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 _WHOLE_ITEM_BYTES = 4 * 2**20
 _SHORT_AXIS, _LONG_AXIS = 8, 2000
 _PATCH = (96, 128, 128)
 _MOST_PADDING = 8
+# Each by the most bytes, of a row and of a sample.
+_WINDOW_ROWS = ((32, 1024), (1024, 200), (math.inf, 1))
+_BATCH_SIZES = ((2**20, 64), (2**22, 16), (math.inf, 2))
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Flags:
     mono: bool = False
 
     @property
+    def function(self) -> str | None:
+        """The baseline, if that is the user's `module:function`."""
+        return self.baseline if self.baseline and _FUNCTION.fullmatch(self.baseline) else None
+
+    @property
     def changes(self) -> Changes:
         return Changes(sample_rate=self.sample_rate, mono=self.mono)
 
@@ -56,13 +66,13 @@ class Batching:
 
     crop: Crop
     stacking: Stacking
-    batch_size: int
     sample_shape: Shape
     sample_dtype: DType
-    sample_bytes: int
     dataset_arrays: int
-    dataset_files: int
-    """With `dataset_arrays`, of the whole dataset: they decide what a loader can keep open."""
+    """Of the whole dataset. It decides what a loader can keep open."""
+    fields: int = 1
+    field_names: tuple[str, ...] = ()
+    """Unless a Dataset finds the fields by itself."""
     changes: Changes = field(default_factory=Changes)
     downloads: str = ""
     """A folder for the libraries that read only local files."""
@@ -82,7 +92,7 @@ def assumed_crop(infos: list[Info], typical: Info, count: int) -> Crop:
     long_axes = [axis for axis, size in enumerate(shape) if size > _SHORT_AXIS]
     if shape[0] > 16 * max(shape[1:], default=0) or len(long_axes) < 2:  # tokens, frames or samples
         row_bytes = typical.size_bytes // shape[long_axes[0]]
-        sides = {long_axes[0]: 1024 if row_bytes <= 32 else 200 if row_bytes <= 1024 else 1}
+        sides = {long_axes[0]: next(rows for most, rows in _WINDOW_ROWS if row_bytes <= most)}
     else:
         sides = dict(zip(long_axes[-3:], _PATCH if len(long_axes) > 2 else (512, 512)))
     return Crop(tuple(min(sides[a], shape[a]) if a in sides else None for a in range(min(sides), len(shape))))
@@ -132,7 +142,7 @@ def settle(
     )
     is_drawn = crops_per_item > (64 if infos[0].sample_rate else 4) and typical.size_bytes > 2**20
     epoch_samples = round(source.count // fields * (crops_per_item if is_drawn else 1))
-    batch_size = 2 if sample_bytes > 2**22 else 16 if sample_bytes > 2**20 else 64
+    batch_size = next(size for most, size in _BATCH_SIZES if sample_bytes <= most)
     assumptions = {
         "crop": str(crop),
         "batch_size": min(batch_size, flags.epoch_samples or epoch_samples),
@@ -152,5 +162,5 @@ def settle(
     needs = [stacking(shapes[field::fields], infos[field::fields]) for field in range(fields)]
     how, count = max(needs, key=get_args(Stacking).index), survey.arrays.count
     return workload, Batching(
-        crop, how, workload.batch_size, shape, dtype, sample_bytes, count, count, flags.changes, "", in_colour
+        crop, how, shape, dtype, count, fields, tuple(samples.patterns), flags.changes, in_colour=in_colour
     )

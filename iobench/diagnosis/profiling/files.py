@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from iobench.core.errors import Error
+from iobench.diagnosis.cold import cold_check
 from iobench.results.profile import Files, Pipeline
 from iobench.storage.eviction import can_evict
 from iobench.storage.local import LOCAL
@@ -18,7 +19,6 @@ from iobench.system.limits import is_in_memory
 _LISTING_S = 0.5
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
 _ARRAY_SUFFIXES = (".h5", ".hdf5", ".nc", ".npz", ".nii", ".nii.gz", ".b2nd", ".tif", ".tiff")
-_SEEN_COLD, _SLOWER_COLD = 0.5, 1.3
 
 
 def _suffix_of(path: str) -> str:
@@ -65,14 +65,14 @@ def _cold_facts(
         hint = "give --data FOLDER before the script, which lets iobench evict them"
         return {"why_not_cold": "none of them lies below --data" if data else hint}
     stored_bytes = min(warm["read_bytes"], sum(map(_size_bytes, inspected["opened"])) / inspected["batches"])
-    is_verified = cold["disk_bytes"] > _SEEN_COLD * stored_bytes
-    if not is_verified and cold["batch_s"] < _SLOWER_COLD * warm["batch_s"]:
+    check = cold_check(None, cold["disk_bytes"] / max(1, stored_bytes), cold["batch_s"] / warm["batch_s"])
+    if check == "failed":
         return {
             "why_not_cold": "they were not seen to leave the cache, perhaps as your script keeps them mapped"
         }
     return {
         "cold_batch_s": cold["batch_s"],
-        "cold_check": "verified" if is_verified else "unverified",
+        "cold_check": check,
         "disk_bytes_per_sample": cold["disk_bytes"] / batch_samples or None,
     }
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import IO, cast
 
-from iobench.diagnosis.trials.interface import BatchSource, Failure, Timing, TrialSettings
+from iobench.diagnosis.trials.interface import Data, Failure, Timing, TrialSettings
 
 
 class TrialProcess:
@@ -19,7 +19,7 @@ class TrialProcess:
         self._start()
 
     def _start(self) -> None:
-        self._sent: set[str] = set()
+        self._sent: dict[int, Data] = {}
         self._server = subprocess.Popen(
             [sys.executable, "-P", "-m", "iobench.diagnosis.trials.server"],
             stdin=subprocess.PIPE,
@@ -39,18 +39,15 @@ class TrialProcess:
         with contextlib.suppress(OSError):
             self._server.communicate()
 
-    def measure(
-        self, source: BatchSource, settings: TrialSettings, timeout_s: float
-    ) -> dict[str, Timing] | Failure:
-        """Return the timings by cache state, or why there are none."""
+    def measure(self, data: Data, settings: TrialSettings, timeout_s: float) -> Timing | Failure:
         timer = threading.Timer(timeout_s, self._kill)
         timer.daemon = True
         timer.start()
         try:
             inbox = cast(IO[bytes], self._server.stdin)
-            pickle.dump((None if settings.contender in self._sent else source, settings), inbox)
+            pickle.dump((id(data), None if id(data) in self._sent else data, settings), inbox)
             inbox.flush()
-            self._sent.add(settings.contender)
+            self._sent[id(data)] = data
             return pickle.load(cast(IO[bytes], self._server.stdout))  # type: ignore[no-any-return]
         except (EOFError, OSError, pickle.UnpicklingError):
             timed_out = timer.finished.wait(0.1)

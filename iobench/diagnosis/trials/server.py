@@ -1,4 +1,4 @@
-"""The process that has torch loaded, and forks a child for each trial. Run as `python -m`."""
+"""The process that has torch loaded, and forks a fresh one for each trial. Run as `python -m`."""
 
 import contextlib
 import gc
@@ -14,47 +14,66 @@ from typing import IO, Any
 
 import torch
 
-from iobench.diagnosis.trials.interface import BatchSource, Failure, Timing, TrialSettings, is_slow
-from iobench.diagnosis.trials.passes import Passes
-from iobench.diagnosis.trials.probe import probe
+import iobench.training.loader  # noqa: F401 (once, for all trials)
+from iobench.diagnosis.trials.first_sample import time_first_sample
+from iobench.diagnosis.trials.interface import Data, Failure, Timing, TrialSettings
+from iobench.diagnosis.trials.timing import time_cold, time_steadily
+from iobench.diagnosis.trials.traffic import count_drivers_requests
+
+_USUAL_THREADS = torch.get_num_threads()
 
 
-def _measure(source: BatchSource, settings: TrialSettings, give_up: Callable[[Timing], None] | None) -> Any:
+def _execute(code: str, data: Data) -> dict[str, Any]:
+    names = {"data": data}
+    exec(code, names)
+    return names
+
+
+def _measure(
+    data: Data, settings: TrialSettings, give_up: Callable[[Timing], None] | None
+) -> Timing | Failure:
     try:
-        if settings.is_probe:
-            return {"warm": probe(source, settings.seconds, give_up)}
-        return Passes(source, settings).run()
+        data.enter()
+        if data.is_remote:
+            count_drivers_requests()
+        names = _execute(settings.code, data)
+        if settings.mode == "check":
+            return Timing()
+        if settings.mode == "first sample":
+            return time_first_sample(names["dataset"], settings.seconds, give_up)
+        return (time_cold if settings.mode == "cold" else time_steadily)(names["loader"], data, settings)
     except Exception as error:
         return Failure.of(error)
 
 
-def _in_child(source: BatchSource, settings: TrialSettings) -> Any:
+def _in_child(data: Data, settings: TrialSettings) -> Timing | Failure:
     if not hasattr(os, "fork"):
-        return _measure(source, settings, None)
+        return _measure(data, settings, None)
     reading, writing = os.pipe()
     child = os.fork()
     if not child:
 
-        def send(result: Any) -> None:
+        def send(result: Timing | Failure) -> None:
             try:
                 with open(writing, "wb") as pipe:
                     pickle.dump(result, pipe)
-                gc.collect()  # shuts the DataLoader's workers down
+                for worker in torch.multiprocessing.active_children():  # or it would read on
+                    worker.kill()
             finally:
                 os._exit(0)
 
         try:
-            send(_measure(source, settings, lambda timing: send({"warm": timing})))
+            torch.set_num_threads(_USUAL_THREADS)
+            send(_measure(data, settings, send))
         finally:
             os._exit(0)
     os.close(writing)
     with open(reading, "rb") as pipe:
-        try:
-            answer = pickle.load(pipe)
-        except EOFError:
-            answer = None
+        answer = pipe.read()  # it ends once the workers have gone too
     status = os.waitpid(child, 0)[1]
-    return answer or Failure(f"crashed with exit code {os.waitstatus_to_exitcode(status)}")
+    if not answer:
+        return Failure(f"crashed with exit code {os.waitstatus_to_exitcode(status)}")
+    return pickle.loads(answer)  # type: ignore[no-any-return]
 
 
 def _leave_with(parent_id: int) -> None:
@@ -64,18 +83,20 @@ def _leave_with(parent_id: int) -> None:
 
 
 def serve(inbox: IO[bytes], answers: IO[bytes]) -> None:
-    sources: dict[str, BatchSource] = {}
+    kept: dict[int, Data] = {}
     while True:
-        new, settings = pickle.load(inbox)
+        key, new, settings = pickle.load(inbox)
         try:
             if new is not None:
-                sources[settings.contender] = new
                 new.prepare()  # here, so that every child inherits it
-            source = sources[settings.contender]
+                kept[key] = new
+            data = kept[key]
             gc.freeze()  # a collection in a child would copy every page of torch's objects
-            answer = _in_child(source, settings)
-            if settings.is_probe and isinstance(answer, dict) and not is_slow(answer["warm"], settings):
-                source.warm_up()
+            answer = _in_child(data, settings)
+            is_first = settings.mode == "first sample" and isinstance(answer, Timing)
+            if is_first and not answer.is_slow(settings):  # type: ignore[union-attr]
+                _execute(settings.code, data)["dataset"][0]  # for its imports and compiling
+                data.release()
                 gc.collect()
         except Exception as error:
             answer = Failure.of(error)
@@ -87,7 +108,7 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a contender prints must not reach the answers
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # a fork hangs once OpenMP's threads have run
     if hasattr(os, "fork"):
         torch.multiprocessing.set_start_method("fork")
         threading.Thread(target=_leave_with, args=(os.getppid(),), daemon=True).start()

@@ -92,9 +92,14 @@ def _with_librosa(path: str, name: str) -> _Decoded:
 
 
 _SEEK_USAGE = """\
-import soundfile
-def load_crop(path, start, frames):  # exact in wav and FLAC only
-    return soundfile.read(path, start=start, frames=frames, dtype="float32")[0]
+import random, soundfile
+def load_crop(path, frames):
+    with soundfile.SoundFile(path) as file:
+        start = random.randint(0, max(0, file.frames - frames))
+        if file.subtype.startswith(("PCM", "FLOAT", "DOUBLE")):  # only these seek exactly
+            file.seek(start)
+            return file.read(frames, "float32")
+        return file.read(dtype="float32")[start : start + frames]
 # and in your DataLoader: {workers}"""
 
 SEEKING = "soundfile-seek"

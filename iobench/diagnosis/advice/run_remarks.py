@@ -5,30 +5,31 @@ from collections.abc import Iterator
 from iobench.core.crops import Crop
 from iobench.core.units import format_bytes, format_number, format_seconds
 from iobench.diagnosis.advice.forecast import Forecast, Setup
+from iobench.diagnosis.advice.gains import REWRITE
 from iobench.diagnosis.advice.storage import storage_remarks
 from iobench.results import Measurements
 
-_CEILING_SHARE, _NEGLIGIBLE_SHARE = 0.7, 0.02
+_CEILING_SHARE = 0.7
 _WASTEFUL_CHUNKS = 4
 # Each worker keeps two batches ready, and the training loop holds one more.
 _BATCHES_PER_WORKER = 2
-_RESAMPLING = (
-    " If it resamples, say so with --sample-rate: a resampled copy then competes, read by your function."
-)
+
+
+def _shared_bytes(measured: Measurements, workers: int) -> int:
+    workload = measured.workload
+    return (_BATCHES_PER_WORKER * workers + workload.gpus) * workload.batch_size * workload.sample_bytes
 
 
 def shared_memory_remark(measured: Measurements, workers: int) -> str | None:
-    workload, free_bytes = measured.workload, measured.machine.shared_memory_bytes
-    if not workers or free_bytes is None:
+    """Say so if there is too little for these workers."""
+    free_bytes, need_bytes = measured.machine.shared_memory_bytes, _shared_bytes(measured, workers)
+    if not workers or free_bytes is None or need_bytes <= free_bytes:
         return None
-    need_bytes = (_BATCHES_PER_WORKER * workers + workload.gpus) * workload.batch_size * workload.sample_bytes
     sizes = (
         f"{workers} workers need about {format_bytes(need_bytes)} of "
         f"/dev/shm, which has {format_bytes(free_bytes)}"
     )
-    if need_bytes <= free_bytes:
-        return f"{sizes}: enough."
-    if need_bytes > workload.memory_bytes and need_bytes > measured.machine.cache_memory_bytes:
+    if need_bytes > max(measured.workload.memory_bytes, measured.machine.cache_memory_bytes):
         return f"{sizes}: too little, and so is the free memory. Use smaller batches or fewer workers."
     return f"{sizes}: too little. In Docker, start with --shm-size={-(-2 * need_bytes // 2**30)}g."
 
@@ -42,15 +43,14 @@ def _on_memory(forecast: Forecast, now: Setup) -> str | None:
         return None
     memory = format_bytes(workload.memory_bytes)
     if forecast.cached_share(now.contender) == 1:
-        cold = forecast.trial(now, "cold")
-        slower = cold and warm.samples_per_s * (1 / cold.samples_per_s + forecast.reclaim_s(now))
-        beyond = (
-            f" Far beyond that it loads {format_number(slower)}x slower." if slower and slower >= 1.3 else ""
-        )
         fits = "Going by the items seen, it fits" if dataset.is_size_estimated else "It all fits"
-        return f"{fits} in memory, and will until it grows to {memory}.{beyond}"
+        text = f"{fits} in memory, and will until it grows to {memory}."
+        cold = forecast.trial(now, "cold")
+        if cold and (slower := warm.samples_per_s / cold.samples_per_s) >= REWRITE.value:
+            text += f" Far beyond that it loads about {format_number(slower)}x slower."
+        return text
     steps = workload.epoch_samples / (workload.batch_size * workload.gpus)
-    fitting_s = steps * forecast.step_period_s(now, warm.samples_per_s)
+    fitting_s = steps * forecast.period_s(now, warm.samples_per_s)
     return (
         f"The data outgrows the cache at {memory}. With {format_bytes(dataset.size_bytes)} of free memory an "
         f"epoch would take {format_seconds(fitting_s)} instead of "
@@ -64,7 +64,7 @@ def _on_ceiling(forecast: Forecast, last: Setup) -> str | None:
     if ceiling is None or forecast.rate(last) < _CEILING_SHARE * ceiling.samples_per_s:
         return None
     return (
-        f"Little more is to be had from a DataLoader: with {last.workers or 'no'} workers, a reader that "
+        f"Little more is to be had from a DataLoader: with {last.workers} workers, a reader that "
         f"does nothing reaches about {format_number(ceiling.samples_per_s)} samples/s."
     )
 
@@ -118,21 +118,6 @@ def remarks(forecast: Forecast, now: Setup, last: Setup) -> list[str]:
         _on_memory(forecast, now),
         _on_ceiling(forecast, last),
         *_on_data(measured),
+        shared_memory_remark(measured, now.workers),
     ]
-    own = forecast.trial(Setup(now.contender, 0), "warm")
-    if measured.rest_s_per_sample is not None and own:
-        total_s = max(1 / own.samples_per_s, measured.rest_s_per_sample)
-        rest_s = measured.rest_s_per_sample
-        split = (
-            f"about {format_seconds(total_s - rest_s)} is reading. The other {format_seconds(rest_s)} "
-            "was added to every contender's time."
-            if rest_s > _NEGLIGIBLE_SHARE * total_s
-            else "nearly all of it is reading."
-        )
-        may_resample = bool(measured.dataset.sample_rates and not measured.workload.sample_rate)
-        found.insert(
-            0, f"Your function takes {format_seconds(total_s)} a sample: {split}{_RESAMPLING * may_resample}"
-        )
-    if now.workers and (shared := shared_memory_remark(measured, now.workers)) and "too little" in shared:
-        found.append(shared)
     return list(filter(None, found))
