@@ -1,7 +1,10 @@
+import graphlib
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import grimp
 
 import iobench
 
@@ -37,3 +40,13 @@ def test_no_module_hides_a_public_name():
     modules = {path.stem for path in (ROOT / "iobench").iterdir()}
     assert not modules & set(iobench.__all__)
     assert all(hasattr(iobench, name) for name in iobench.__all__)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    graph = grimp.build_graph("iobench", cache_dir=None)
+    # Accelerate's hook has to know the Loader, which installs it on demand.
+    graph.remove_import(importer="iobench.training.loader", imported="iobench.training.accelerated")
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    del imports["iobench"]  # it loads the public names on first use
+    graphlib.TopologicalSorter(imports).prepare()  # raises CycleError, which lists the circle

@@ -1,62 +1,27 @@
 """The formats that are installed, and which of them a path belongs to."""
 
 import functools
-import logging
 import re
 from collections.abc import Collection
-from importlib import metadata
 
-from iobench.formats.audio import AUDIO_FORMATS
 from iobench.formats.base import Container, Format, StoredArray, StoredPath, open_in
-from iobench.formats.blosc2 import Blosc2Format
 from iobench.formats.bundles.tar import CompressedTarFormat, TarFormat
 from iobench.formats.bundles.zip import ZipFormat
-from iobench.formats.hdf5 import Hdf5Format
-from iobench.formats.images import IMAGE_FORMATS
-from iobench.formats.nifti import NiftiFormat
-from iobench.formats.npy.npz import NpzFormat
-from iobench.formats.npy.reader import NpyFormat, RawFormat
+from iobench.formats.item_formats import ARRAY_FORMATS, TENSOR_FORMATS, plugins, suffix_lookup, suffix_table
+from iobench.formats.npy.reader import RawFormat
 from iobench.formats.tables.arrow import ArrowFormat
 from iobench.formats.tables.parquet import ParquetFormat
-from iobench.formats.tensors.pytorch import TorchFormat
-from iobench.formats.tensors.safetensors import SafetensorsFormat
-from iobench.formats.zarr import ZarrFormat
 from iobench.storage.base import FileSystem
 
-_BUILT_IN = (
-    *AUDIO_FORMATS,
-    NpyFormat(),
-    NpzFormat(),
-    ZarrFormat(),
-    Hdf5Format(),
-    Blosc2Format(),
-    NiftiFormat(),
-    *IMAGE_FORMATS,
-    TarFormat(),
-    CompressedTarFormat(),
-    ZipFormat(),
-    ParquetFormat(),
-    ArrowFormat(),
-    SafetensorsFormat(),
-    TorchFormat(),
-)
+_SHARD_FORMATS = (TarFormat(), CompressedTarFormat(), ZipFormat(), ParquetFormat(), ArrowFormat())
 
 
 @functools.cache
 def formats() -> tuple[Format, ...]:
-    plugins = []
-    for entry_point in metadata.entry_points(group="iobench.formats"):
-        try:
-            plugins.append(entry_point.load()())
-        except Exception as error:  # a broken plugin must not stop the other formats
-            logging.getLogger("iobench").warning("the format plugin %s failed: %s", entry_point.value, error)
-    return (*_BUILT_IN, *plugins)
+    return (*ARRAY_FORMATS, *_SHARD_FORMATS, *TENSOR_FORMATS, *plugins())
 
 
-@functools.cache
-def _by_suffix() -> dict[str, Format]:
-    ranked = sorted(formats(), key=lambda format: not format.is_auxiliary)
-    return {suffix: format for format in ranked for suffix in format.suffixes}
+by_any_suffix = suffix_lookup(formats)
 
 
 def second_choice(path: str) -> Format | None:
@@ -69,13 +34,6 @@ def second_choice(path: str) -> Format | None:
 
 def by_name(name: str) -> Format:
     return next(format for format in formats() if format.name == name)
-
-
-def by_any_suffix(path: str) -> Format | None:
-    known = _by_suffix()
-    stem, dot, last = path.rpartition(".")
-    last = dot + last.lower()
-    return known.get(last) or known.get(f".{stem.rpartition('.')[2].lower()}{last}")
 
 
 def by_suffix(path: str) -> Format | None:
@@ -104,7 +62,11 @@ def unknown_format_advice() -> str:
 @functools.cache
 def suffix_pattern(*, with_auxiliary: bool = True) -> re.Pattern[str]:
     """Match the data suffixes at the end of each part of a key."""
-    known = (suffix for suffix, format in _by_suffix().items() if with_auxiliary or not format.is_auxiliary)
+    known = (
+        suffix
+        for suffix, format in suffix_table(formats()).items()
+        if with_auxiliary or not format.is_auxiliary
+    )
     suffixes = sorted({*known, *RawFormat.suffixes}, key=len, reverse=True)
     return re.compile(f"(?<=[^/])(?:{'|'.join(map(re.escape, suffixes))})+(?=/|$)", re.IGNORECASE)
 

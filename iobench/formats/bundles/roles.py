@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from iobench.formats.base import Format
+from iobench.formats.item_formats import item_formats, suffix_lookup
 
 _NOTES = re.compile(
     r"(?:readme|licen[cs]e|copying|notice|changelog|citation)\b.*"
@@ -20,6 +21,7 @@ _TEXTS = re.compile(
 _COVER = re.compile(r"(?:cover|folder|front|back|albumart[^.]*)\.(?:jpe?g|png)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][-+]?\d+)?", re.ASCII)
 _WEBDATASET_METADATA = re.compile(r"__[^/]*__(?:/|$)")
+_by_suffix = suffix_lookup(item_formats)
 
 
 def _line(content: bytes) -> str:
@@ -70,9 +72,7 @@ def label_in(name: str, content: bytes) -> Any:
 
 def format_of(name: str) -> Format | None:
     """Return the format of a member that holds items."""
-    from iobench.formats import registry  # it imports every format
-
-    format = registry.by_any_suffix(name)
+    format = _by_suffix(name)
     is_other_zip = name.lower().endswith(".zip") and not name.lower().endswith(".zarr.zip")
     return None if format is None or format.is_shard or is_other_zip else format
 

@@ -7,6 +7,7 @@ from typing import Any
 from iobench.core.errors import Error, require
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import HeaderFormat, StoredArray
+from iobench.formats.item_formats import item_formats
 from iobench.storage.base import Blob
 from iobench.storage.parts import Extracted
 
@@ -16,9 +17,7 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 @functools.cache
 def _formats() -> dict[str, HeaderFormat]:
-    from iobench.formats import registry  # it imports every format
-
-    return {format.name: format for format in registry.formats() if isinstance(format, HeaderFormat)}
+    return {format.name: format for format in item_formats() if isinstance(format, HeaderFormat)}
 
 
 def marked_format(head: bytes) -> HeaderFormat | None:

@@ -1,6 +1,7 @@
 """The store for URLs. The paths that it hands out are public: what signs them stays in here."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import os
@@ -9,14 +10,15 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from iobench.core.errors import UnavailableError, UsageError
+from iobench.core.errors import FileChangedError, UnavailableError, UsageError
 from iobench.core.urls import absolute, address, is_url, parents, public, split_query, without_dots
-from iobench.storage.base import Blob, FileSystem, Kind, Status
+from iobench.storage.base import Blob, FileSystem, Kind, Sizes, Starts, Status
+from iobench.storage.fetched import Fetched, pieces
 from iobench.storage.local import LOCAL
 from iobench.storage.overlap import overlap, taking_turns
+from iobench.storage.pools import READ_AHEAD_BYTES, Slot
 from iobench.storage.remote.access import Access
 from iobench.storage.remote.access import StorageOptions as StorageOptions
-from iobench.storage.remote.blob import BLOCK_BYTES, RemoteBlob
 from iobench.storage.remote.client import FOLDER, Answer, Client, absent
 from iobench.storage.remote.driver import DriverClient
 from iobench.storage.remote.file_servers import FtpClient, SftpClient
@@ -29,6 +31,12 @@ from iobench.storage.remote.web import WebClient
 SMALL_OBJECT_BYTES = 512 * 1024
 """Up to this size, a second request costs more than the bytes that the first could have brought along."""
 _MOST_OPENING_BYTES = 4 * 2**20
+_BLOCK_BYTES = 64 * 1024
+_MOST_AHEAD_BYTES = 8 * 2**20
+# A request costs about as much CPU time as receiving this much.
+_GAP_BYTES, _PIECE_BYTES = 128 * 1024, 2 * 2**20
+_KEPT_ANSWERS = 4
+_CLOCK_MARGIN_S = 2
 _CLIENTS: dict[str, Callable[[str, StorageOptions], Client]] = {
     **dict.fromkeys(("http", "https"), WebClient),
     **dict.fromkeys(("s3", "s3a"), S3Client),
@@ -127,8 +135,8 @@ class UrlFileSystem(FileSystem):
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:
         if not is_url(path):
             return LOCAL.open(path, fetch_header=fetch_header)
-        blob = self.open_at(path, 0, SMALL_OBJECT_BYTES if self._small_lead >= 0 else BLOCK_BYTES)
-        if blob.size_bytes > BLOCK_BYTES:
+        blob = self.open_at(path, 0, SMALL_OBJECT_BYTES if self._small_lead >= 0 else _BLOCK_BYTES)
+        if blob.size_bytes > _BLOCK_BYTES:
             self._small_lead = max(
                 -8, min(8, self._small_lead + (1 if blob.size_bytes <= SMALL_OBJECT_BYTES else -1))
             )
@@ -269,6 +277,88 @@ class UrlFileSystem(FileSystem):
         if not isinstance(client, DriverClient):
             raise UsageError(f"{path}: a web server cannot be written to")
         return client
+
+
+class RemoteBlob(Slot[tuple[Answer, ...]], Blob):
+    """One version of an object. Every answer states its version, so the bytes of two never mix.
+
+    The last answers are kept for parsing the header, and handed on to the first fetch.
+    """
+
+    fs: UrlFileSystem
+    is_mappable = False
+
+    def __init__(self, fs: UrlFileSystem, path: str, start: int, size: int) -> None:
+        self.fs, self.path, self.value = fs, path, None
+        self._absences = fs.absences
+        answer = fs.get(path, start, size)
+        self._status, self._confirmed_s = answer.status, answer.answered_s
+        self.size_bytes, self.version = answer.status.size_bytes, answer.status[1:]
+        self._comes_whole = len(answer.data) > size
+        """Whether the server sends all of it for any range."""
+        self._keep(answer)
+
+    def _keep(self, answer: Answer) -> None:
+        READ_AHEAD_BYTES.admit(self, len(answer.data))
+        self.value = (answer, *(self.value or ())[: _KEPT_ANSWERS - 1])
+
+    def _get(self, offset: int, size: int) -> Answer:
+        try:
+            answer = self.fs.get(self.path, offset, size, self._status)
+        except FileNotFoundError:
+            answer = None
+        if answer is None or answer.status != self._status:
+            raise FileChangedError(f"{self.path}: was replaced or removed while it was being read")
+        return answer
+
+    def _kept(self, offset: int, size: int) -> Answer | None:
+        for answer in self.value or ():
+            if answer.start <= offset and offset + size <= answer.start + len(answer.data):
+                return answer
+        return None
+
+    def _read_piece(self, offset: int, size: int) -> bytes:
+        answer = self._kept(offset, size) or self._get(offset, size)
+        return answer.data[offset - answer.start : offset - answer.start + size]
+
+    def head(self, size: int, offset: int = 0) -> bytes:
+        if (size := min(size, self.size_bytes - offset)) <= 0:
+            return b""
+        if size > _PIECE_BYTES and not self._kept(offset, size):
+            return self._fetched([offset], size).head(size, offset)
+        if (answer := self._kept(offset, size)) is None:
+            before = self._kept(offset - 1, 1)  # a sequential reader gets a growing read-ahead
+            ahead = min(4 * len(before.data), _MOST_AHEAD_BYTES) if before else 0
+            self._keep(answer := self._get(offset, max(size, ahead, _BLOCK_BYTES)))
+        return answer.data[offset - answer.start : offset - answer.start + size]
+
+    def _fetched(self, starts: Starts, sizes: Sizes) -> Fetched:
+        limits = (self.size_bytes, self.size_bytes) if self._comes_whole else (_GAP_BYTES, _PIECE_BYTES)
+        return Fetched(self, pieces(starts, sizes, *limits), self._read_piece)
+
+    def fetch(self, starts: Starts, sizes: Sizes) -> Blob:
+        taker = copy.copy(self)
+        self.value = None
+        return taker if taker._kept(0, self.size_bytes) else taker._fetched(starts, sizes)
+
+    def apart(self) -> Blob:
+        return copy.copy(self).release()
+
+    def __copy__(self) -> "RemoteBlob":
+        twin = RemoteBlob.__new__(RemoteBlob)
+        vars(twin).update(vars(self))
+        twin.value = self.value
+        return twin
+
+    def check(self) -> None:
+        """Ask the server only if an object read since was newer or missing, which hints at a rewrite."""
+        fs, absences = self.fs, self.fs.absences
+        if absences != self._absences or fs.newest_s >= self._confirmed_s - _CLOCK_MARGIN_S:
+            self._confirmed_s, self._absences = self._get(0, 1).answered_s, absences
+
+    def release(self) -> Blob:
+        self.value = None
+        return self
 
 
 def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> tuple[FileSystem, str]:
