@@ -13,6 +13,7 @@ from iobench.cli import apply, compare, convert, demo, inspect, profile, report,
 from iobench.cli.console import say
 from iobench.cli.outputs import OptionalFiles
 from iobench.core.errors import Error, UsageError
+from iobench.core.hints import spelled_as_flags
 from iobench.core.version import __version__
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -56,7 +57,7 @@ def _run() -> int | str | None:
     from iobench.system.signals import exiting_on_signals
 
     try:
-        with exiting_on_signals():
+        with exiting_on_signals(), spelled_as_flags():
             app(prog_name="iobench")
     except SystemExit as leaving:
         sys.stdout.flush()  # a failure here can still be reported; at exit it would be a traceback

@@ -121,7 +121,7 @@ def command(
     from iobench.core.units import format_count
     from iobench.formats.base import FIELD, SAMPLE
     from iobench.reading.source import Source
-    from iobench.sources.accounting import refuse_unserved, unserved
+    from iobench.sources.accounting import refusal, refuse_unserved, unserved
     from iobench.sources.options import SourceOptions
     from iobench.survey.checking import broken_items
     from iobench.survey.summary import Survey
@@ -141,10 +141,8 @@ def command(
     facts += [("Skipped", line) for line in source.skipped.lines()]
     left_out = unserved(source.skipped, source.options)
     facts += [("Unserved", f"{key}: {left_out[key]}") for key in list(left_out)[:_MOST_LISTED]]
-    try:
-        refuse_unserved(source.path, source.skipped, source.options)
-    except Error as error:
-        facts.append(("Refused", str(error).removeprefix(f"{source.path}: ")))
+    if left_out:
+        facts.append(("Refused", refusal(left_out)))
     if errors and not check:
         facts += [("Broken", error) for error in errors[:_MOST_LISTED]]
         facts.append(("Broken", f"{len(errors):,} by their headers; --check reads everything"))

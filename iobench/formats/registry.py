@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Collection
 
+from iobench.core.hints import option_name
 from iobench.formats.base import Container, Format, StoredArray, StoredPath, open_in
 from iobench.formats.bundles.tar import CompressedTarFormat, TarFormat
 from iobench.formats.bundles.zip import ZipFormat
@@ -56,7 +57,7 @@ def by_content(fs: FileSystem, path: str) -> Format | None:
 
 def unknown_format_advice() -> str:
     names = ", ".join(format.name for format in formats() if not isinstance(format, CompressedTarFormat))
-    return f"iobench reads {names}, and headerless memmaps when given their dtype"
+    return f"iobench reads {names}, and headerless memmaps when given their {option_name('dtype')}"
 
 
 @functools.cache

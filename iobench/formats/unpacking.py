@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from iobench.core.hints import option
 from iobench.core.items import FLOAT32, Array, Box, DType, Info
 from iobench.formats.base import PACKING_ATTRIBUTES, StoredArray
 from iobench.formats.views import View
@@ -30,7 +31,7 @@ def _numbers(packing: Mapping[str, Any], name: str) -> list[Any]:
     if numbers.dtype.kind not in "biuf" or (numbers.size > 1 and name not in _FILLS):
         raise ValueError(
             f"cannot be scaled: its {name} is {packing[name]!r}, not a number; "
-            "read its stored values with unpack=False"
+            f"read its stored values with {option('unpack', False)}"
         )
     return list(numbers.tolist())
 

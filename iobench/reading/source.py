@@ -23,6 +23,7 @@ from iobench.core.errors import (
     blame,
     kind_of,
 )
+from iobench.core.hints import option_name
 from iobench.core.items import Array, Box, allocate, box_shape, whole
 from iobench.core.retries import retried
 from iobench.formats.audio.adapted import adapt
@@ -116,7 +117,7 @@ class Source:
         if np.dtype(options.dtype).name != info.dtype.name or not fits:
             raise Error(
                 f"{self.catalog.where(0)}: its header says {info.dtype} {info.shape}; "
-                "dtype and shape only describe headerless memmaps"
+                f"{option_name('dtype')} and {option_name('shape')} only describe headerless memmaps"
             )
 
     def as_rows(self) -> "Source":

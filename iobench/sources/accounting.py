@@ -1,6 +1,7 @@
 """Nothing that looks like data is passed over, unless the user has left it out."""
 
 from iobench.core.errors import Error
+from iobench.core.hints import option
 from iobench.sources.catalog import Skipped
 from iobench.sources.options import SourceOptions
 from iobench.sources.patterns import is_wanted
@@ -14,19 +15,22 @@ def unserved(skipped: Skipped, options: SourceOptions) -> dict[str, str]:
     return {key: reason for key, reason in skipped.unserved.items() if wanted(key)}
 
 
-def refuse_unserved(path: str, skipped: Skipped, options: SourceOptions) -> None:
-    if not (left := unserved(skipped, options)):
-        return
+def refusal(left: dict[str, str]) -> str:
+    """Say why these keys cannot be served, and how to leave them out."""
     first, reason = next(iter(left.items()))
     alike = [key for key in left if left[key] == reason]
     named = ", ".join(alike[:_NAMED])
     if len(alike) > _NAMED:
         named += f" and {len(alike) - _NAMED:,} more"
-    others = f" ({len(left) - len(alike):,} more cannot be read for other reasons)"
-    raise Error(
-        f"{path}: {named}: {reason}{others if len(left) > len(alike) else ''}; "
-        f"to read the rest, leave it out with exclude={glob_for(alike) or first!r}"
-    )
+    if len(left) > len(alike):
+        reason += f" ({len(left) - len(alike):,} more cannot be read for other reasons)"
+    exclude = option("exclude", glob_for(alike) or first)
+    return f"{named}: {reason}; to read the rest, leave it out with {exclude}"
+
+
+def refuse_unserved(path: str, skipped: Skipped, options: SourceOptions) -> None:
+    if left := unserved(skipped, options):
+        raise Error(f"{path}: {refusal(left)}")
 
 
 def glob_for(keys: list[str]) -> str | None:

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.sources import times
 from iobench.sources.dialects import holds_paths
@@ -30,8 +31,9 @@ def refuse_other_channels(table: Table, files: Array) -> None:
         places = np.unique(list(map(str, cells)), return_inverse=True)[1]
         if varies_within(files, places) and not any(map(holds_paths, owners)):
             raise ValueError(
-                f"its column {name!r} may be each row's channel; open it with segments='channel={name}' if "
-                "that counts from 0, or else with segments='channel=none' for all channels"
+                f"its column {name!r} may be each row's channel; open it with "
+                f"{option('segments', f'channel={name}')} if that counts from 0, or else with "
+                f"{option('segments', 'channel=none')} for all channels"
             )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from iobench.core.errors import DamagedError, kind_of
+from iobench.core.hints import option
 from iobench.core.urls import join, parent, split
 from iobench.formats import registry
 from iobench.formats.base import FIELD, IMAGES, SAMPLE
@@ -154,7 +155,8 @@ def add_classes(catalog: FileCatalog, skipped: Skipped) -> list[str]:
     if not is_sure:
         del columns["label"]
         skipped.labels["label"] = (
-            f"the training split numbers the classes; open {parent(catalog.root)}, and choose with split="
+            f"the training split numbers the classes; open {parent(catalog.root)}, "
+            f"and choose with {option('split')}"
         )
     added = [name for name in columns if name not in catalog.labels]
     catalog.labels.update({name: columns[name] for name in added})
@@ -174,5 +176,5 @@ def drop_unless_all_classed(catalog: Catalog, added: list[str], skipped: Skipped
             if len(lacking):
                 key = catalog.keys[int(lacking[0])]
                 skipped.labels[name] = (
-                    f"{key} is not a picture in a class's folder; leave it out with exclude="
+                    f"{key} is not a picture in a class's folder; leave it out with {option('exclude')}"
                 )

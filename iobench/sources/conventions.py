@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from iobench.core.errors import Error
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import is_web
 from iobench.formats.base import FIELD, MOST_FIELDS, SAMPLE
@@ -75,11 +76,13 @@ def case_fields(keys: Keys, where: str) -> tuple[list[str], dict[str, Array]] | 
     if 2 * len(masks.keys() & images.keys()) < max(len(images), 1):
         return None
     if len(masks) + len(images) < len(ids):
-        raise Error(f"{where}: {most_repeated(ids)} is there in two formats; choose one with pattern=")
+        raise Error(
+            f"{where}: {most_repeated(ids)} is there in two formats; choose one with {option('pattern')}"
+        )
     if unpaired := masks.keys() ^ images.keys():
         raise Error(
             f"{where}: most cases have an image and a _seg mask, but {_some(unpaired)} has only one of them; "
-            "narrow the folder with pattern="
+            f"narrow the folder with {option('pattern')}"
         )
     return list(images), {
         "data": np.array(list(images.values())),
@@ -97,7 +100,9 @@ def member_fields(labels: Mapping[str, Array], where: str) -> tuple[list[str], d
     for position, (sample, field) in enumerate(zip(labels[SAMPLE].tolist(), labels[FIELD].tolist())):
         found[sample or f"item {position}"].setdefault(field, []).append(position)
     fields = list(dict.fromkeys(field for held in found.values() for field in held))
-    choose = "choose fields with pattern=, or leave out fields or samples with exclude="
+    choose = (
+        f"choose fields with {option('pattern')}, or leave out fields or samples with {option('exclude')}"
+    )
     if all(len(held) == 1 for held in found.values()):
         kinds = {format.kind for field in fields if (format := by_any_suffix(f".{field.partition('/')[0]}"))}
         if len(kinds) > 1:

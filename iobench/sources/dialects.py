@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from iobench.core.hints import option
 from iobench.core.urls import split_query
 from iobench.formats import registry
 from iobench.formats.npy.reader import RawFormat
@@ -167,7 +168,7 @@ def choose_column(header: list[str] | None, columns: Sequence[Sequence[Any]], co
 
 def _several(header: list[str] | None, places: list[int]) -> ValueError:
     shown = ", ".join(header[place] if header else str(place + 1) for place in places)
-    return ValueError(f"has several columns of paths ({shown}); choose one with column=")
+    return ValueError(f"has several columns of paths ({shown}); choose one with {option('column')}")
 
 
 def _is_quoted(lines: list[str], separator: str) -> bool:

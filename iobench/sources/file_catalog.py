@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from iobench.core.errors import DamagedError, blame, kind_of
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import is_url, join
 from iobench.formats import base
@@ -320,7 +321,7 @@ class FileCollector:
         if first != column:
             raise ColumnError(
                 f"{self.root}: the data is the column {first!r} in {first_file} and {column!r} in {file}; "
-                "choose one with column="
+                f"choose one with {option('column')}"
             )
 
     def catalog(self, *, sort: bool) -> FileCatalog:

@@ -3,12 +3,14 @@
 import functools
 import posixpath
 
+from iobench.core.hints import option, option_name
 from iobench.core.units import format_count
 from iobench.core.urls import join
 from iobench.formats import registry
 from iobench.formats.base import Format, claims_in
 from iobench.formats.bundles.tar import CompressedTarFormat, TarFormat
 from iobench.formats.npy.reader import RawFormat
+from iobench.formats.tables.arrow import is_cache_of_datasets
 from iobench.sources import kinds
 from iobench.sources.catalog import Skipped
 from iobench.sources.conventions import PICKLE, PICKLE_SUFFIX
@@ -22,7 +24,6 @@ from iobench.storage.base import FileSystem
 NOT_DATA = "not in a format that iobench reads"
 EXCLUDED = "left out as asked"
 COMPRESSED = "a compressed tar, which has to be converted first"
-_HEADERLESS = "perhaps a headerless memmap, which needs its dtype"
 _TRAINING_OUTPUT = "the output of a training"
 
 
@@ -35,7 +36,7 @@ def format_of(name: str, raw: RawFormat | None, options: SourceOptions) -> Forma
 
 
 def passed_over(format: Format) -> str:
-    return f"another kind of data; kinds={format.kind!r} reads it"
+    return f"another kind of data; {option('kinds', format.kind)} reads it"
 
 
 def _suffix(file: str) -> str:
@@ -93,7 +94,7 @@ class _Sorter:
                 continue
             if other := registry.second_choice(file):
                 claimed.append((file, other))
-            elif _suffix(file) in suffixes and not kinds.is_cache_of_datasets(file):
+            elif _suffix(file) in suffixes and not is_cache_of_datasets(file):
                 self._skipped.add_unserved(file, f"not the kind of {format.name} file that iobench reads")
             else:
                 self._skipped.add(file, NOT_DATA)
@@ -119,14 +120,17 @@ class _Sorter:
             families = self._without_by_products(families, files)
         if len(families) > 1 and self._options.pattern and not self._matches_files(files):
             held = " and ".join(sorted(families))
-            raise ValueError(f"has {held}, in which the pattern may match; say which is the data with kinds=")
+            raise ValueError(
+                f"has {held}, in which the pattern may match; say which is the data with {option('kinds')}"
+            )
         name = max(families, key=lambda name: kinds.weight(families[name]))
         count = format_count(len(families[name]), "file")
         for other in families.keys() - {name}:
             for file, format in families[other]:
                 self._skipped.add_unserved(
                     file,
-                    f"{format.kind} beside {count} of {name}, so say which is the data with kinds=",
+                    f"{format.kind} beside {count} of {name}, "
+                    f"so say which is the data with {option('kinds')}",
                 )
         return families[name]
 
@@ -172,7 +176,9 @@ class _Sorter:
         }
         are_many = not self._options.kinds and 0 < sum(map(kinds.weight, families.values())) <= len(doubtful)
         for file in self._unread:
-            reason = _HEADERLESS if _suffix(file) in RawFormat.suffixes else NOT_DATA
+            reason = NOT_DATA
+            if _suffix(file) in RawFormat.suffixes:
+                reason = f"perhaps a headerless memmap, which needs its {option_name('dtype')}"
             if file in doubtful and (are_many or kinds.UNREAD_SUFFIXES[_suffix(file)] in families):
                 self._skipped.add_unserved(file, reason)
             else:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from iobench.core.errors import Error
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.sources.conventions import item_id, most_repeated
 from iobench.sources.keys import REPEAT_MARK
@@ -99,6 +100,6 @@ def pair(
             else:
                 raise Error(
                     f"field {name!r} has two items with the id {most_repeated(ids)!r}; "
-                    "narrow it with pattern="
+                    f"narrow it with {option('pattern')}"
                 )
     return leading, positions

@@ -9,7 +9,7 @@ from iobench.core.items import Array
 from iobench.core.urls import base_name
 from iobench.sources.catalog import Skipped
 from iobench.sources.dialects import is_content
-from iobench.sources.segments import WHOLE_FILES, Extent, segments_of
+from iobench.sources.segments import Extent, segments_of, whole_files_hint
 from iobench.sources.tables import Table
 
 RECORDINGS, SEGMENTS = "wav.scp", "segments"
@@ -28,7 +28,7 @@ def join(
             _cut(table, *_segments(lines), skipped, is_main=is_main)
     except ValueError as error:
         raise ValueError(
-            f"the file {SEGMENTS!r} beside it {error}; mend that, or open the list {WHOLE_FILES}"
+            f"the file {SEGMENTS!r} beside it {error}; mend that, or open the list {whole_files_hint()}"
         ) from None
     if "id" not in table.columns or not (is_main or table.segments is not None):
         return

@@ -96,12 +96,6 @@ def is_by_product(file: str, kind: str) -> bool:
     return bool(names and names.fullmatch(posixpath.basename(file)))
 
 
-def is_cache_of_datasets(file: str) -> bool:
-    """Hugging Face's `datasets` leaves the results of `map` and `filter` beside the data."""
-    name = posixpath.basename(file)
-    return name.startswith("cache-") and name.endswith(".arrow")
-
-
 def is_unpacked_beside(file: str, format: Format, exists: Callable[[str], bool]) -> bool:
     """Whether an archive lies beside the folder, or the plain tar, that has its name."""
     stem = next((file[: -len(suffix)] for suffix in format.suffixes if file.lower().endswith(suffix)), file)

@@ -7,6 +7,7 @@ import re
 import numpy as np
 import xxhash
 
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import absolute, base_name, is_url, is_web, join, parent
 from iobench.formats import registry
@@ -19,7 +20,7 @@ from iobench.sources.folders import format_of
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
-from iobench.sources.segments import WHOLE_FILES, Extent, has_times, segments_of
+from iobench.sources.segments import Extent, has_times, segments_of, whole_files_hint
 from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
 from iobench.sources.stretches import NONE, is_edge_column, list_segments
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
@@ -107,7 +108,7 @@ def _place(fs: FileSystem, table: Table, places: list[_Place], *, has_root: bool
     """Return where the list's paths start from."""
     if (mark := PLACEHOLDER.match(table.paths[0])) and not _holding(fs, table, places):
         if not has_root:
-            raise ValueError(f"does not say where {mark[0]} is; give that folder with root=")
+            raise ValueError(f"does not say where {mark[0]} is; give that folder with {option('root')}")
         table.paths = [cell.removeprefix(mark[0]) or cell for cell in table.paths]
     if has_root or not table.root_line:
         return _holding(fs, table, places) or places[0]
@@ -121,7 +122,7 @@ def _place(fs: FileSystem, table: Table, places: list[_Place], *, has_root: bool
     if place:
         raise ValueError(
             f"its files are not in {line}, which its first line names; if those in {place[0]} are meant, "
-            "say so with root="
+            f"say so with {option('root')}"
         )
     return named[0]
 
@@ -197,7 +198,8 @@ def list_files(
         edges = [name for name, cells in catalog.labels.items() if is_edge_column(name, cells)]
         if edges and options.segments != NONE:
             raise ValueError(
-                f"has times in {edges[0]!r}, but a shard stands for all its items; open it {WHOLE_FILES}"
+                f"has times in {edges[0]!r}, but a shard stands for all its items; "
+                f"open it {whole_files_hint()}"
             )
         return expanded(catalog, skipped)
     if NEMO_COLUMN in catalog.labels and (shards or not locate(fs, table.paths[0], [(root, folder)])):

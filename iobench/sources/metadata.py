@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import blame, require
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import join
 from iobench.formats.base import FIELD, IMAGES, SAMPLE, Format
@@ -179,7 +180,9 @@ def open_with_metadata(
     if not tables:
         return None
     if len({posixpath.dirname(file) for file in tables}) < len(tables):
-        raise ValueError(f"has its metadata twice ({', '.join(tables)}); leave one out with exclude=")
+        raise ValueError(
+            f"has its metadata twice ({', '.join(tables)}); leave one out with {option('exclude')}"
+        )
     counts = [len(next(iter(table.values()))) for table in tables.values()]
     origins = [file for file, count in zip(tables, counts) for _ in range(count)]
     columns: _Columns = {
@@ -229,7 +232,7 @@ def _catalog(
     if not names:
         raise ValueError(
             f"{origins[0]} gives each row a list of files, which iobench does not read; to read each file by "
-            f"itself, leave that out with exclude={posixpath.basename(origins[0])!r}"
+            f"itself, leave that out with {option('exclude', posixpath.basename(origins[0]))}"
         )
     if options.column is not None:
         wanted = options.column.casefold()

@@ -5,6 +5,7 @@ from pathlib import PurePath
 import numpy as np
 
 from iobench.core.errors import Error, NothingToReadError, blame
+from iobench.core.hints import option_name
 from iobench.core.urls import split
 from iobench.formats import registry
 from iobench.formats.base import Container, claims_in
@@ -117,7 +118,8 @@ def _open(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, c
     if format is None:
         if path.lower().endswith(RawFormat.suffixes):
             raise ValueError(
-                "has no header; if it is a memmap, give its dtype (--dtype) and perhaps its shape"
+                "has no header; if it is a memmap, "
+                f"give its {option_name('dtype')} and perhaps its {option_name('shape')}"
             )
         if b"\0" in fs.open(path).head(4096):
             raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")

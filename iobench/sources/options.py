@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import numpy as np
 
 from iobench.core.errors import UsageError
+from iobench.core.hints import option_name
 from iobench.core.items import Shape
 from iobench.core.urls import public
 from iobench.formats.npy.reader import RawFormat
@@ -71,7 +72,8 @@ class SourceOptions:
         options = cls(**given)
         if options.dtype is None and (options.shape or options.offset or options.order != "C"):
             raise UsageError(
-                "shape, offset and order describe a headerless memmap, which needs its dtype too"
+                f"{option_name('shape')}, {option_name('offset')} and {option_name('order')} describe a "
+                f"headerless memmap, which needs its {option_name('dtype')} too"
             )
         return options
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from iobench.core.errors import DamagedError, Error, UnavailableError
+from iobench.core.hints import option
 from iobench.core.urls import join, parent, parents
 from iobench.formats import registry
 from iobench.formats.audio import AudioFormat
@@ -131,6 +132,6 @@ def _part_of(path: str, result: _Result, part: FileCatalog) -> Catalog:
     if any(number is not None for number in numbers) and result.changes_values:
         raise Error(
             f"{path}: is a part of the conversion {root}, and needs its index for the right values; "
-            "open the whole, and choose with pattern= or by key"
+            f"open the whole, and choose with {option('pattern')} or by key"
         )
     return part

@@ -5,13 +5,13 @@ from enum import IntEnum
 
 import numpy as np
 
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.formats.base import StoredArray
 from iobench.formats.views import Stretch
 
 SLACK_S = 0.05
 """Lists round their times, so a stretch may end this long after its file."""
-WHOLE_FILES = "with segments='none' for whole files"
 
 
 class Extent(IntEnum):
@@ -23,6 +23,10 @@ class Extent(IntEnum):
     END = 2
     END_SAMPLE = 3
     """The start counts samples too."""
+
+
+def whole_files_hint() -> str:
+    return f"with {option('segments', 'none')} for whole files"
 
 
 def segments_of(starts: Array, extents: Array, kind: Extent, *channels: Array) -> Array:
@@ -44,7 +48,7 @@ def cut(
     if rate is None:
         if math.isnan(start):
             return audio
-        raise ValueError(f"is listed with times, but is not audio; open the list {WHOLE_FILES}")
+        raise ValueError(f"is listed with times, but is not audio; open the list {whole_files_hint()}")
     if channel != -1:
         audio = _of_channels(audio, channel, channels)
     total = audio.info.shape[1]
@@ -55,7 +59,7 @@ def cut(
         if kind != Extent.NEMO_DURATION:
             raise ValueError(
                 f"is {total / rate:.2f} s long and listed as {seconds:.6g} s, where other files of its "
-                f"list are cut already; cut this one too, or open the list {WHOLE_FILES}"
+                f"list are cut already; cut this one too, or open the list {whole_files_hint()}"
             )
         start = 0  # NeMo reads a line's duration from the file's start
     if math.isinf(start) or math.isinf(extent):
@@ -73,7 +77,7 @@ def cut(
     if is_empty or first < 0 or last > total + SLACK_S * rate:
         raise ValueError(
             f"is {total / rate:.2f} s long, but is listed from {first / rate:.6g} s to {last / rate:.6g} s; "
-            f"mend the row, or if the list's times are not of these files, open it {WHOLE_FILES}"
+            f"mend the row, or if the list's times are not of these files, open it {whole_files_hint()}"
         )
     return Stretch(audio, 1, first, min(last, total) - first)
 
@@ -86,8 +90,9 @@ def _of_channels(audio: StoredArray, channel: float, channels: float) -> StoredA
     if math.isnan(channel):
         raise ValueError(
             f"has {count} channels, and its list does not say clearly which is meant; open the list with "
-            "segments='channel=COLUMN' if that counts from 0, with segments='channel_from_1=COLUMN', or with "
-            "segments='channel=none' for all channels"
+            f"{option('segments', 'channel=COLUMN')} if that counts from 0, with "
+            f"{option('segments', 'channel_from_1=COLUMN')}, or with "
+            f"{option('segments', 'channel=none')} for all channels"
         )
     taken = 1 if math.isnan(channels) else int(channels)
     if channel + taken > count:

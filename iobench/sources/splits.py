@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from iobench.core.errors import Error, UsageError
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.formats import registry
 from iobench.sources.catalog import Catalog
@@ -139,8 +140,8 @@ def refuse_mixed_splits(path: str, column: Array) -> None:
     roles = {role_of(name) for name in names if name}
     if len(roles) > 1:
         raise UsageError(
-            f"{path}: has the splits {_listed(names)}; choose one with split=, or take them together with "
-            f"split={ALL!r}"
+            f"{path}: has the splits {_listed(names)}; choose one with {option('split')}, "
+            f"or take them together with {option('split', ALL)}"
         )
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import DamagedError, blame, kind_of
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.formats.base import IMAGES
 from iobench.sources import times
 from iobench.sources.channels import channels_of, refuse_other_channels, varies_within
 from iobench.sources.dialects import holds_paths
 from iobench.sources.file_catalog import FileCatalog
-from iobench.sources.segments import SLACK_S, WHOLE_FILES, Extent, segments_of
+from iobench.sources.segments import SLACK_S, Extent, segments_of, whole_files_hint
 from iobench.sources.tables import Table
 from iobench.sources.times import EDGES, Column
 
@@ -56,7 +57,9 @@ def list_segments(table: Table, catalog: FileCatalog, chosen: str | None) -> Arr
         elif segments is not None and files.max() + 1 == len(files):
             segments = _unless_cut_already(segments, catalog)
     elif named_times or (named and segments.shape[1] > 3):
-        raise ValueError(f"states its own segments, so it can only be opened as it is, or {WHOLE_FILES}")
+        raise ValueError(
+            f"states its own segments, so it can only be opened as it is, or {whole_files_hint()}"
+        )
     channels = named_channels or [column for column in found if column.role == "channel"]
     if not channels:
         refuse_other_channels(table, files)
@@ -74,8 +77,8 @@ def _file_numbers(catalog: FileCatalog) -> Array:
 
 def _ask(problem: str, start: str = "START", end: str = "END", role: str = "end") -> ValueError:
     return ValueError(
-        f"{problem}; to read segments, open it with segments='start_s={start},{role}_s={end}' "
-        f"(_s is seconds; _ms and _sample are the other units), or else {WHOLE_FILES}"
+        f"{problem}; to read segments, open it with {option('segments', f'start_s={start},{role}_s={end}')} "
+        f"(_s is seconds; _ms and _sample are the other units), or else {whole_files_hint()}"
     )
 
 
@@ -137,7 +140,7 @@ def _times(table: Table, columns: list[Column], *, is_chosen: bool) -> Array | N
     starts += offsets
     if not starts:
         if is_chosen and ends + lengths:
-            raise _ask("segments= names no start")
+            raise _ask(f"{option('segments')} names no start")
         return None
     is_nemo = table.path_name.endswith("_filepath") and bool(offsets)
     others = ends + [column for column in lengths if offsets and _is_called(column, "duration")] or lengths

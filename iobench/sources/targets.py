@@ -3,6 +3,7 @@
 import re
 
 from iobench.core.errors import UsageError
+from iobench.core.hints import option
 from iobench.sources.conventions import item_id
 from iobench.sources.keys import Keys, Strings
 
@@ -34,5 +35,6 @@ def refuse_targets_among_inputs(path: str, keys: Keys) -> None:
         if target := targets.get(_sample_of(key, _INPUT)):
             raise UsageError(
                 f"{path}: {target} looks like the target of {key}, and would be served as an input. Open "
-                "each with pattern= and give them as fields; for a sample of each, give {'data': source}"
+                f"each with {option('pattern')} and give them as fields; "
+                "for a sample of each, give {'data': source}"
             )

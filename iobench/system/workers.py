@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
 from iobench.core.errors import Error, UsageError, require
+from iobench.core.hints import with_same_spelling
 from iobench.system.limits import usable_cpus
 from iobench.system.signals import children_deaf_to_ctrl_c
 
@@ -140,7 +141,7 @@ class Workers:
                     yield tag, result
                     continue
                 with children_deaf_to_ctrl_c() if self._owns_pool else contextlib.nullcontext():
-                    running[self._executor.submit(function, *arguments)] = tag
+                    running[self._executor.submit(with_same_spelling(function), *arguments)] = tag
                 if len(running) >= 2 * self.jobs:
                     yield from finished()
             while running:

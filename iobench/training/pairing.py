@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import Error
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
@@ -171,7 +172,7 @@ def _disagree(a: Source, row: int, column: str, b: Source, partner: int) -> Erro
     return Error(
         f"{a.path}: {a.catalog.keys[row]!r} would be paired with {b.catalog.keys[partner]!r} of {b.path}, "
         f"though its {column!r} is {str(a.catalog.labels[column][row])!r}; to pair as a list says, open each "
-        "of its columns of paths with column=, or call the ids of both lists 'id'"
+        f"of its columns of paths with {option('column')}, or call the ids of both lists 'id'"
     )
 
 

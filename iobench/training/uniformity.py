@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iobench.core.errors import Error, OutageError, UsageError
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
@@ -72,8 +73,10 @@ class Field:
         where = self.source.catalog.where
         for position, array in zip(positions, arrays):
             if array.info.sample_rate != self.sample_rate:
-                are_audio = self.sample_rate and array.info.sample_rate
-                way_out = "resample with sample_rate=" if are_audio else "choose one kind with pattern="
+                if self.sample_rate and array.info.sample_rate:
+                    way_out = f"resample with {option('sample_rate')}"
+                else:
+                    way_out = f"choose one kind with {option('pattern')}"
                 raise UsageError(
                     f"{where(position)}: is {_kind(array)}, and {where(self.first)} is "
                     f"{_kind(self.source.array(self.first))}; {way_out}"

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import require
+from iobench.core.hints import option
 from iobench.core.items import Array, Box, Info
 from iobench.formats.base import PlannedArray
 from iobench.formats.codecs import DEFLATE_RATIO
@@ -103,7 +104,7 @@ def _check_header(image: Any, blob: Blob, head: bytes) -> None:
     if _holds_more(image, blob):
         raise ValueError(
             "is an animation, or holds several pictures; write its frames to files of their own or to a "
-            "TIFF stack, or leave it out with exclude="
+            f"TIFF stack, or leave it out with {option('exclude')}"
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from iobench.core.hints import option_name
 from iobench.core.items import DType, Shape
 from iobench.formats.base import HeaderFormat, Library, StoredArray
 from iobench.formats.contiguous import ContiguousArray, check_ends_at
@@ -48,7 +49,10 @@ def parse_header(header: bytes) -> Header:
 
 def header_length(start: bytes) -> int:
     if not start.startswith(NPY_MAGIC):
-        raise ValueError("has no npy header; if it is a headerless memmap, give its dtype and shape")
+        raise ValueError(
+            "has no npy header; if it is a headerless memmap, "
+            f"give its {option_name('dtype')} and {option_name('shape')}"
+        )
     length_end = 10 if start[6:7] == b"\x01" else 12
     return min(length_end + int.from_bytes(start[8:length_end], "little"), _MAX_HEADER_BYTES)
 

@@ -239,6 +239,12 @@ def _loaded_column(files: Any, path: str, wanted: str | None) -> Any:
     return as_table(chosen, [columns.flattened(batch.schema.names, batch.columns) for batch in reader])
 
 
+def is_cache_of_datasets(path: str) -> bool:
+    """Hugging Face's `datasets` leaves the results of `map` and `filter` beside the data."""
+    name = base_name(path)
+    return name.startswith("cache-") and name.lower().endswith(".arrow")
+
+
 class ArrowFormat(TableFormat):
     name = "arrow"
     suffixes = (".arrow",)
@@ -247,8 +253,7 @@ class ArrowFormat(TableFormat):
         return _ArrowFile(path.open(), self.column)
 
     def claims(self, path: StoredPath) -> bool:
-        """`datasets` leaves the results of `map` and `filter` beside the data under this name."""
-        return not base_name(path).startswith("cache-")
+        return not is_cache_of_datasets(path)
 
     def libraries(self) -> tuple[Library, ...]:
         return (

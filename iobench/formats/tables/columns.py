@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import Error, require
+from iobench.core.hints import option
 from iobench.core.items import DType
 
-OTHER_ITEMS = "another column of items; choose it with column="
 _TENSOR = "arrow.fixed_shape_tensor"
 
 
@@ -150,7 +150,7 @@ def shown(name: str) -> str:
 def several_columns(path: str, names: list[str]) -> ColumnError:
     listed = ", ".join(sorted(map(shown, names)))
     return ColumnError(
-        f"{path}: has several columns that could be the data: {listed}; choose one with column="
+        f"{path}: has several columns that could be the data: {listed}; choose one with {option('column')}"
     )
 
 

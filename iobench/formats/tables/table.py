@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from iobench.core.errors import Error
+from iobench.core.hints import option
 from iobench.core.urls import is_url, join, parent
 from iobench.formats.base import Format, Listing, StoredArray, StoredPath
 from iobench.formats.contiguous import ContiguousArray
 from iobench.formats.indexed import IndexedFile
 from iobench.formats.tables import cells
-from iobench.formats.tables.columns import OTHER_ITEMS, Columns, several_columns, shown
+from iobench.formats.tables.columns import Columns, several_columns, shown
 from iobench.formats.tables.labels import label_values, partitions
 from iobench.formats.tables.spans import layout
 from iobench.formats.views import Rearranged
@@ -54,7 +55,8 @@ class TableFile(IndexedFile):
         if files and not columns.is_named:
             raise several_columns(self.blob.path, [columns.items, *files])
         listing = Listing(names, hints=dict(zip(names, places)), column=shown(columns.items))
-        listing.skipped = dict.fromkeys(map(shown, (*columns.other_items, *files)), OTHER_ITEMS)
+        reason = f"another column of items; choose it with {option('column')}"
+        listing.skipped = dict.fromkeys(map(shown, (*columns.other_items, *files)), reason)
         for name in columns.lists_of_files:
             (listing.skipped if columns.is_named else listing.unserved)[name] = (
                 "holds a list of files in each row"
