@@ -90,7 +90,7 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
     )
     seen = layouts.total()
     yield "Chunks", _shares(layouts) + f" (of {seen} arrays that were looked at)" * (seen < len(infos))
-    if any(array.is_bfloat16 for array in described):
+    if any(array.encoding.is_bfloat16 for array in described):
         yield "Note", "bfloat16 is counted as float32, which a reader gives; a Dataset gives bfloat16"
 
 

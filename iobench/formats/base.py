@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from iobench.core.errors import UnavailableError
 from iobench.core.items import Array, Box, DType, Info, Shape
@@ -24,6 +24,28 @@ MOST_FIELDS = 64
 """More fields than this, and than samples, are more likely samples themselves."""
 
 
+class Encoding(NamedTuple):
+    """How an array's stored values stand for the ones that are read."""
+
+    scaling: Mapping[str, Any] = MappingProxyType({})
+    """Those of its attributes that are in `PACKING_ATTRIBUTES`."""
+    background: Any = None
+    """What a chunk that was never written reads as (zarr's fill value), in JSON, unless that is zero."""
+    is_bfloat16: bool = False
+    """Whether its float32 values are stored as bfloat16, which a Dataset restores."""
+
+
+class Picture(NamedTuple):
+    """What an image file says about showing its pixels. The defaults describe any other array."""
+
+    colour_model: str | None = None
+    """`grey`, `palette` or `RGB`. The first and last may have alpha as a further channel."""
+    orientation: int = 0
+    """The EXIF orientation from 1 to 8 that has been applied, or 0 if the file states none."""
+    palette: Callable[[], Array] | None = None
+    """Returns the RGB bytes of each index, where that is the colour model."""
+
+
 class StoredArray(ABC):
     """One array on disk. It stays in the process that opened it, but may be inherited by a fork."""
 
@@ -36,22 +58,12 @@ class StoredArray(ABC):
     """The size of a read from which it pays to run several at once, as its decoding releases the GIL."""
     fortran_order = False
     lossy = False
-    pcm_bits = 0
-    """For integer audio, the width of a sample."""
     other_metadata: tuple[str, ...] = ()
     """What the file says of the array besides `attrs`, by name. A conversion warns that it drops this."""
-    packing: Mapping[str, Any] = MappingProxyType({})
-    """Those of its attributes that are in `PACKING_ATTRIBUTES`."""
     dimensions: tuple[str, ...] | None = None
     """The names of its axes, if it names them all."""
-    background: Any = None
-    """What a chunk that was never written reads as (zarr's fill value), in JSON, unless that is zero."""
-    is_bfloat16 = False
-    """Whether its float32 values are stored as bfloat16, which a Dataset restores."""
-    colour_model: str | None = None
-    """For a picture: `grey`, `palette` or `RGB`. The first and last may have alpha as a further channel."""
-    orientation = 0
-    """For a picture, the EXIF orientation from 1 to 8 that has been applied, or 0 if it states none."""
+    encoding = Encoding()
+    picture = Picture()
     group_rows = 0
     """How many items are decoded together with this one."""
 
@@ -74,15 +86,8 @@ class StoredArray(ABC):
     def check(self) -> None:  # noqa: B027
         """Test a checksum of the whole array, as a whole read does, for those who read it in parts."""
 
-    def expect_every_chunk(self) -> None:  # noqa: B027
-        """Take a missing chunk for a loss, where the format would let it pass."""
-
     def attrs(self) -> dict[str, Any]:
         return {}
-
-    def palette(self) -> Array:
-        """Return the RGB bytes of each index, where that is the colour model."""
-        raise NotImplementedError
 
     @property
     def exact_dtype(self) -> DType:

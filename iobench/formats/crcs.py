@@ -3,7 +3,6 @@
 import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import xxhash
 
@@ -118,11 +117,7 @@ class _Watched(View):
 
     def __init__(self, base: StoredArray, member: Blob, members: StoredMembers) -> None:
         super().__init__(base, base.info)
-        self.chunks, self.fortran_order, self.colour_model = (
-            base.chunks,
-            base.fortran_order,
-            base.colour_model,
-        )
+        self.chunks, self.fortran_order, self.picture = base.chunks, base.fortran_order, base.picture
         self._member, self._members = member, members
 
     def plan(self, box: Box) -> ReadPlan:
@@ -142,6 +137,3 @@ class _Watched(View):
     def check(self) -> None:
         self._members.tested(self._member)
         self.base.check()
-
-    def palette(self) -> Any:
-        return self.base.palette()

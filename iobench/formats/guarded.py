@@ -14,7 +14,7 @@ _FACTS = (
     "seekable",
     "threads_from_bytes",
     "fortran_order",
-    "packing",
+    "encoding",
     "dimensions",
 )
 

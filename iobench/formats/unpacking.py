@@ -17,20 +17,20 @@ _INTEGER_KINDS = {"true": "u", "false": "i"}
 _FLOAT32_STEPS = 2**23
 
 
-def in_effect(packing: Mapping[str, Any]) -> dict[str, Any]:
+def in_effect(scaling: Mapping[str, Any]) -> dict[str, Any]:
     """xarray gives every float variable NaN as its fill value, which changes nothing."""
-    return {name: value for name, value in packing.items() if name not in _FILLS or value == value}
+    return {name: value for name, value in scaling.items() if name not in _FILLS or value == value}
 
 
-def unpacked(array: StoredArray) -> StoredArray:
-    return _Unpacked(array) if in_effect(array.packing) else array
+def scaled(array: StoredArray) -> StoredArray:
+    return _Scaled(array) if in_effect(array.encoding.scaling) else array
 
 
-def _numbers(packing: Mapping[str, Any], name: str) -> list[Any]:
-    numbers = np.ravel(packing.get(name, ()))
+def _numbers(scaling: Mapping[str, Any], name: str) -> list[Any]:
+    numbers = np.ravel(scaling.get(name, ()))
     if numbers.dtype.kind not in "biuf" or (numbers.size > 1 and name not in _FILLS):
         raise ValueError(
-            f"cannot be scaled: its {name} is {packing[name]!r}, not a number; "
+            f"cannot be scaled: its {name} is {scaling[name]!r}, not a number; "
             f"read its stored values with {option('unpack', False)}"
         )
     return list(numbers.tolist())
@@ -43,20 +43,20 @@ def _float_dtype(stored: DType, scale: float, offset: float) -> DType:
     return np.result_type(stored, FLOAT32)
 
 
-class _Unpacked(View):
+class _Scaled(View):
     def __init__(self, base: StoredArray) -> None:
-        packing, stored = in_effect(base.packing), base.info.dtype
+        scaling, stored = in_effect(base.encoding.scaling), base.info.dtype
         self._as: DType = stored
-        if stored.kind in "iu" and (kind := _INTEGER_KINDS.get(str(packing.get("_Unsigned")).lower())):
+        if stored.kind in "iu" and (kind := _INTEGER_KINDS.get(str(scaling.get("_Unsigned")).lower())):
             self._as = np.dtype(f"{kind}{stored.itemsize}")
-        (self._scale,) = _numbers(packing, "scale_factor") or [1]
-        (self._offset,) = _numbers(packing, "add_offset") or [0]
-        self._fills = [fill for name in _FILLS for fill in _numbers(packing, name)]
-        is_float = packing.keys() - {"_Unsigned"}
+        (self._scale,) = _numbers(scaling, "scale_factor") or [1]
+        (self._offset,) = _numbers(scaling, "add_offset") or [0]
+        self._fills = [fill for name in _FILLS for fill in _numbers(scaling, name)]
+        is_float = scaling.keys() - {"_Unsigned"}
         dtype = _float_dtype(self._as, self._scale, self._offset) if is_float else self._as
         super().__init__(base, Info(base.info.shape, dtype))
-        self.chunks, self.fortran_order, self.packing = base.chunks, base.fortran_order, {}
-        self.background = None
+        self.chunks, self.fortran_order = base.chunks, base.fortran_order
+        self.encoding = StoredArray.encoding  # nothing is left to apply
 
     def arrange(self, block: Array, box: Box) -> Array:
         block = block.astype(self.base.info.dtype, copy=False)
@@ -88,8 +88,8 @@ class _Unpacked(View):
         self.base.check()
 
     def attrs(self) -> dict[str, Any]:
-        return without_packing(self.base.attrs())
+        return without_scaling(self.base.attrs())
 
 
-def without_packing(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def without_scaling(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attrs.items() if name not in PACKING_ATTRIBUTES}

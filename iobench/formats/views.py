@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import FLOAT32, Array, Box, DType, Info, Shape, box_shape, shift, whole
-from iobench.formats.audio.samples import copy_samples
+from iobench.formats.audio.samples import Audio, copy_samples
 from iobench.formats.base import PlannedArray, StoredArray
 from iobench.formats.checksums import checksum
 from iobench.storage.base import Blob
@@ -26,10 +26,9 @@ class View(PlannedArray):
     def __init__(self, base: StoredArray, info: Info) -> None:
         self.base, self.info = base, info
         self.codec, self.seekable, self.lossy = base.codec, base.seekable, base.lossy
-        self.pcm_bits, self.threads_from_bytes = base.pcm_bits, base.threads_from_bytes
-        self.packing, self.other_metadata = base.packing, base.other_metadata
-        self.dimensions, self.background = base.dimensions, base.background
-        self.is_bfloat16, self.group_rows = base.is_bfloat16, base.group_rows
+        self.threads_from_bytes, self.group_rows = base.threads_from_bytes, base.group_rows
+        self.encoding, self.dimensions = base.encoding, base.dimensions
+        self.other_metadata = base.other_metadata
 
     def base_box(self, box: Box) -> Box:
         """Return the box of the base that holds a box of this item."""
@@ -122,7 +121,6 @@ class Stored(View):
 
     checksums: Sequence[tuple[Box | None, int]] = ()
     """Of boxes of the base that make up the item. `None` is all of it."""
-    palette_text = ""
 
     def __init__(self, base: StoredArray, start: int | None, shape: Shape, rate: int, pcm_bits: int) -> None:
         super().__init__(base, Info(shape, FLOAT32, rate) if rate else Info(shape, base.info.dtype))
@@ -172,12 +170,16 @@ class Stored(View):
     def plan_runs(self, starts: Array, length: int) -> ReadPlan | None:
         return self.base.plan_runs(starts, length) if self._is_base else None
 
-    def palette(self) -> Array:
-        return np.frombuffer(bytes.fromhex(self.palette_text), np.uint8).reshape(-1, 3)
-
     def check(self) -> None:
         for part, expected in self.checksums:
             box = part or self.base_box(self._whole)
             self.base.read(box, block := np.empty(box_shape(box), self.base.exact_dtype))
             if checksum(block) != expected:
                 raise ValueError(MISMATCH)
+
+
+def pcm_bits_of(array: StoredArray) -> int:
+    """Return the width of a sample of integer audio, and 0 for any other array."""
+    while isinstance(array, View) and not isinstance(array, Stored):
+        array = array.base
+    return array.pcm_bits if isinstance(array, Audio | Stored) else 0

@@ -29,7 +29,7 @@ from iobench.core.retries import retried
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import HeaderFormat, StoredArray
 from iobench.formats.images.colour import in_colour
-from iobench.formats.unpacking import unpacked, without_packing
+from iobench.formats.unpacking import scaled, without_scaling
 from iobench.reading import executor
 from iobench.sources.accounting import refuse_unserved
 from iobench.sources.catalog import Catalog, Origin, RowCatalog, Skipped
@@ -211,7 +211,7 @@ class Source:
             for first in range(0, len(missing), window):
                 opened.update(self._opening.map(self._open, missing[first : first + window]))
         for position, array in opened.items():
-            if array.packing:
+            if array.encoding.scaling:
                 with self._reading(position):
                     opened[position] = self._as_meant(array)
         if self.sample_rate or self.mono:
@@ -249,12 +249,12 @@ class Source:
                 raise UnavailableError(f"{self.path}: has been replaced with its folder; open it again")
 
     def _as_meant(self, array: StoredArray) -> StoredArray:
-        return array if self.options.unpack is False else unpacked(array)
+        return array if self.options.unpack is False else scaled(array)
 
     def attrs(self, position: int) -> dict[str, Any]:
         with self._reading(position):
             attrs = self.catalog.attrs(position)
-        return without_packing(attrs) if self.options.unpack else attrs
+        return without_scaling(attrs) if self.options.unpack else attrs
 
     def check(self, position: int) -> None:
         """Test the checksums that a read of a part of an item cannot."""
@@ -343,7 +343,7 @@ class Source:
         starts = positions if rows.chosen is None else rows.chosen[positions]
         with self._reading(int(positions[0])):
             array = rows.base(0)
-            plan = (self._as_meant(array) if array.packing else array).plan_runs(starts, 1)
+            plan = (self._as_meant(array) if array.encoding.scaling else array).plan_runs(starts, 1)
             return executor.run(plan, self._gathering)[:, 0] if plan else None
 
     def gather_windows(self, position: int, starts: Array, length: int) -> Array | None:

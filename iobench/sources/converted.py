@@ -15,11 +15,12 @@ from iobench.core.errors import DamagedError, OutageError, TransientError, Unava
 from iobench.core.items import Array, Box, whole
 from iobench.core.urls import base_name, join
 from iobench.formats import registry
-from iobench.formats.base import Container, Format, StoredArray, open_in
+from iobench.formats.base import Container, Encoding, Format, StoredArray, open_in
 from iobench.formats.packing import XARRAY_ATTRIBUTES, packing_in
 from iobench.formats.targets import TARGETS
 from iobench.formats.views import Stored
 from iobench.formats.zarr import ZarrFormat
+from iobench.formats.zarr.completeness import ZarrArray
 from iobench.formats.zarr.entries import Entries
 from iobench.sources.additions import added_arrays, added_files
 from iobench.sources.catalog import Catalog, Origin
@@ -34,6 +35,7 @@ from iobench.sources.manifest import (
     SIDECAR,
     Manifest,
     check_version,
+    picture_from,
 )
 from iobench.storage.base import Blob, FileSystem
 from iobench.storage.overlap import overlap, taking_turns
@@ -167,7 +169,8 @@ class ConvertedCatalog(Catalog):
             if (base := self._packs.get(number)) is None:
                 self._check_same_result()
                 base = self.stored.open(self.array_names.at(number), self.array_dtypes.at(number))
-                base.expect_every_chunk()
+                if isinstance(base, ZarrArray):
+                    base.expect_every_chunk()
                 if is_pack:
                     self._packs[number] = base
         return base
@@ -189,15 +192,15 @@ class ConvertedCatalog(Catalog):
             item.checksums = self._pieces.get(position) or ((None, hashes.item(position)),)
         if text := self._attrs.at(position):
             attrs = json.loads(text)
-            item.packing = attrs.get(PACKING) or packing_in(attrs)
-            item.background = attrs.get(BACKGROUND)
+            item.encoding = Encoding(attrs.get(PACKING) or packing_in(attrs), attrs.get(BACKGROUND))
             if PICTURE in attrs:
-                item.colour_model, item.orientation, item.palette_text = attrs[PICTURE]
+                item.picture = picture_from(*attrs[PICTURE])
             if DIMENSIONS in attrs:
                 item.dimensions = tuple(attrs[DIMENSIONS])
-        if base.packing:
+        if base.encoding.scaling:
             known = json.loads(text or "{}")
-            item.packing = {**item.packing, **packing_in(self._edits(base, known))}
+            scaling = {**item.encoding.scaling, **packing_in(self._edits(base, known))}
+            item.encoding = Encoding(scaling, item.encoding.background)
         return item
 
     def origin(self, position: int) -> Origin:

@@ -24,7 +24,7 @@ from iobench.sources.segments import Extent, has_times, segments_of, whole_files
 from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
 from iobench.sources.stretches import NONE, is_edge_column, list_segments
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
-from iobench.storage.base import FileSystem, Kind
+from iobench.storage.base import FileSystem, Kind, kind_at
 from iobench.storage.remote.file_system import UrlFileSystem
 
 _PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
@@ -82,7 +82,7 @@ def locate(fs: FileSystem, cell: str, places: list[_Place]) -> _Place | None:
         path = SPAN.sub("", cell).replace("\\", "/")
         if is_url(path):  # no server is asked about a cell that may only be a label
             return place if is_data_path(path) else None
-        found = fs.kind(join(*place, path))
+        found = kind_at(fs, join(*place, path))
         if found is Kind.FILE or (found is Kind.FOLDER and is_data_path(cell)):
             return place
     return None
@@ -143,7 +143,7 @@ def _take_spans(table: Table) -> None:
 
 def _lines_beside(fs: FileSystem, path: str, name: str) -> list[str] | None:
     for suffix in ("", ".gz"):
-        kind = fs.kind(file := join(parent(path), name + suffix))
+        kind = kind_at(fs, file := join(parent(path), name + suffix))
         if kind is Kind.FILE:
             return read_lines(fs.open(file))
         if kind is Kind.SPECIAL or (kind is None and fs.is_link(file)):

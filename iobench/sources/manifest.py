@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
-from iobench.formats.base import StoredArray
+from iobench.formats.base import Picture
 from iobench.formats.checksums import checksum
 from iobench.sources.catalog import Catalog, Labels, Listing
 from iobench.sources.keys import Strings
@@ -30,16 +30,23 @@ JOB = "job"
 """The record in it that is written first and removed last."""
 OWN_ARRAY = -1
 PACKING = "iobench_packing"
-"""Among an item's attributes: its packing, where the source states that in another way than by them."""
+"""Among an item's attributes: its scaling, where the source states that in another way than by them."""
 DIMENSIONS, BACKGROUND = "iobench_dimensions", "iobench_fill_value"
 """Likewise: the names of its axes, and zarr's own fill value."""
 PICTURE = "iobench_picture"
 """Likewise: a picture's colour model, the orientation that was applied, and its palette in hex."""
 
 
-def picture_facts(array: StoredArray) -> list[Any]:
-    palette = array.palette().tobytes().hex() if array.colour_model == "palette" else ""
-    return [array.colour_model, array.orientation, palette]
+def picture_facts(picture: Picture) -> list[Any]:
+    palette = picture.palette().tobytes().hex() if picture.palette else ""
+    return [picture.colour_model, picture.orientation, palette]
+
+
+def picture_from(colour_model: str, orientation: int, palette: str) -> Picture:
+    def colours() -> Array:
+        return np.frombuffer(bytes.fromhex(palette), np.uint8).reshape(-1, 3)
+
+    return Picture(colour_model, orientation, colours if palette else None)
 
 
 def text_column(strings: Iterable[str]) -> Array:

@@ -30,7 +30,7 @@ from iobench.sources.results import as_converted, open_indexed
 from iobench.sources.shards import NEMO_MANIFEST
 from iobench.sources.splits import add_splits, of_split
 from iobench.sources.walking import walk
-from iobench.storage.base import FileSystem, Kind
+from iobench.storage.base import FileSystem, Kind, kind_at
 
 
 def open_catalog(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
@@ -105,7 +105,7 @@ def _open(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, c
     if converted := open_indexed(fs, path, skipped):
         return converted
     raw = options.raw_format()
-    if (kind := fs.kind(path)) is Kind.FOLDER:
+    if (kind := kind_at(fs, path)) is Kind.FOLDER:
         format = registry.by_content(fs, path)
         if format is None:
             return _open_folder(fs, path, options, skipped, classes)

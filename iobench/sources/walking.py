@@ -12,7 +12,7 @@ from iobench.formats.base import Format
 from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import SidecarFormat
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
-from iobench.storage.base import FileSystem, Kind
+from iobench.storage.base import FileSystem, Kind, kind_at
 
 _CONVERTED = SidecarFormat()
 _AT_ONCE = 256
@@ -49,7 +49,7 @@ def walk(fs: FileSystem, root: str, skipped: Skipped) -> Iterator[tuple[str, For
     visited = set()
     folders = deque([""])
     seen: dict[str, _Folder] = {}
-    look_into = functools.partial(_look_into, fs, root)
+    look_into, kind_of = functools.partial(_look_into, fs, root), functools.partial(kind_at, fs)
     while folders:
         if folders[0] not in seen:
             coming = [folder for folder in itertools.islice(folders, _AT_ONCE) if folder not in seen]
@@ -64,7 +64,7 @@ def walk(fs: FileSystem, root: str, skipped: Skipped) -> Iterator[tuple[str, For
             continue
         path = join(root, folder)
         linked = [path + name for name, kind in entries.items() if kind is Kind.LINK and name[0] != "."]
-        targets = dict(zip(linked, fs.concurrency(root, "status").each(fs.kind, linked))) if linked else {}
+        targets = dict(zip(linked, fs.concurrency(root, "status").each(kind_of, linked))) if linked else {}
         links = []
         for name, listed in entries.items():
             if name != PARTIAL_SUFFIX and is_hidden(name):

@@ -153,11 +153,11 @@ class FileSystem(ABC):
         return ALWAYS_CONCURRENT if self.is_remote else _concurrency(dataset, activity, reads_heads)
 
     def remembering(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile, a store may answer from the listings that it has made."""
+        """Inside this block, questions may be answered from earlier listings."""
         return contextlib.nullcontext()
 
     def list_below(self, folder: str) -> None:  # noqa: B027
-        """While it is remembering: all that lies below this folder will be asked for."""
+        """Inside `remembering`: list a whole tree at once, if that is cheaper. A file is ignored."""
 
     @abstractmethod
     def status(self, path: str) -> Status: ...
@@ -184,19 +184,17 @@ class FileSystem(ABC):
                 raise
             return None
 
-    def kind(self, path: str) -> Kind | None:
-        status = self.find(path)
-        return status.kind if status else None
-
     def is_file(self, path: str) -> bool:
-        return self.kind(path) is Kind.FILE
+        status = self.find(path)
+        return status is not None and status.kind is Kind.FILE
 
     def is_optional_file(self, path: str) -> bool:
         """Look for a file that most datasets lack."""
         return self.is_file(path)
 
     def is_folder(self, path: str) -> bool:
-        return self.kind(path) is Kind.FOLDER
+        status = self.find(path)
+        return status is not None and status.kind is Kind.FOLDER
 
     def walk(self, path: str) -> Iterator[str]:
         """Yield a file, or every file in a folder and in those that it links to."""
@@ -209,7 +207,7 @@ class FileSystem(ABC):
             if (real := self.real_path(folder := folders.pop())) not in visited:
                 visited.add(real)
                 inner = sorted((f"{folder}/{name}", kind) for name, kind in self.entries(folder))
-                kinds = {path: self.kind(path) if kind is Kind.LINK else kind for path, kind in inner}
+                kinds = {path: kind_at(self, path) if kind is Kind.LINK else kind for path, kind in inner}
                 yield from (path for path, kind in kinds.items() if kind is not Kind.FOLDER)
                 folders += [path for path, kind in reversed(kinds.items()) if kind is Kind.FOLDER]
 
@@ -220,3 +218,8 @@ class FileSystem(ABC):
                 lambda file: self.status(file).size_bytes, [*self.walk(path)]
             )
         return sum(sizes), len(sizes)
+
+
+def kind_at(fs: FileSystem, path: str) -> Kind | None:
+    status = fs.find(path)
+    return status.kind if status else None

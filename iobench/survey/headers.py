@@ -12,6 +12,7 @@ from iobench.core.items import Shape
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
 from iobench.formats.unpacking import in_effect
+from iobench.formats.views import pcm_bits_of
 from iobench.reading.source import Source
 from iobench.sources.manifest import BACKGROUND, DIMENSIONS, PACKING, PICTURE, picture_facts
 from iobench.system.forks import READING
@@ -51,17 +52,17 @@ def attrs_as_json(source: Source, position: int, lost: list[str], array: StoredA
     With `array`, they include what else an index keeps of it.
     """
     kept = plain_attrs(source.attrs(position), lost)
-    packing = plain_attrs(in_effect(array.packing), []) if array else {}
+    scaling = plain_attrs(in_effect(array.encoding.scaling), []) if array else {}
     if array and array.dimensions:
         kept[DIMENSIONS] = array.dimensions
-    if array and array.colour_model:
-        kept[PICTURE] = picture_facts(array)
-    if array and array.background is not None:
-        kept[BACKGROUND] = array.background
+    if array and array.picture.colour_model:
+        kept[PICTURE] = picture_facts(array.picture)
+    if array and array.encoding.background is not None:
+        kept[BACKGROUND] = array.encoding.background
     if any(
-        np.ravel(kept.get(name, ())).tolist() != np.ravel(value).tolist() for name, value in packing.items()
+        np.ravel(kept.get(name, ())).tolist() != np.ravel(value).tolist() for name, value in scaling.items()
     ):
-        kept[PACKING] = packing
+        kept[PACKING] = scaling
     return json.dumps(kept, sort_keys=True) if kept else ""
 
 
@@ -99,7 +100,8 @@ def read_headers(items: Source, positions: Sequence[int], tolerated: tuple[type[
                 continue
             array, attrs = found
             lost += array.other_metadata
-            rate, bits = array.info.sample_rate or 0, array.pcm_bits
+            rate = array.info.sample_rate or 0
+            bits = pcm_bits_of(array) if rate else 0
             facts = (array.exact_dtype.str, rate, bits, array.seekable, array.fortran_order)
             headers.rows.append((position, array.info.shape, facts, attrs))
     items.close()

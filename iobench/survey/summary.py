@@ -132,7 +132,7 @@ class Survey:
         fields = np.zeros(len(self)) if names is None else names[self.positions]
         return any(
             len(np.unique(self.shapes[items, :1])) > 1
-            and self.arrays.array(int(self.positions[items[0]])).colour_model
+            and self.arrays.array(int(self.positions[items[0]])).picture.colour_model
             for items in (np.flatnonzero(fields == field) for field in np.unique(fields))
         )
 
@@ -180,7 +180,7 @@ class Survey:
         origins = fs.concurrency(path, "origins").each(catalog.origin, positions)
         paths = {origin.path: position for origin, position in zip(origins, positions)}
         with fs.remembering():
-            if self.scale < _LISTED_UP_TO_SCALE and fs.is_remote and fs.is_folder(path):
+            if self.scale < _LISTED_UP_TO_SCALE:
                 fs.list_below(path)
             files = self.arrays.files(paths.values())
             found = fs.concurrency(path, "status").each(

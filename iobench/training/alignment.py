@@ -175,7 +175,7 @@ def _on_grid(item: _Item, affine: Array, first: _Item, grid: Array) -> StoredArr
 
 
 def _orientation(item: _Item) -> int:
-    return max(layer.orientation for layer in _layers(item.array))
+    return max(layer.picture.orientation for layer in _layers(item.array))
 
 
 def _is_alike(sides: Shape, other: Shape) -> bool:

@@ -52,11 +52,13 @@ def read_field(
     source.fill(positions, arrays, boxes, outs)
     for wrap in filter(None, afterwards):
         wrap()
-    if not any(array.is_bfloat16 for array in arrays):
+    if not any(array.encoding.is_bfloat16 for array in arrays):
         return tensors
-    if isinstance(tensors, torch.Tensor) and all(array.is_bfloat16 for array in arrays):
+    if isinstance(tensors, torch.Tensor) and all(array.encoding.is_bfloat16 for array in arrays):
         return tensors.bfloat16()
-    return [tensor.bfloat16() if array.is_bfloat16 else tensor for tensor, array in zip(tensors, arrays)]
+    return [
+        tensor.bfloat16() if array.encoding.is_bfloat16 else tensor for tensor, array in zip(tensors, arrays)
+    ]
 
 
 def sizes_bytes(arrays: Sequence[StoredArray], boxes: Sequence[Box]) -> list[int]:

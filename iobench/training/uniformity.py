@@ -55,7 +55,7 @@ class Field:
         if isinstance(source.catalog, RowCatalog) or not (found := next(_headers(source, positions), None)):
             return cls(source)
         first, array = found
-        is_decided = colour is not None or not array.colour_model
+        is_decided = colour is not None or not array.picture.colour_model
         if not is_decided:
             arrays = (array for _, array in _headers(source, positions))
             colour = need_colour(arrays, shows_pictures=shows_pictures)

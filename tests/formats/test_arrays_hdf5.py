@@ -62,13 +62,13 @@ def test_packing_is_reported_as_plain_numbers(tmp_path, layout):
         )
         file.create_dataset("plain", data=VALUES, **layout).attrs["units"] = "K"
     packed, plain = map(iobench.open(tmp_path / "a.nc")._source.catalog.open, (0, 1))
-    assert packed.packing == {
+    assert packed.encoding.scaling == {
         "scale_factor": 0.5,
         "_FillValue": -1,
         "missing_value": [1, 2],
         "_Unsigned": "true",
     }
-    assert not plain.packing
+    assert not plain.encoding.scaling
 
 
 def test_a_netcdf_dimension_without_a_variable_is_no_item(tmp_path):

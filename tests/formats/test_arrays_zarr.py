@@ -37,14 +37,14 @@ def test_a_fill_value_is_packing_only_where_xarray_says_so(tmp_path, version, fi
         tmp_path / "a", data=VALUES, zarr_format=version, fill_value=fill_value, attributes=attrs
     )
     array = open_in(ZarrFormat(), LOCAL, str(tmp_path / "a"))
-    assert array.packing == packing
+    assert array.encoding.scaling == packing
     assert array.attrs() == attrs | packing
 
 
 def test_the_zeros_of_an_ome_image_are_values(tmp_path):
     group = zarr.create_group(tmp_path / "a", zarr_format=2, attributes={"multiscales": []})
     group.create_array("0", data=VALUES, fill_value=0, attributes=AXES)
-    assert not open_in(ZarrFormat(), LOCAL, str(tmp_path / "a")).open("0").packing
+    assert not open_in(ZarrFormat(), LOCAL, str(tmp_path / "a")).open("0").encoding.scaling
 
 
 @pytest.fixture(params=["zarr", "zarr2"])

@@ -25,6 +25,8 @@ class Audio(PlannedArray):
     """`(channels, frames)`, as float32 or in the `exact_dtype`."""
 
     float_dtype: DType = FLOAT32
+    pcm_bits = 0
+    """The width of a sample, if those are integers."""
 
     @property
     def exact_dtype(self) -> DType:

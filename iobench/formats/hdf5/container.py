@@ -11,7 +11,7 @@ import numpy as np
 
 from iobench.core.errors import DamagedError, kind_of
 from iobench.core.items import DType, Shape
-from iobench.formats.base import Container, Listing, StoredArray
+from iobench.formats.base import Container, Encoding, Listing, StoredArray
 from iobench.formats.contiguous import ContiguousArray
 from iobench.formats.guarded import Guarded
 from iobench.formats.hdf5 import links
@@ -137,9 +137,9 @@ class Hdf5File(Container):
         if not is_plain or meaning.empty_dtype or self._has_user_block or dataset.fileno != self._fileno:
             return
         if (offset := dataset.get_offset()) is not None:
-            facts = [dict(meaning.packing), meaning.dimensions]
-            packing = json.dumps(facts, default=str) if any(facts) else ""
-            listing.hints[name] = " ".join(map(str, (self._stamp, dtype.str, offset, *shape))) + f";{packing}"
+            facts = [dict(meaning.scaling), meaning.dimensions]
+            text = json.dumps(facts, default=str) if any(facts) else ""
+            listing.hints[name] = " ".join(map(str, (self._stamp, dtype.str, offset, *shape))) + f";{text}"
 
     def _is_broken_link(self, name: str) -> bool:
         """HDF5 gives one answer for a target that is missing, damaged or out of reach."""
@@ -192,13 +192,14 @@ class Hdf5File(Container):
 
     def open_hinted(self, name: str, hint: str) -> StoredArray:
         """Looking a dataset up again would cost several times what reading a crop of it does."""
-        place, _, packing = hint.partition(";")
+        place, _, facts = hint.partition(";")
         stamp, dtype, offset, *shape = place.split()
         if stamp != self._stamp:
             return self.open(name)
         array = self._contiguous(name, int(offset), tuple(map(int, shape)), np.dtype(dtype))
-        if packing:
-            array.packing, dimensions = json.loads(packing)
+        if facts:
+            scaling, dimensions = json.loads(facts)
+            array.encoding = Encoding(scaling)
             array.dimensions = dimensions and tuple(dimensions)
         return array
 
@@ -217,7 +218,9 @@ class Hdf5File(Container):
         if meaning.empty_dtype:
             return EmptyMatrix(self._lookup(name), meaning.empty_dtype)
         array = self._stored(dataset, name)
-        array.packing, array.dimensions = meaning.packing, meaning.dimensions
+        array.dimensions = meaning.dimensions
+        if meaning.scaling:
+            array.encoding = Encoding(meaning.scaling)
         return array
 
     def _stored(self, dataset: Any, name: str) -> StoredArray:

@@ -26,7 +26,7 @@ _MATLAB_NUMBERS = {
 
 
 class Meaning(NamedTuple):
-    packing: Mapping[str, Any] = MappingProxyType({})
+    scaling: Mapping[str, Any] = MappingProxyType({})
     empty_dtype: str | None = None
     """Set for an empty MATLAB matrix, whose dataset holds its shape in place of values."""
     dimensions: tuple[str, ...] | None = None

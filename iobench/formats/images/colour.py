@@ -13,20 +13,20 @@ from iobench.formats.views import View
 class _InColour(View):
     def __init__(self, base: StoredArray) -> None:
         # Pillow has no mode for deep values in several channels, and so no rule to follow.
-        is_deep_colour = base.colour_model != "palette" and base.info.shape[0] > 1
+        is_deep_colour = base.picture.colour_model != "palette" and base.info.shape[0] > 1
         dtype = base.info.dtype if is_deep_colour else np.dtype(np.uint8)
         super().__init__(base, Info((3, *base.info.shape[1:]), dtype))
-        self.orientation = base.orientation
 
     @functools.cached_property
     def _colours(self) -> Array:
-        return self.base.palette()
+        assert self.base.picture.palette
+        return self.base.picture.palette()
 
     def base_box(self, box: Box) -> Box:
-        return box if self.base.colour_model == "RGB" else (slice(0, 1), *box[1:])
+        return box if self.base.picture.colour_model == "RGB" else (slice(0, 1), *box[1:])
 
     def arrange(self, block: Array, box: Box) -> Array:
-        if self.base.colour_model == "palette":
+        if self.base.picture.colour_model == "palette":
             return np.asarray(self._colours.T[box[0]][:, block[0].astype(np.intp)])
         if block.dtype == bool:
             block = block * np.uint8(255)
@@ -41,7 +41,7 @@ class _InColour(View):
 
 def in_colour(array: StoredArray) -> StoredArray:
     """Return what Pillow's `convert("RGB")` makes of a picture, which clips deep grey to 8 bits."""
-    return _InColour(array) if array.colour_model and array.info.shape[0] != 3 else array
+    return _InColour(array) if array.picture.colour_model and array.info.shape[0] != 3 else array
 
 
 def is_clipped(array: StoredArray) -> bool:
@@ -52,8 +52,8 @@ def need_colour(arrays: Iterable[StoredArray], *, shows_pictures: bool = False) 
     """Masks, which are all grey or palettes, and a set that is all RGBA, stay as they are."""
     channels = set()
     for array in arrays:
-        if array.colour_model:
+        if array.picture.colour_model:
             channels.add(array.info.shape[0])
-        if 3 in channels or len(channels) > 1 or (shows_pictures and array.colour_model == "palette"):
+        if 3 in channels or len(channels) > 1 or (shows_pictures and array.picture.colour_model == "palette"):
             return True
     return False

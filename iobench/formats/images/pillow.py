@@ -13,7 +13,7 @@ import numpy as np
 from iobench.core.errors import require
 from iobench.core.hints import option
 from iobench.core.items import Array, Box, Info
-from iobench.formats.base import PlannedArray
+from iobench.formats.base import Picture, PlannedArray
 from iobench.formats.codecs import DEFLATE_RATIO
 from iobench.formats.images import png
 from iobench.formats.images.orientation import ORIENTATION_TAG, upright, upright_shape, valid_orientation
@@ -26,6 +26,8 @@ _SETTLED_BY_LOADING = ("BLP", "CUR", "ICNS", "ICO", "IPTC", "PCD")
 _LOSSY = ("AVIF", "JPEG", "MPO", "WEBP")
 _SERVED_MODES = {"La": "LA", "RGBa": "RGBA", **dict.fromkeys(("CMYK", "HSV", "LAB", "RGBX", "YCbCr"), "RGB")}
 _DTYPES = {"1": "bool", "I": "int32", "F": "float32", **{f"I;16{order}": "uint16" for order in ("", *"BLN")}}
+# Shared, as tens of thousands of images may be kept.
+_PICTURES = {(model, turn): Picture(model, turn) for model in ("RGB", "grey") for turn in range(9)}
 _TURNS = (
     "FLIP_LEFT_RIGHT",
     "ROTATE_180",
@@ -121,6 +123,18 @@ def _channels_first(image: Any) -> Array:
     return values[np.newaxis] if values.ndim == 2 else values.transpose(2, 0, 1)
 
 
+def _open_page(file: Any, formats: tuple[str, ...], page: int | None) -> Any:
+    image = open_image(file, formats)
+    if page:
+        image.seek(page)
+    return image
+
+
+def _palette(blob: Blob, formats: tuple[str, ...], page: int | None) -> Array:
+    colours = np.array(_open_page(blob.file(), formats, page).getpalette("RGB"), np.uint8).reshape(-1, 3)
+    return np.pad(colours, ((0, 256 - len(colours)), (0, 0)))
+
+
 class PillowImage(PlannedArray):
     """A picture, or one page of a TIFF."""
 
@@ -142,29 +156,22 @@ class PillowImage(PlannedArray):
         self._deep_channels = png.deep_channels(head) if is_png else 0
         if image.format in _SETTLED_BY_LOADING or (is_png and png.has_late_exif(blob, image.tile[0][2])):
             image.load()
-        self.orientation = _orientation(image)
+        orientation = _orientation(image)
         mode = _SERVED_MODES.get(image.mode, image.mode)
         channels = self._deep_channels or _pillow().getmodebands(mode)
         # Pillow turns a TIFF by itself, as it loads it.
-        self._turn = self.orientation if page is None else 0
+        self._turn = orientation if page is None else 0
         shape = (channels, image.height, image.width)
         if page is not None:
             shape = (channels, image.tag_v2[_TIFF_HEIGHT], image.tag_v2[_TIFF_WIDTH])
         dtype = "uint16" if self._deep_channels else _DTYPES.get(mode, "uint8")
-        self.info = Info(upright_shape(shape, self.orientation), np.dtype(dtype))
-        self.colour_model = "RGB" if channels > 2 else "grey"
+        self.info = Info(upright_shape(shape, orientation), np.dtype(dtype))
         if mode in ("P", "PA"):
-            self.colour_model, self.other_metadata = "palette", ("the palettes of images",)
-
-    def _opened(self, file: Any) -> Any:
-        image = open_image(file, self._formats)
-        if self._page:
-            image.seek(self._page)
-        return image
-
-    def palette(self) -> Array:
-        colours = np.array(self._opened(self._blob.file()).getpalette("RGB"), np.uint8).reshape(-1, 3)
-        return np.pad(colours, ((0, 256 - len(colours)), (0, 0)))
+            palette = functools.partial(_palette, blob, self._formats, page)
+            self.picture = Picture("palette", orientation, palette)
+            self.other_metadata = ("the palettes of images",)
+        else:
+            self.picture = _PICTURES["RGB" if channels > 2 else "grey", orientation]
 
     def plan(self, box: Box) -> ReadPlan:
         return ReadPlan([(self._blob, (0,), self._blob.size_bytes)], functools.partial(self._decode, box))
@@ -177,7 +184,7 @@ class PillowImage(PlannedArray):
             values = _channels_first(require("imagecodecs", "images").png_decode(data))
             out[...] = upright(values, self._turn)[box]
             return
-        image = self._opened(io.BytesIO(data))
+        image = _open_page(io.BytesIO(data), self._formats, self._page)
         image.decodermaxblock = len(data)  # one call, during which other threads run
         image.load()
         image = _as_served(image, self._turn)

@@ -12,7 +12,7 @@ import numpy as np
 
 from iobench.core.errors import require
 from iobench.core.items import Array, Box, Shape, array_info, shift
-from iobench.formats.base import PlannedArray, StoredArray
+from iobench.formats.base import Picture, PlannedArray, StoredArray
 from iobench.formats.chunked import check_chunks
 from iobench.formats.codecs import DEFLATE_RATIO, LZMA_RATIO
 from iobench.formats.contiguous import ContiguousArray
@@ -122,31 +122,26 @@ class _Pages(PlannedArray):
         return ReadPlan([fetch for plan in plans for fetch in plan.fetches], decode)
 
 
-class _Tiff(Rearranged):
-    colours: Any = None
-
-    def palette(self) -> Array:
-        return np.asarray(self.colours.T >> 8, np.uint8)
+def _palette(colormap: Array) -> Array:
+    return np.asarray(colormap.T >> 8, np.uint8)
 
 
 class _AsSeen(View):
     """As Pillow shows it: upright, and with grey of up to 8 bits running from black to white."""
 
-    def __init__(self, base: StoredArray, orientation: int, levels: Array | None) -> None:
+    def __init__(self, base: StoredArray, levels: Array | None) -> None:
+        orientation = base.picture.orientation
         super().__init__(base, base.info._replace(shape=upright_shape(base.info.shape, orientation)))
-        self.orientation, self._levels, self.colour_model = orientation, levels, base.colour_model
+        self.picture, self._levels = base.picture, levels
         self.chunks = base.chunks and upright_shape(base.chunks, orientation)
 
     def base_box(self, box: Box) -> Box:
-        return stored_box(box, self.base.info.shape, self.orientation)
+        return stored_box(box, self.base.info.shape, self.picture.orientation)
 
     def arrange(self, block: Array, box: Box) -> Array:
         return upright(
-            block if self._levels is None else self._levels[block.view(np.uint8)], self.orientation
+            block if self._levels is None else self._levels[block.view(np.uint8)], self.picture.orientation
         )
-
-    def palette(self) -> Array:
-        return self.base.palette()
 
 
 def _orientation(page: Any) -> int:
@@ -212,11 +207,11 @@ def _describe_alike(blob: Blob, stack: Stack, offset: int | None) -> StoredArray
     else:
         dtype = page.dtype.newbyteorder(page.parent.byteorder)
         stored = ContiguousArray(blob, offset, (*stack.shape, *page.shaped), dtype)
-    image = _Tiff(stored, axes)
-    if math.prod(stack.shape) == page.imagedepth == 1:
-        image.colour_model, image.colours = _colour_model(page), page.colormap
-    image.orientation, levels = _orientation(page), _levels(page)
-    return image if image.orientation < 2 and levels is None else _AsSeen(image, image.orientation, levels)
+    image = Rearranged(stored, axes)
+    model = _colour_model(page) if math.prod(stack.shape) == page.imagedepth == 1 else None
+    palette = functools.partial(_palette, page.colormap) if model == "palette" else None
+    image.picture, levels = Picture(model, _orientation(page), palette), _levels(page)
+    return image if image.picture.orientation < 2 and levels is None else _AsSeen(image, levels)
 
 
 def _describe_page(blob: Blob, frame: Any) -> StoredArray:

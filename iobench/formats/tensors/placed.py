@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iobench.core.items import FLOAT32, Array, Box, Info
-from iobench.formats.base import FIELD, SAMPLE, Listing, StoredArray
+from iobench.formats.base import FIELD, SAMPLE, Encoding, Listing, StoredArray
 from iobench.formats.contiguous import ContiguousArray
 from iobench.formats.views import Rearranged, View
 from iobench.storage.base import Blob
 
 BFLOAT16 = "bfloat16"
+AS_BFLOAT16 = Encoding(is_bfloat16=True)
 WIDENED = ("the dtype bfloat16, whose values become float32",)
 
 
@@ -23,7 +24,7 @@ class _Bfloat16(View):
 
     def __init__(self, bits: StoredArray) -> None:
         super().__init__(bits, Info(bits.info.shape, FLOAT32))
-        self.is_bfloat16, self.other_metadata = True, WIDENED
+        self.encoding, self.other_metadata = AS_BFLOAT16, WIDENED
 
     def arrange(self, block: Array, box: Box) -> Array:
         return np.asarray(block.astype(np.uint32) << 16).view(FLOAT32)

@@ -26,7 +26,15 @@ from iobench.formats.base import (
 from iobench.formats.crcs import StoredMembers
 from iobench.formats.indexed import IndexedFile
 from iobench.formats.tensors.nesting import leaves, plain
-from iobench.formats.tensors.placed import BFLOAT16, WIDENED, Sample, add_labels, place_of, tensor_at
+from iobench.formats.tensors.placed import (
+    AS_BFLOAT16,
+    BFLOAT16,
+    WIDENED,
+    Sample,
+    add_labels,
+    place_of,
+    tensor_at,
+)
 from iobench.storage.base import Blob
 from iobench.storage.parts import OneFile, Part
 
@@ -67,8 +75,9 @@ class _LoadedWhole(StoredArray):
     def __init__(self, blob: Blob, name: str) -> None:
         self._blob, self._name = blob, name
         values = as_numpy(tensor := _load_one(blob.file(), name))
-        self.info, self.is_bfloat16 = array_info(values.shape, values.dtype), BFLOAT16 in str(tensor.dtype)
-        self.other_metadata = WIDENED if self.is_bfloat16 else ()
+        self.info = array_info(values.shape, values.dtype)
+        if BFLOAT16 in str(tensor.dtype):
+            self.encoding, self.other_metadata = AS_BFLOAT16, WIDENED
 
     def read(self, box: Box, out: Array) -> None:
         self._blob.check()

@@ -19,6 +19,14 @@ LOST = (
 )
 
 
+class ZarrArray:
+    """What both readers of zarr arrays offer besides a `StoredArray`'s members."""
+
+    def expect_every_chunk(self) -> None:
+        """Treat a missing chunk as damage, where zarr would read the fill value."""
+        raise NotImplementedError
+
+
 def public_attrs(attrs: Mapping[str, Any]) -> dict[str, Any]:
     return copy.deepcopy({name: value for name, value in attrs.items() if name != COMPLETE_ATTRIBUTE})
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iobench.core.urls import base_name, join, parent
-from iobench.formats.base import Container, Listing, StoredArray
+from iobench.formats.base import Container, Encoding, Listing, StoredArray
 from iobench.formats.listings import Revisits, despite_damage
 from iobench.formats.packing import packing_in, plain_number
 from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, METADATA_FILES, Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import PlannedZarrArray
-from iobench.storage.base import Blob, Kind
+from iobench.storage.base import Blob, Kind, kind_at
 from iobench.storage.local import LOCAL
 
 _UNSET: tuple[Any, ...] = (None, 0, [0, 0], [])
@@ -150,7 +150,7 @@ class ZarrContainer(Container):
         children = {}
         for inner, listed in entries:
             child, path = posixpath.join(name, inner), f"{folder}/{inner}"
-            if (kind := self._fs.kind(path) if listed is Kind.LINK else listed) is None:
+            if (kind := kind_at(self._fs, path) if listed is Kind.LINK else listed) is None:
                 listing.unserved[child] = "is a broken link: its target is missing"
             elif kind is Kind.FOLDER:
                 children[child] = self._fs.real_path(path) if listed is Kind.LINK else path
@@ -198,8 +198,8 @@ class ZarrContainer(Container):
                 raise ValueError('has nested chunks; add "dimension_separator": "/" to its .zarray')
             layout = dataclasses.replace(layout, separator="/")
         attrs = self._attrs_of(name, metadata)
-        packing = packing_in({"_FillValue": self._xarray_fill_value(name, metadata, attrs), **attrs})
-        if (fill_value := packing.get("_FillValue")) is not None and fill_value == fill_value:
+        scaling = packing_in({"_FillValue": self._xarray_fill_value(name, metadata, attrs), **attrs})
+        if (fill_value := scaling.get("_FillValue")) is not None and fill_value == fill_value:
             attrs["_FillValue"] = fill_value  # so that a conversion keeps it; NaN stands for itself
         if layout:
             folder = join(self._entries.path, name).rstrip("/")
@@ -208,9 +208,9 @@ class ZarrContainer(Container):
             from iobench.formats.zarr.library import LibraryArray
 
             array = LibraryArray(self._entries, name, metadata, document.blob, attrs)
-        array.packing = packing
-        if metadata.get("fill_value") not in _UNSET:
-            array.background = plain_number(metadata["fill_value"])
+        background = None if metadata.get("fill_value") in _UNSET else plain_number(metadata["fill_value"])
+        if scaling or background is not None:
+            array.encoding = Encoding(scaling, background)
         # v3 does not tell a scalar that xarray wrote from any other.
         names = metadata.get("dimension_names") or attrs.get("_ARRAY_DIMENSIONS", None if is_v2 else [])
         if isinstance(names, list) and [*map(type, names)] == [str] * len(array.info.shape):

@@ -19,7 +19,7 @@ from iobench.formats import codecs
 from iobench.formats.archives import drain
 from iobench.formats.base import StoredArray
 from iobench.formats.chunked import check_chunks
-from iobench.formats.zarr.completeness import LOST, expects_every_file, public_attrs
+from iobench.formats.zarr.completeness import LOST, ZarrArray, expects_every_file, public_attrs
 from iobench.formats.zarr.entries import Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import MAX_INDEX_BYTES
@@ -113,7 +113,7 @@ def _in_ranges(entries: Entries, name: str, metadata: dict[str, Any]) -> _Chunks
     return _Chunks(metadata, read)
 
 
-class LibraryArray(StoredArray):
+class LibraryArray(StoredArray, ZarrArray):
     def __init__(
         self, entries: Entries, name: str, metadata: dict[str, Any], document: Blob, attrs: dict[str, Any]
     ) -> None:

@@ -9,7 +9,13 @@ import numpy as np
 from iobench.core.items import Box, Shape
 from iobench.formats.chunked import ChunkedArray, Shard
 from iobench.formats.codecs import check_crc32c, most_stored_bytes
-from iobench.formats.zarr.completeness import LOST, expects_every_file, public_attrs, refuse_broken_link
+from iobench.formats.zarr.completeness import (
+    LOST,
+    ZarrArray,
+    expects_every_file,
+    public_attrs,
+    refuse_broken_link,
+)
 from iobench.formats.zarr.metadata import PlainLayout, Sharding
 from iobench.storage.base import Blob
 from iobench.storage.plans import ReadPlan
@@ -39,7 +45,7 @@ def _load_shard(path: str, sharding: Sharding, metadata: Blob) -> Shard:
     return Shard(blob, np.frombuffer(index, "<i8").reshape(*sharding.chunks_per_shard, 2))
 
 
-class PlannedZarrArray(ChunkedArray):
+class PlannedZarrArray(ChunkedArray, ZarrArray):
     def __init__(self, folder: str, layout: PlainLayout, metadata: Blob, attrs: dict[str, Any]) -> None:
         sharding = layout.sharding
         if sharding and _index_bytes(sharding) > MAX_INDEX_BYTES:

@@ -219,6 +219,8 @@ class UrlFileSystem(FileSystem):
         if not (self._remembering and is_url(folder)) or self._listed_below & {folder, *parents(folder)}:
             return
         client, url = self._reach(folder)
+        if not (client.lists_statuses and self.is_folder(folder)):
+            return
         if (files := client.files_below(url)) is None:
             return
         listings: dict[str, dict[str, Status]] = {folder: {}}
