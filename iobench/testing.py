@@ -56,7 +56,7 @@ def check_format(
         "its usual library reads the same": sample.library,
     }
     if format.reads_urls:
-        checks["it reads through a store alone"] = sample.in_memory
+        checks["it reads through its file system alone"] = sample.in_memory
     if truncation:
         checks["a truncated file is an error"] = sample.truncation
     before = _stamps(path)

@@ -166,7 +166,7 @@ class Library:
 
 
 class StoredPath(str):
-    """A path or URL, with the store that it lies in."""
+    """A path or URL, with the file system that it lies in."""
 
     fs: FileSystem
 
@@ -197,7 +197,7 @@ class Format(ABC):
     holds_many = False
     """Whether `open` may return a `Container`. Such files are opened when a folder is listed."""
     reads_urls = False
-    """Whether it reaches its bytes through the path's store alone, and so works on any storage."""
+    """Whether it reaches its bytes through the path's file system alone, and so works on any storage."""
     is_shard = False
     """Whether one file holds many samples, each as a file of another format."""
     is_auxiliary = False

@@ -1,4 +1,4 @@
-"""The plans for an array that lies uncompressed in one stretch of a file, in whichever format."""
+"""The plans for an array that lies uncompressed in one byte range of a file, in whichever format."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -27,7 +27,7 @@ class _Member(Part):
         super().__init__(archive, offset, size, path)
         self.offset, self.crc = offset, crc
         self.ahead = Slot[bytes]()
-        """On far storage, what the test read serves the header and the first read too."""
+        """On remote storage, the bytes read for the checksum also serve the header and the first read."""
         self.ahead.value = None
 
     def head(self, size: int, offset: int = 0) -> bytes:

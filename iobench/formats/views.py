@@ -1,4 +1,4 @@
-"""Items that are a part of a stored array: a row, a stretch of audio, or a member of a pack."""
+"""Items that are a part of a stored array: a row, a segment of audio, or a member of a pack."""
 
 import math
 from collections.abc import Sequence
@@ -56,7 +56,7 @@ class View(PlannedArray):
         return self.base.attrs()
 
 
-class Row(View):
+class RowView(View):
     def __init__(self, base: StoredArray, row: int) -> None:
         super().__init__(base, Info(base.info.shape[1:], base.info.dtype))
         self._row = slice(row, row + 1)
@@ -74,7 +74,7 @@ class Row(View):
         return ReadPlan(plan.fetches, lambda fetched, out: plan.decode(fetched, out[np.newaxis]))
 
 
-class Stretch(View):
+class SegmentView(View):
     """A range of one axis."""
 
     def __init__(self, base: StoredArray, axis: int, start: int, length: int) -> None:

@@ -84,7 +84,7 @@ class Source:
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions, fs: FileSystem | None = None) -> "Source":
-        """With a store, the path is what that calls it."""
+        """With `fs`, the path is taken as it is, as a path in that file system."""
         source = cls.servable_part(path, options, fs)
         refuse_unserved(source.path, source.skipped, options)
         return source

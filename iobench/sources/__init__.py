@@ -1,1 +1,1 @@
-"""Folders, file lists and converted stores become a compact index of items."""
+"""Folders, file lists and converted datasets become a compact index of items."""

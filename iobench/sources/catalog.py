@@ -11,7 +11,7 @@ import numpy as np
 from iobench.core.errors import Error
 from iobench.core.items import Array
 from iobench.formats.base import Format, StoredArray
-from iobench.formats.views import Row, Stretch
+from iobench.formats.views import RowView, SegmentView
 from iobench.sources.keys import Keys, Strings
 from iobench.storage.base import FileSystem
 from iobench.storage.overlap import taking_turns
@@ -91,7 +91,7 @@ class Origin(NamedTuple):
         return f"{self.path}/{self.name}" if self.name else self.path
 
 
-class Listing(NamedTuple):
+class ListRows(NamedTuple):
     """Where in a file list the items stand. A conversion keeps it, so that they pair as before."""
 
     digest: str
@@ -100,7 +100,7 @@ class Listing(NamedTuple):
     is_kaldi: bool
     rows: Array
 
-    def take(self, positions: Array) -> "Listing":
+    def take(self, positions: Array) -> "ListRows":
         return self._replace(rows=self.rows[positions])
 
 
@@ -108,9 +108,9 @@ class Catalog(ABC):
     fs: FileSystem
     keys: Keys
     labels: Labels
-    listing: Listing | None = None
+    listing: ListRows | None = None
     segments: Array | None = None
-    """Where items are or were stretches of their files, a row of numbers for each: the arguments of `cut`."""
+    """Where items are or were segments of their files, a row of numbers for each: see `segment_of`."""
     renamed = False
     """Whether a conversion changed the keys' suffixes, so that the old keys must still be found."""
 
@@ -203,7 +203,7 @@ class RowCatalog(Catalog):
 
     def open(self, position: int) -> StoredArray:
         array, row = self.locate(position)
-        return Row(self.base(array), row)
+        return RowView(self.base(array), row)
 
     def origin(self, position: int) -> Origin:
         return self.arrays.origin(self.locate(position)[0])
@@ -224,7 +224,7 @@ class RowCatalog(Catalog):
 
 
 class CutCatalog(Catalog):
-    """Items cut short along one axis each, as a sample of data that is too large to try whole."""
+    """Items shortened along one axis each, as a sample of data that is too large to try whole."""
 
     def __init__(self, base: Catalog, axes: Sequence[int], lengths: Sequence[int]) -> None:
         self._base, self._axes, self._lengths = base, np.asarray(axes), np.asarray(lengths)
@@ -235,7 +235,7 @@ class CutCatalog(Catalog):
         axis, length = int(self._axes[position]), int(self._lengths[position])
         if not array.info.shape or length >= array.info.shape[axis]:
             return array
-        return Stretch(array, axis, (array.info.shape[axis] - length) // 2, length)
+        return SegmentView(array, axis, (array.info.shape[axis] - length) // 2, length)
 
     def origin(self, position: int) -> Origin:
         return self._base.origin(position)

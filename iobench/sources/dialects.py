@@ -32,7 +32,7 @@ _ENDING = re.compile(r"\.(?<=[^\0]\.)(?:(?i:nii|tar)\.)?[A-Za-z]\w*(?::\d+:\d+)?
 _DIGIT = re.compile(r"\d")
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     """Counted from 1."""
     cells: list[str]
@@ -104,12 +104,12 @@ class Dialect:
 
         return next(csv.reader(lines_of_row(self.separator), delimiter=self.separator, skipinitialspace=True))
 
-    def sample(self, lines: list[str]) -> list[Row]:
+    def sample(self, lines: list[str]) -> list[TextRow]:
         """Return the first rows, without padding."""
-        rows: list[Row] = []
+        rows: list[TextRow] = []
         try:
             for number, cells in itertools.islice(self.rows(lines), _SAMPLE_ROWS):
-                rows.append(Row(number, [cell.strip(PADDING) for cell in cells]))
+                rows.append(TextRow(number, [cell.strip(PADDING) for cell in cells]))
         except (csv.Error, ValueError):  # reading the table reports it
             rows += [
                 row for row in Dialect(self.separator).sample(lines) if not rows or row.line > rows[-1].line
@@ -200,7 +200,7 @@ def _dialects(lines: list[str]) -> Iterator[Dialect]:
     yield Dialect("\n")
 
 
-def _header(above: list[Row], dialect: Dialect, width: int, place: int) -> list[str] | None:
+def _header(above: list[TextRow], dialect: Dialect, width: int, place: int) -> list[str] | None:
     """Tell the header from the titles and notes above a table."""
     rows = [cells for _, cells in reversed(above) if len(cells) == width and cells[place]]
     for cells in rows:
@@ -212,7 +212,7 @@ def _header(above: list[Row], dialect: Dialect, width: int, place: int) -> list[
     return None
 
 
-def _layout_of_paths(rows: list[Row], dialect: Dialect, exists: Exists) -> Layout | None:
+def _layout_of_paths(rows: list[TextRow], dialect: Dialect, exists: Exists) -> Layout | None:
     with_paths = [cells for _, cells in rows if any(is_data_path(cell.strip('"')) for cell in cells)]
     if not with_paths:
         return None
@@ -251,7 +251,9 @@ def _is_row_like(cells: list[str], row: list[str]) -> bool:
     return any(numbered) and not is_title and numbered == [bool(_NUMBER.fullmatch(cell)) for cell in row]
 
 
-def _layout_of_ids(rows: list[Row], dialect: Dialect, column: str | None, exists: Exists) -> Layout | None:
+def _layout_of_ids(
+    rows: list[TextRow], dialect: Dialect, column: str | None, exists: Exists
+) -> Layout | None:
     """LJSpeech lists ids in place of paths. Files with an unknown suffix are found in the same way."""
     for first, (_, cells) in enumerate(rows[: 4 * _PROBED_ROWS]):
         if len(cells) == 1 and dialect.separator != "\n":

@@ -28,11 +28,11 @@ from iobench.formats.indexed import IndexedFile
 from iobench.formats.npy.reader import RawFormat
 from iobench.formats.tables.columns import ColumnError
 from iobench.sources.additions import ADDED
-from iobench.sources.catalog import Catalog, Labels, Listing, Origin, Skipped
+from iobench.sources.catalog import Catalog, Labels, ListRows, Origin, Skipped
 from iobench.sources.converted import ConvertedCatalog, open_with_manifest
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import joined_column
-from iobench.sources.segments import cut
+from iobench.sources.segments import segment_of
 from iobench.storage.base import Blob, FileSystem
 from iobench.storage.overlap import MANNER, taking_turns
 
@@ -65,7 +65,7 @@ class FileCatalog(Catalog):
     hints: Strings | None = None
     segments: Array | None = None
     labels: Labels = field(default_factory=Labels)
-    listing: Listing | None = None
+    listing: ListRows | None = None
 
     def __post_init__(self) -> None:
         self._prefix = join(self.root, "")
@@ -121,7 +121,7 @@ class FileCatalog(Catalog):
         elif isinstance(opened, Container):
             name, hint = self._name_and_hint(position, opened)
             opened = opened.open_hinted(name, hint) if hint else opened.open(name)
-        return self._cut(position, opened)
+        return self._segment(position, opened)
 
     def _name_and_hint(self, position: int, container: Container) -> tuple[str, str]:
         name, hint = self._name(position), "" if self.hints is None else self.hints.at(position)
@@ -140,8 +140,8 @@ class FileCatalog(Catalog):
             return None
         return self.fs.open(path), name or (_only_name(opened) if isinstance(opened, Container) else "")
 
-    def _cut(self, position: int, array: StoredArray) -> StoredArray:
-        return array if self.segments is None else cut(array, *self.segments[position].tolist())
+    def _segment(self, position: int, array: StoredArray) -> StoredArray:
+        return array if self.segments is None else segment_of(array, *self.segments[position].tolist())
 
     def start_opening(self, position: int, fetch_header: bool) -> Callable[[], StoredArray]:
         number = self.format_numbers.item(position)
@@ -157,7 +157,7 @@ class FileCatalog(Catalog):
             describe = opened.start_opening(name, hint, fetch_header and not MANNER.overlaps)
         else:
             return super().start_opening(position, fetch_header)
-        return describe if self.segments is None else lambda: self._cut(position, describe())
+        return describe if self.segments is None else lambda: self._segment(position, describe())
 
     def listed_origin(self, position: int) -> Origin:
         return Origin(self.formats[self.format_numbers[position]], self._path(position), self._name(position))

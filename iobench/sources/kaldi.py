@@ -19,13 +19,18 @@ _SEGMENT = re.compile(rf"\s*(\S+)\s+(\S+)\s+{_TIME}\s+{_TIME}(?:\s+(\d+))?\s*")
 
 
 def join(
-    path: str, table: Table, lines_beside: Callable[[str], list[str] | None], skipped: Skipped, *, cuts: bool
+    path: str,
+    table: Table,
+    lines_beside: Callable[[str], list[str] | None],
+    skipped: Skipped,
+    *,
+    uses_segments: bool,
 ) -> None:
     """Give the table of an scp file the utterances and the labels that lie beside it."""
     is_main = base_name(path).lower().removesuffix(".gz") == RECORDINGS
     try:
-        if cuts and (lines := lines_beside(SEGMENTS)) is not None:
-            _cut(table, *_segments(lines), skipped, is_main=is_main)
+        if uses_segments and (lines := lines_beside(SEGMENTS)) is not None:
+            _apply_segments(table, *_segments(lines), skipped, is_main=is_main)
     except ValueError as error:
         raise ValueError(
             f"the file {SEGMENTS!r} beside it {error}; mend that, or open the list {whole_files_hint()}"
@@ -64,7 +69,7 @@ def _segments(lines: list[str]) -> tuple[list[str], list[str], Array]:
     return utterances, recordings, np.array(numbers).reshape(-1, 3)
 
 
-def _cut(
+def _apply_segments(
     table: Table,
     utterances: list[str],
     recordings: list[str],

@@ -1,4 +1,4 @@
-"""lhotse's cuts and recordings, as flat rows. What is not a plain stretch of one file is refused."""
+"""lhotse's cuts and recordings, as flat rows. What is not a plain segment of one file is refused."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 from iobench.core.items import Array
 from iobench.sources.segments import Extent, segments_of
 
-_STRETCH = "\0stretch"
+_SEGMENT = "\0segment"
 _SAVE = "write its audio to files with CutSet.save_audios, and open the cuts that this returns"
 
 
@@ -60,9 +60,9 @@ def _row(entry: dict[str, Any]) -> dict[str, Any]:
     times = (entry["start"], entry["duration"]) if is_cut else (0, -1)
     if not all(isinstance(time, int | float) for time in times):
         raise TypeError("its times are not numbers")
-    return {**row, _STRETCH: (*times, first, len(wanted))}
+    return {**row, _SEGMENT: (*times, first, len(wanted))}
 
 
 def take_segments(columns: dict[str, list[Any]]) -> Array:
-    starts, durations, *channels = np.array(columns.pop(_STRETCH), float).T
+    starts, durations, *channels = np.array(columns.pop(_SEGMENT), float).T
     return segments_of(starts, durations, Extent.DURATION, *channels)

@@ -13,7 +13,7 @@ from iobench.core.urls import absolute, base_name, is_url, is_web, join, parent
 from iobench.formats import registry
 from iobench.formats.base import Format, claims_in
 from iobench.sources import kaldi
-from iobench.sources.catalog import Labels, Listing, Skipped
+from iobench.sources.catalog import Labels, ListRows, Skipped
 from iobench.sources.dialects import SPAN, is_data_path
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.folders import format_of
@@ -184,7 +184,11 @@ def list_files(
     _take_spans(table)
     if is_scp:
         kaldi.join(
-            path, table, lambda name: _lines_beside(fs, path, name), skipped, cuts=options.segments != NONE
+            path,
+            table,
+            lambda name: _lines_beside(fs, path, name),
+            skipped,
+            uses_segments=options.segments != NONE,
         )
     if any("://" in cell for cell in (table.root_line, *table.paths)):
         fs = _with_urls(fs, options)
@@ -204,13 +208,15 @@ def list_files(
         return expanded(catalog, skipped)
     if NEMO_COLUMN in catalog.labels and (shards or not locate(fs, table.paths[0], [(root, folder)])):
         catalog = in_tars(catalog, shards)
-    catalog.listing = Listing(digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths)))
+    catalog.listing = ListRows(
+        digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths))
+    )
     apply_segments(catalog, list_segments(table, catalog, options.segments))
     return catalog
 
 
 def apply_segments(catalog: FileCatalog, segments: Array | None) -> None:
-    """Cut the catalog's files, and give rows that differ keys that differ."""
+    """Give the catalog its segments, and give rows that differ keys that differ."""
     keys, facts = catalog.keys, list(catalog.labels.values())
     if has_times(segments):
         assert segments is not None

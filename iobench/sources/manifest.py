@@ -11,7 +11,7 @@ import numpy as np
 from iobench.core.items import Array
 from iobench.formats.base import Picture
 from iobench.formats.checksums import checksum
-from iobench.sources.catalog import Catalog, Labels, Listing
+from iobench.sources.catalog import Catalog, Labels, ListRows
 from iobench.sources.keys import Strings
 from iobench.sources.label_texts import as_texts, from_texts
 
@@ -137,13 +137,13 @@ class Manifest:
     def strings(self, name: str) -> Strings:
         return Strings(self.column(name).tobytes())
 
-    def listing(self) -> tuple[Listing | None, Array | None]:
-        """Return the items' rows in their list and their stretches, where those were stored."""
+    def listing(self) -> tuple[ListRows | None, Array | None]:
+        """Return the items' rows in their list and their segments, where those were stored."""
         if "list" not in self.header.checksums:
             return None, None
         digest, column, is_kaldi = json.loads(self.strings("list").at(0))
         segments = self.column("list_stretches") if "list_stretches" in self.header.checksums else None
-        return Listing(digest, column, is_kaldi, self.column("list_rows")), segments
+        return ListRows(digest, column, is_kaldi, self.column("list_rows")), segments
 
     def groups(self) -> dict[str, dict[str, Any]]:
         """Return the attributes of the groups that were carried over."""

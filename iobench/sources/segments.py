@@ -1,4 +1,4 @@
-"""Items that are a stretch of an audio file. Each is one row of numbers: the arguments of `cut`."""
+"""Items that are a segment of an audio file. Each is one row of numbers: the arguments of `segment_of`."""
 
 import math
 from enum import IntEnum
@@ -8,14 +8,14 @@ import numpy as np
 from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.formats.base import StoredArray
-from iobench.formats.views import Stretch
+from iobench.formats.views import SegmentView
 
 SLACK_S = 0.05
-"""Lists round their times, so a stretch may end this long after its file."""
+"""Lists round their times, so a segment may end this long after its file."""
 
 
 class Extent(IntEnum):
-    """What the number after a stretch's start is. NaN always means the rest of the file."""
+    """What the number after a segment's start is. NaN always means the rest of the file."""
 
     NEMO_DURATION = 0
     """Seconds, where zero or less is the rest of the file too."""
@@ -29,11 +29,11 @@ def whole_files_hint() -> str:
     return f"with {option('segments', 'none')} for whole files"
 
 
-def segments_of(starts: Array, extents: Array, kind: Extent, *channels: Array) -> Array:
+def segments_of(starts: Array, limits: Array, kind: Extent, *channels: Array) -> Array:
     if kind != Extent.NEMO_DURATION:
-        extents = np.where(extents == -1, np.nan, extents)  # Kaldi's and torchaudio's "to the end"
-        starts = np.where(np.isnan(starts) & ~np.isnan(extents), 0, starts)
-    return np.column_stack((starts, extents, np.full(len(starts), float(kind)), *channels))
+        limits = np.where(limits == -1, np.nan, limits)  # Kaldi's and torchaudio's "to the end"
+        starts = np.where(np.isnan(starts) & ~np.isnan(limits), 0, starts)
+    return np.column_stack((starts, limits, np.full(len(starts), float(kind)), *channels))
 
 
 def has_times(segments: Array | None) -> bool:
@@ -41,8 +41,8 @@ def has_times(segments: Array | None) -> bool:
     return segments is not None and not np.isnan(segments[:, 0]).all()
 
 
-def cut(
-    audio: StoredArray, start: float, extent: float, kind: float, channel: float = -1, channels: float = 1
+def segment_of(
+    audio: StoredArray, start: float, limit: float, kind: float, channel: float = -1, channels: float = 1
 ) -> StoredArray:
     rate = audio.info.sample_rate
     if rate is None:
@@ -53,7 +53,7 @@ def cut(
         audio = _of_channels(audio, channel, channels)
     total = audio.info.shape[1]
     if math.isnan(start):
-        seconds = extent / rate if kind == Extent.END_SAMPLE else extent
+        seconds = limit / rate if kind == Extent.END_SAMPLE else limit
         if not 0 < seconds < total / rate - SLACK_S:
             return audio
         if kind != Extent.NEMO_DURATION:
@@ -62,7 +62,7 @@ def cut(
                 f"list are cut already; cut this one too, or open the list {whole_files_hint()}"
             )
         start = 0  # NeMo reads a line's duration from the file's start
-    if math.isinf(start) or math.isinf(extent):
+    if math.isinf(start) or math.isinf(limit):
         raise ValueError("is listed with an infinite time")
 
     def frame(time: float) -> int:
@@ -71,15 +71,15 @@ def cut(
         return math.floor(time * (1 if kind == Extent.END_SAMPLE else rate) + 0.50000001)  # as Kaldi, lhotse
 
     first = frame(start)
-    is_open = math.isnan(extent) or (kind == Extent.NEMO_DURATION and extent <= 0)
-    last = total if is_open else frame(extent) + (first if kind < Extent.END else 0)
+    is_open = math.isnan(limit) or (kind == Extent.NEMO_DURATION and limit <= 0)
+    last = total if is_open else frame(limit) + (first if kind < Extent.END else 0)
     is_empty = min(last, total) <= first and not (is_open and first == 0)
     if is_empty or first < 0 or last > total + SLACK_S * rate:
         raise ValueError(
             f"is {total / rate:.2f} s long, but is listed from {first / rate:.6g} s to {last / rate:.6g} s; "
             f"mend the row, or if the list's times are not of these files, open it {whole_files_hint()}"
         )
-    return Stretch(audio, 1, first, min(last, total) - first)
+    return SegmentView(audio, 1, first, min(last, total) - first)
 
 
 def _of_channels(audio: StoredArray, channel: float, channels: float) -> StoredArray:
@@ -97,4 +97,4 @@ def _of_channels(audio: StoredArray, channel: float, channels: float) -> StoredA
     taken = 1 if math.isnan(channels) else int(channels)
     if channel + taken > count:
         raise ValueError(f"has {count} channels, but is listed with channel {channel + taken - 1:.0f}")
-    return Stretch(audio, 0, int(channel), taken) if taken < count else audio
+    return SegmentView(audio, 0, int(channel), taken) if taken < count else audio

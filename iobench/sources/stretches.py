@@ -39,7 +39,7 @@ def is_edge_column(name: str, cells: Array) -> bool:
 
 
 def list_segments(table: Table, catalog: FileCatalog, chosen: str | None) -> Array | None:
-    """Return the arguments of `cut` for each row. `chosen` is the option `segments`."""
+    """Return the arguments of `segment_of` for each row. `chosen` is the option `segments`."""
     if chosen == NONE or (chosen is None and all(format.kind == IMAGES for format in catalog.formats)):
         return None
     if not table.columns and chosen is None:
@@ -55,7 +55,7 @@ def list_segments(table: Table, catalog: FileCatalog, chosen: str | None) -> Arr
             _refuse_unread(table, files)
             segments = _nemo_durations(table, found)
         elif segments is not None and files.max() + 1 == len(files):
-            segments = _unless_cut_already(segments, catalog)
+            segments = _unless_files_are_segments(segments, catalog)
     elif named_times or (named and segments.shape[1] > 3):
         raise ValueError(
             f"states its own segments, so it can only be opened as it is, or {whole_files_hint()}"
@@ -205,25 +205,21 @@ def _units(table: Table, start: Column, other: Column) -> tuple[str, ...]:
 
 
 def _measured(table: Table, start: Column, other: Column, units: tuple[str, ...]) -> Array:
-    starts, extents = times.values_of(start), times.values_of(other)
+    starts, limits = times.values_of(start), times.values_of(other)
     if _is_nemos(start, other) and units == ("s", "s"):
-        return segments_of(starts, extents, Extent.NEMO_DURATION)
-    if len(lacking := np.flatnonzero(np.isnan(starts) & (extents > 0))):
+        return segments_of(starts, limits, Extent.NEMO_DURATION)
+    if len(lacking := np.flatnonzero(np.isnan(starts) & (limits > 0))):
         raise ValueError(
             f"its row for {table.paths[lacking[0]]} has {other.name!r} but no {start.name!r}; write 0 "
             "for the file's start"
         )
     is_length = other.role == "length"
-    is_open = (extents == -1) | (
-        (extents == starts) & ((starts == 0) | _is_speechbrains(table, start, other))
-    )
-    extents = np.where(is_open, np.nan, extents)
+    is_open = (limits == -1) | ((limits == starts) & ((starts == 0) | _is_speechbrains(table, start, other)))
+    limits = np.where(is_open, np.nan, limits)
     if units[0] == "sample":
-        return segments_of(starts, np.nan_to_num(starts) * is_length + extents, Extent.END_SAMPLE)
-    starts, extents = (
-        values / (1000 if unit == "ms" else 1) for values, unit in zip((starts, extents), units)
-    )
-    return segments_of(starts, extents, Extent.DURATION if is_length else Extent.END)
+        return segments_of(starts, np.nan_to_num(starts) * is_length + limits, Extent.END_SAMPLE)
+    starts, limits = (values / (1000 if unit == "ms" else 1) for values, unit in zip((starts, limits), units))
+    return segments_of(starts, limits, Extent.DURATION if is_length else Extent.END)
 
 
 def _edges(segments: Array) -> Array:
@@ -239,7 +235,7 @@ def _agree(first: Array, second: Array) -> bool:
     return bool(np.allclose(edges[0], edges[1], 0, SLACK_S))
 
 
-def _unless_cut_already(segments: Array, catalog: FileCatalog) -> Array:
+def _unless_files_are_segments(segments: Array, catalog: FileCatalog) -> Array:
     """UrbanSound8K and AudioSet say where each clip was taken from. Either reading is tested at each read."""
     starts, ends = _edges(segments).T
     row, is_samples = int(starts.argmax()), segments[0, 2] == Extent.END_SAMPLE

@@ -47,7 +47,7 @@ class Table:
     root_line: str = ""
     """What may be the folder that the paths start from."""
     segments: Array | None = None
-    """The stretches that the list's format defines, whatever its columns are called."""
+    """The segments that the list's format defines, whatever its columns are called."""
     is_typed: bool = False
     """Whether its cells have types of their own, as in JSON."""
     place: int = 0

@@ -1,4 +1,4 @@
-"""Mounted files. Nearby, fetching is a hint to the kernel; far away, threads read."""
+"""Mounted files. Fetching is a hint to the kernel, or on high-latency storage a read on a thread."""
 
 import mmap
 import os

@@ -1,4 +1,4 @@
-"""Files in a dict: the least that a store must do. The conformance suite holds every format against it."""
+"""Files in a dict: the smallest file system. The conformance suite reads every format through it."""
 
 import errno
 import os

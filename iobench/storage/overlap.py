@@ -19,7 +19,7 @@ _IDLE_S = 10
 
 class _Manner(threading.local):
     overlaps = False
-    """Whether this thread reads from storage that is far enough away to be worth threads."""
+    """Whether this thread reads from storage whose latency is high enough to be worth threads."""
     is_ordered = False
     """Whether it reads from storage that serves one request at a time, with a seek for each."""
     patron: int | None = None

@@ -23,7 +23,7 @@ def take_sample(
         together = range(first, first + fields)
         share = most_each_bytes / max(1, sizes[together].sum())
         infos = list(map(survey.info, together))
-        made = [_cut(info, crop, share, survey.source.options.rows) for info in infos]
+        made = [_shortened(info, crop, share, survey.source.options.rows) for info in infos]
         size_bytes = sum(
             info.size_bytes * length // max(1, info.shape[axis]) if info.shape else info.size_bytes
             for info, (axis, length) in zip(infos, made)
@@ -48,7 +48,7 @@ def take_sample(
     return dataclasses.replace(arrays, catalog=catalog), total_bytes
 
 
-def _cut(info: Info, crop: Crop, share: float, by_rows: bool) -> tuple[int, int]:
+def _shortened(info: Info, crop: Crop, share: float, by_rows: bool) -> tuple[int, int]:
     """Cut only the leading long axis: a small block would be far easier on a memmap than the whole is."""
     if not info.shape:
         return 0, 0

@@ -72,7 +72,7 @@ class Prepared(data_loader.DataLoaderShard):  # type: ignore[misc]
         if self.rng_types is not None:
             utils.synchronize_rng_states(self.rng_types, self.synchronized_generator)
         self.set_epoch(self.iteration)
-        return _Batches(self)
+        return _PreparedIterator(self)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -93,7 +93,7 @@ class Prepared(data_loader.DataLoaderShard):  # type: ignore[misc]
         return _prepared_from, ({**vars(self), "batch_sampler": None},)
 
 
-class _Batches(Iterator[Any]):
+class _PreparedIterator(Iterator[Any]):
     def __init__(self, prepared: Prepared) -> None:
         self._prepared, self._is_begun = prepared, False
         self._batches = iter(prepared.base_dataloader)

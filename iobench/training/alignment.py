@@ -10,7 +10,7 @@ import numpy as np
 from iobench.core.errors import DamagedError, Error
 from iobench.core.items import Array, Box, Shape
 from iobench.formats.base import IMAGES, HeaderFormat, StoredArray
-from iobench.formats.views import Stored, Stretch, View
+from iobench.formats.views import SegmentView, Stored, View
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
 from iobench.sources.file_catalog import FileCatalog
@@ -211,17 +211,17 @@ def _by_orientation(items: dict[str, _Item]) -> dict[str, StoredArray]:
     return views
 
 
-def _is_cut(item: _Item) -> bool | None:
+def _is_segment(item: _Item) -> bool | None:
     """Whether an item lacks a part of its file's time. Of a converted one that may not be known."""
     source, catalog = item.source, item.source.catalog
     assert catalog.segments is not None
-    start, extent = catalog.segments[item.position, :2]
-    if start > 0 or not extent > 0:
+    start, limit = catalog.segments[item.position, :2]
+    if start > 0 or not limit > 0:
         return bool(start > 0)
     if not isinstance(catalog, FileCatalog):
         return None if start == 0 else False
     array = catalog.open(item.position) if source.sample_rate or source.mono else item.array
-    frames = [layer.base.info.shape[1] for layer in _layers(array) if isinstance(layer, Stretch)]
+    frames = [layer.base.info.shape[1] for layer in _layers(array) if isinstance(layer, SegmentView)]
     return bool(frames and max(frames) - array.info.shape[1] > SLACK_S * (array.info.sample_rate or 0))
 
 
@@ -232,11 +232,11 @@ def _check_times(item: _Item, partner: _Item) -> None:
         return
     if theirs.sample_rate:
         differs = abs(ours.shape[1] / ours.sample_rate - theirs.shape[1] / theirs.sample_rate) > SLACK_S
-        is_wrong = differs and _is_cut(item) is not False
+        is_wrong = differs and _is_segment(item) is not False
     else:
         a, b = item.source.catalog, partner.source.catalog
         is_named_after_it = ("id" in a.labels and "id" in b.labels) or "@" in b.keys.at(partner.position)
-        is_wrong = not is_named_after_it and bool(_is_cut(item))
+        is_wrong = not is_named_after_it and bool(_is_segment(item))
     if is_wrong:
         raise Error(
             f"{item}: is listed with a segment of its file, and its partner {partner} is not the same "

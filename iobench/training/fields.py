@@ -183,7 +183,7 @@ class SampleTable:
             keys = [key if key in label else old_keys.get(file_stem(key), key) for key in keys]
         name, first = next(iter(self.sources.items()))
         if not has_times(first.catalog.segments):
-            # A file that is listed again is the same data, which another stretch of it is not.
+            # A file that is listed again is the same data, which another segment of it is not.
             items = map(first.catalog.keys.at, self.items(name, list(range(len(keys)))))
             keys = [
                 key if key in label or "@" in item or not is_repeat(item) else REPEAT_MARK.sub("", key)

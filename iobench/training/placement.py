@@ -12,7 +12,7 @@ from iobench.core.items import Array, Box, DType, Region, Shape, shift, spell_ou
 
 Picker: TypeAlias = Callable[[str, Shape, np.random.Generator], Region]
 Pad: TypeAlias = float | Literal["wrap"] | None
-_Extent: TypeAlias = tuple[int, int]  # a crop's length and the item's size, along one axis
+_Fit: TypeAlias = tuple[int, int]  # a crop's length and the item's size, along one axis
 
 # Features lose a few frames to their window, so fields at different rates never end quite together.
 _SLACK_STEPS = 8
@@ -24,16 +24,16 @@ def place_together(
     """Crop several fields so that they start at one place."""
     boxes = [[slice(0, size) for size in shape] for shape in shapes]
     for turn, axes in enumerate(_shared_axes(lengths, shapes)):
-        extents = [(lengths[field][axis] or 0, shapes[field][axis]) for field, axis in axes]
-        rates = list(filter(None, (_rate(extent, extents) for extent in extents)))
-        if len(rates) < len(extents):
+        fits = [(lengths[field][axis] or 0, shapes[field][axis]) for field, axis in axes]
+        rates = list(filter(None, (_rate(fit, fits) for fit in fits)))
+        if len(rates) < len(fits):
             raise Error(
                 f"fields with the shapes {list(shapes)} cannot be cropped at the same place; "
                 "leave a field out of a crop dict to take it whole, or give it a callable"
             )
-        room = min((size - length) * down // up for (length, size), (up, down) in zip(extents, rates))
+        room = min((size - length) * down // up for (length, size), (up, down) in zip(fits, rates))
         step = int(fractions[-1 - turn] * (max(0, room) + 1))
-        for (field, axis), (length, _), (up, down) in zip(axes, extents, rates):
+        for (field, axis), (length, _), (up, down) in zip(axes, fits, rates):
             boxes[field][axis] = slice(step * up // down, step * up // down + length)
     return [tuple(box) for box in boxes]
 
@@ -51,18 +51,18 @@ def _shared_axes(lengths: Sequence[Lengths], shapes: Sequence[Shape]) -> list[li
     return groups
 
 
-def _rate(extent: _Extent, extents: list[_Extent]) -> tuple[int, int] | None:
+def _rate(fit: _Fit, fits: list[_Fit]) -> tuple[int, int] | None:
     """Return a field's steps for each of the coarsest field's, as the fraction that best explains its size.
 
     Fields of one size have one rate, whatever their crops. Between others it is a ratio of their crops.
     """
-    (length, size), (unit, coarse_size) = extent, min(extents)
+    (length, size), (unit, coarse_size) = fit, min(fits)
     if size == coarse_size:
         return 1, 1
     if length == unit:
         return None
     rates = [(1, 1)]
-    rates += [(up, down) for up, a in extents for down, b in extents if (a, b) == (size, coarse_size)]
+    rates += [(up, down) for up, a in fits for down, b in fits if (a, b) == (size, coarse_size)]
     rates = [(up, down) for up, down in rates if abs(size * down / up - coarse_size) <= _SLACK_STEPS]
     return min(rates, key=lambda rate: abs(coarse_size * rate[0] / rate[1] - size), default=None)
 

@@ -149,7 +149,7 @@ def test_common_voice_paths_lead_to_the_clips_folder(open_list):
 
 
 @pytest.mark.parametrize(
-    ("entries", "stretches"),
+    ("entries", "segments"),
     [
         (
             [{"offset": 1.5, "duration": 2}, {"duration": 8.0}, {"offset": 7}],
@@ -160,11 +160,11 @@ def test_common_voice_paths_lead_to_the_clips_folder(open_list):
     ],
 )
 @pytest.mark.parametrize("as_array", [False, True])
-def test_a_nemo_offset_selects_a_stretch(open_list, entries, stretches, as_array):
+def test_a_nemo_offset_selects_a_segment(open_list, entries, segments, as_array):
     entries = [{"audio_filepath": A, **entry} for entry in entries]
     reader = open_list(json.dumps(entries, indent=1) if as_array else "\n".join(map(json.dumps, entries)))
-    for position, stretch in enumerate(stretches):
-        assert (reader.read(position)[0] * 2**15).tolist() == list(range(*stretch))
+    for position, segment in enumerate(segments):
+        assert (reader.read(position)[0] * 2**15).tolist() == list(range(*segment))
 
 
 def test_root_places_the_paths_and_a_missing_file_is_named(open_list, tmp_path):

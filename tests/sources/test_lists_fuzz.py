@@ -80,7 +80,7 @@ def read_all(files):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_list_gives_its_stretches_or_an_error(layout, tmp_path, monkeypatch, capped):
+def test_a_list_gives_its_segments_or_an_error(layout, tmp_path, monkeypatch, capped):
     monkeypatch.chdir(tmp_path)
     for number in range(2):
         soundfile.write(f"{number}.wav", np.arange(FRAMES, dtype=np.int16) + number * FRAMES, RATE)

@@ -1,4 +1,4 @@
-"""Everything above `storage/` works on a store that is not the disk, and fetches before it waits."""
+"""Everything above `storage/` works on a file system that is not the disk, and fetches before it waits."""
 
 import h5py
 import numpy as np
@@ -17,7 +17,7 @@ from iobench.storage.memory import MemoryBlob, MemoryFileSystem
 VALUES = np.random.default_rng(0).integers(-9000, 9000, (6, 40, 5000), np.int16)
 
 
-class RecordingStore(MemoryFileSystem):
+class RecordingFileSystem(MemoryFileSystem):
     """Logs each request that does not wait as "ask", and each read as "wait"."""
 
     def __init__(self, folder):
@@ -87,42 +87,44 @@ WRITERS = {
 def test_a_batch_asks_for_all_of_its_ranges_before_it_waits_for_any(kind, tmp_path):
     for number, values in enumerate(VALUES):
         WRITERS[kind](tmp_path / str(number), values)
-    store = RecordingStore(tmp_path)
-    reader = store.reader()
+    fs = RecordingFileSystem(tmp_path)
+    reader = fs.reader()
     requests = [(item, np.s_[1:7, 700 * item : 700 * item + 300]) for item in range(6)]
     reader.read_batch(requests)  # headers and indexes
-    store.log.clear()
+    fs.log.clear()
     for (item, region), block in zip(requests, reader.read_batch(requests)):
         np.testing.assert_array_equal(block * (2**15 if kind in ("wav", "flac") else 1), VALUES[item][region])
-    assert len({path for _, path, _ in store.log}) >= 6
-    assert_asks_first(store.log, covers=kind != "flac")  # its decoder reads the header again
+    assert len({path for _, path, _ in fs.log}) >= 6
+    assert_asks_first(fs.log, covers=kind != "flac")  # its decoder reads the header again
 
 
 @pytest.mark.parametrize("kind", ["wav", "npy"])
 def test_the_headers_of_a_batch_are_asked_for_together(kind, tmp_path):
     for number, values in enumerate(VALUES):
         WRITERS[kind](tmp_path / str(number), values)
-    store = RecordingStore(tmp_path)
-    store.reader()._source.describe(range(6))
-    assert_asks_first(store.log)
+    fs = RecordingFileSystem(tmp_path)
+    fs.reader()._source.describe(range(6))
+    assert_asks_first(fs.log)
 
 
 def test_small_rows_are_one_plan_that_asks_for_those_rows_alone(tmp_path):
     np.save(tmp_path / "a.npy", rows := VALUES.reshape(-1, 100))
-    store = RecordingStore(tmp_path)
-    reader, chosen = store.reader(rows=True), [7, 9000, 12, 4000, 5]
+    fs = RecordingFileSystem(tmp_path)
+    reader, chosen = fs.reader(rows=True), [7, 9000, 12, 4000, 5]
     reader.read(0)
-    store.log.clear()
+    fs.log.clear()
     np.testing.assert_array_equal(reader.read_batch([(row, None) for row in chosen]), rows[chosen])
-    assert [(action, len(part)) for action, _, part in store.log] == [("ask", 200)] * 5 + [("wait", 0)]
+    assert [(action, len(part)) for action, _, part in fs.log] == [("ask", 200)] * 5 + [("wait", 0)]
 
 
 @pytest.mark.parametrize("target", ["zarr", "hdf5", "npy", "flac"])
 def test_lists_conversions_and_datasets_work_on_another_store(target, clips, tmp_path):
     (tmp_path / "list.csv").write_text("path,label\nclips/id1/05.wav,3\nclips/id0/01.wav,4\n")
     expected = iobench.open(tmp_path / "list.csv").read(1)
-    iobench.convert(RecordingStore(tmp_path).reader("/far/list.csv"), tmp_path / "result", target, jobs=1)
-    sample = iobench.Dataset(RecordingStore(tmp_path).reader("/far/result"), label="label")[1]
+    iobench.convert(
+        RecordingFileSystem(tmp_path).reader("/far/list.csv"), tmp_path / "result", target, jobs=1
+    )
+    sample = iobench.Dataset(RecordingFileSystem(tmp_path).reader("/far/result"), label="label")[1]
     assert sample["label"] == 4
     np.testing.assert_array_equal(sample["data"], expected)
 

@@ -2,11 +2,18 @@
 
 import math
 
-from iobench.formats.audio.extents import CONTRADICTORY, HEAD_BYTES, UNSTATED, Extent, find_extent, is_joined
 from iobench.formats.audio.ffmpeg import FfmpegAudio
 from iobench.formats.audio.flac import describe_flac
 from iobench.formats.audio.mp3 import describe_packets
 from iobench.formats.audio.ogg import describe_ogg
+from iobench.formats.audio.payload import (
+    CONTRADICTORY,
+    HEAD_BYTES,
+    UNSTATED,
+    Payload,
+    find_payload,
+    is_joined,
+)
 from iobench.formats.audio.samples import Audio
 from iobench.formats.audio.sndfile import PCM_BITS, SoundfileAudio, open_sound
 from iobench.formats.audio.tags import id3_bytes
@@ -23,8 +30,8 @@ def describe_audio(blob: Blob) -> Audio:
     if not blob.size_bytes:
         raise EOFError("is empty")
     head = blob.head(HEAD_BYTES)
-    if extent := find_extent(blob, head):
-        return describe_wav(blob, head, extent) or _describe_extent(blob, extent)
+    if payload := find_payload(blob, head):
+        return describe_wav(blob, head, payload) or _describe_payload(blob, payload)
     if head.startswith(b"OggS"):
         return describe_ogg(blob)
     if head.startswith((_MATROSKA, _ASF)) or head[4:8] == b"ftyp":
@@ -37,27 +44,29 @@ def describe_audio(blob: Blob) -> Audio:
     return describe_packets(blob, start, blob.size_bytes) or _describe_unknown(blob)
 
 
-def _describe_extent(blob: Blob, extent: Extent) -> Audio:
-    stop = extent.start + extent.size_bytes
-    is_mp3 = extent.chunks.get(b"fmt ", b"").startswith(_MP3_IN_WAV)
-    if is_mp3 and (audio := describe_packets(blob, extent.start, stop)):
+def _describe_payload(blob: Blob, payload: Payload) -> Audio:
+    stop = payload.start + payload.size_bytes
+    is_mp3 = payload.chunks.get(b"fmt ", b"").startswith(_MP3_IN_WAV)
+    if is_mp3 and (audio := describe_packets(blob, payload.start, stop)):
         return audio
     sound = open_sound(blob)
     bits = _SAMPLE_BITS.get(sound.subtype, 0) if sound else 0
-    if sound is None or not (extent.is_stated or sound.frames):
+    if sound is None or not (payload.is_stated or sound.frames):
         audio = FfmpegAudio(blob)
         # FFmpeg reads PCM by a header that soundfile rejects, even if the samples then do not fill the chunk.
-        if (audio.codec or "").startswith("pcm_") and extent.size_bytes % math.prod(audio.info.shape) > 8:
+        if (audio.codec or "").startswith("pcm_") and payload.size_bytes % math.prod(audio.info.shape) > 8:
             raise ValueError(CONTRADICTORY)
     else:
         # In W64 and SPHERE, soundfile takes the chunks and tags that follow for audio.
-        frames = min(sound.frames, 8 * extent.size_bytes // (bits * sound.channels)) if bits else sound.frames
+        frames = (
+            min(sound.frames, 8 * payload.size_bytes // (bits * sound.channels)) if bits else sound.frames
+        )
         audio = SoundfileAudio(blob, sound, frames)
-    if not extent.is_stated:
-        if bits and extent.size_bytes - math.prod(audio.info.shape) * bits // 8 > _MOST_SPARE_BYTES:
+    if not payload.is_stated:
+        if bits and payload.size_bytes - math.prod(audio.info.shape) * bits // 8 > _MOST_SPARE_BYTES:
             raise ValueError(UNSTATED)
         return audio
-    aiff_frames = int.from_bytes(extent.chunks.get(b"COMM", b"")[2:6], "big")
+    aiff_frames = int.from_bytes(payload.chunks.get(b"COMM", b"")[2:6], "big")
     if aiff_frames not in (0, audio.info.shape[1]) and not audio.lossy:
         raise ValueError(CONTRADICTORY)
     return audio

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from iobench.core.items import Array
-from iobench.formats.audio.extents import is_joined
 from iobench.formats.audio.ffmpeg import FfmpegAudio
+from iobench.formats.audio.payload import is_joined
 from iobench.formats.audio.samples import Audio
 from iobench.formats.audio.sndfile import SoundfileAudio, open_sound
 from iobench.formats.audio.streaminfo import STREAMINFO_BYTES, Signature, StreamInfo

@@ -3,9 +3,9 @@
 from typing import Any, NamedTuple
 
 from iobench.core.items import Array
-from iobench.formats.audio.extents import warn_truncated
 from iobench.formats.audio.ffmpeg import CHANGES_MIDWAY, FfmpegAudio
 from iobench.formats.audio.packets import ADTS, Run, find_packets, packet_at, xing_at
+from iobench.formats.audio.payload import warn_truncated
 from iobench.formats.audio.quiet import SHORT_PACKET_FRAMES, quiet_start
 from iobench.formats.audio.samples import Audio
 from iobench.formats.audio.sndfile import SoundfileAudio, mp3_preroll, open_sound

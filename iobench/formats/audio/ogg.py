@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from iobench.core.items import Array
-from iobench.formats.audio.extents import warn_truncated
 from iobench.formats.audio.ffmpeg import FfmpegAudio
+from iobench.formats.audio.payload import warn_truncated
 from iobench.formats.audio.samples import Audio
 from iobench.formats.audio.sndfile import SoundfileAudio, open_sound
 from iobench.storage.base import Blob

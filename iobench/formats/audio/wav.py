@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from iobench.core.items import FLOAT32, Array, Box, DType, Info
-from iobench.formats.audio.extents import CONTRADICTORY, Extent
+from iobench.formats.audio.payload import CONTRADICTORY, Payload
 from iobench.formats.audio.samples import Audio, copy_samples
 from iobench.storage.base import Blob
 from iobench.storage.plans import ReadPlan
@@ -99,9 +99,9 @@ def _encoding(magic: bytes, fmt: bytes) -> tuple[DType | None, int, int, int]:
     return _DTYPES.get((order, tag, width)), width, channels, rate
 
 
-def describe_wav(blob: Blob, head: bytes, extent: Extent) -> WavAudio | None:
-    dtype, width, channels, rate = _encoding(head[:4], extent.chunks.get(b"fmt ", b""))
+def describe_wav(blob: Blob, head: bytes, payload: Payload) -> WavAudio | None:
+    dtype, width, channels, rate = _encoding(head[:4], payload.chunks.get(b"fmt ", b""))
     if dtype is None:
         return None
-    info = Info((channels, extent.size_bytes // (channels * width)), FLOAT32, rate)
-    return WavAudio(blob, extent.start, info, dtype, width)
+    info = Info((channels, payload.size_bytes // (channels * width)), FLOAT32, rate)
+    return WavAudio(blob, payload.start, info, dtype, width)

@@ -1,4 +1,4 @@
-"""The datasets that are not one stretch of their file: chunked ones, and those that h5py reads."""
+"""The datasets that are not one byte range of their file: chunked ones, and those that h5py reads."""
 
 import functools
 import math

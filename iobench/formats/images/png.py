@@ -30,7 +30,7 @@ def has_late_exif(blob: Blob, first_pixel: int) -> bool:
         step = size + _FRAMING_BYTES
         position += step
         if name == b"IDAT" and may_jump:
-            # Writers cut the pixels into equal chunks, and on far storage each look is a request.
+            # Writers cut the pixels into equal chunks, and on high-latency storage each read is a request.
             may_jump, ahead = False, position + (last_chunk - position - 1) // step * step
             if ahead > position and blob.head(4, ahead + 4) == b"IDAT":
                 position = ahead

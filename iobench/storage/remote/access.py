@@ -1,4 +1,4 @@
-"""Which addresses a store may ask, and which of them get the user's storage options."""
+"""Which addresses a file system may ask, and which of them get the user's storage options."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a remote store needs of one bucket or host."""
+"""What a remote file system needs of one bucket or host."""
 
 import errno
 import os

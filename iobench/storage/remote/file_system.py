@@ -1,4 +1,4 @@
-"""The store for URLs. The paths that it hands out are public: what signs them stays in here."""
+"""The file system for URLs. The paths that it hands out hold no logins or signatures."""
 
 import contextlib
 import copy
@@ -78,7 +78,7 @@ class UrlFileSystem(FileSystem):
         self._access = Access(StorageOptions(options or {}))
         self._signed: dict[str, str] = {}
         self.source = ""
-        """The path that the store was made for."""
+        """The path that the file system was made for."""
         self._answering: Collection[str] = ()
         """Addresses that have answered the process which pickled this, and so are not wrong."""
         self._clients: dict[str, Client] = {}
@@ -364,7 +364,7 @@ class RemoteBlob(Slot[tuple[Answer, ...]], Blob):
 
 
 def locate(path: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> tuple[FileSystem, str]:
-    """Return the store that a path or URL lies in, and what it is called there."""
+    """Return the file system that a path or URL lies in, and what it is called there."""
     if "::" in (text := os.fspath(path)).partition("://")[0] and "://" in text:
         raise UsageError(f"{text}: chained URLs are not read; give the URL of the data itself")
     if not is_url(text := absolute(text)):

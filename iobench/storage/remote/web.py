@@ -1,4 +1,4 @@
-"""Files on a web server. A folder is a page of links, or holds one of the files that mark a store."""
+"""Files on a web server. A folder is a page of links, or holds one of the files that mark a zarr store."""
 
 import functools
 import html

@@ -53,7 +53,9 @@ _AU_ORDERS = {b".snd": ">II", b"dns.": "<II"}
 
 
 @dataclass(slots=True)
-class Extent:
+class Payload:
+    """The bytes of a file that hold its audio."""
+
     start: int
     size_bytes: int
     chunks: dict[bytes, bytes]
@@ -62,13 +64,13 @@ class Extent:
     """False where the audio is longer than the header says, which a library would not notice."""
 
 
-def find_extent(blob: Blob, head: bytes) -> Extent | None:
+def find_payload(blob: Blob, head: bytes) -> Payload | None:
     """Return `None` for a format that does not state the size of its audio."""
     magic = head[:4]
     if magic == b"RIFF" and head[12:20] == _PLAIN_FMT and head[36:40] == b"data":  # nearly every wav
         size = int.from_bytes(head[40:44], "little")
         if size == blob.size_bytes - 44:
-            return Extent(44, size, {b"fmt ": head[20:36]})
+            return Payload(44, size, {b"fmt ": head[20:36]})
     layout = _LAYOUTS.get(magic)
     chunks: dict[bytes, bytes] = {}
     if layout:
@@ -77,22 +79,22 @@ def find_extent(blob: Blob, head: bytes) -> Extent | None:
             raise ValueError("is corrupt or truncated: its chunks do not lead to any audio")
     elif magic in _AU_ORDERS and len(head) >= 12:
         stated = struct.unpack_from(_AU_ORDERS[magic], head, 4)
-    elif magic != b"NIST" or not (stated := _sphere_extent(blob, head)):
+    elif magic != b"NIST" or not (stated := _sphere_payload(blob, head)):
         return None
     start, size = stated
     if magic == b"RF64" and b"ds64" in chunks:
         size = int.from_bytes(chunks[b"ds64"][8:16], "little")
     present = blob.size_bytes - start
     if size == present:
-        return Extent(start, size, chunks)
+        return Payload(start, size, chunks)
     is_wide = magic in (b"RF64", b"riff", b"caff", b"NIST")
     for true_size in range(size, present + 1, 2**64 if is_wide else 2**32):  # a size past 4 GiB wraps
         if _only_metadata_follows(blob, start + true_size, layout):
-            return Extent(start, true_size, chunks, true_size == size)
+            return Payload(start, true_size, chunks, true_size == size)
     if present >= 0 and _means_unknown(size, is_wide):
-        return Extent(start, present, chunks, present < size)
+        return Payload(start, present, chunks, present < size)
     if not size and present > 0:  # its writer was stopped before it could say
-        return Extent(start, present, chunks, is_stated=False)
+        return Payload(start, present, chunks, is_stated=False)
     if size < present:
         raise ValueError(UNSTATED)
     if magic not in _WAV_STARTS:
@@ -100,7 +102,7 @@ def find_extent(blob: Blob, head: bytes) -> Extent | None:
     if not present:
         raise EOFError("is truncated: it ends right after its header")
     warn_truncated(blob, f"it holds {present:,} of its {size:,} bytes of audio")
-    return Extent(start, present, chunks)
+    return Payload(start, present, chunks)
 
 
 def warn_truncated(blob: Blob, reason: str) -> None:
@@ -148,7 +150,7 @@ def _is_chunk_at(blob: Blob, position: int, layout: _Layout) -> bool:
     )
 
 
-def _sphere_extent(blob: Blob, head: bytes) -> tuple[int, int] | None:
+def _sphere_payload(blob: Blob, head: bytes) -> tuple[int, int] | None:
     text = blob.head(1024)
     fields = {name: int(value) for name, value in _SPHERE_FIELD.findall(text)}
     if b"sample_count" not in fields or b"embedded" in text or not head[8:16].strip().isdigit():

@@ -10,7 +10,7 @@ import zarr
 import iobench
 
 NAN = np.nan
-PACKINGS = {
+SCALINGS = {
     "all": (
         "i2",
         [-4, 6, -99],
@@ -33,9 +33,9 @@ def write(path, values, attrs):
 
 
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
-@pytest.mark.parametrize("name", PACKINGS)
+@pytest.mark.parametrize("name", SCALINGS)
 def test_any_scaling_is_applied_unless_declined(name, suffix, tmp_path):
-    dtype, stored, attrs, meant = PACKINGS[name]
+    dtype, stored, attrs, meant = SCALINGS[name]
     stored, meant = np.array([stored] * 5, dtype), np.stack([meant] * 5)
     for month in ("jan", "jul"):
         write(tmp_path / f"{month}{suffix}", stored, {**attrs, "units": "K"})

@@ -1,4 +1,4 @@
-"""A list says which stretch of a file it means. That is read, or the list is refused."""
+"""A list says which segment of a file it means. That is read, or the list is refused."""
 
 import errno
 import gzip
@@ -37,7 +37,7 @@ def listed(text, name="list.csv", **options):
     return iobench.open(name, **options)
 
 
-def stretches(reader):
+def bounds(reader):
     """Read by key, so that two items with one key would show."""
     ramps = [np.rint(reader.read(key)[0] * 2**15).astype(int) for key in reader.keys]
     assert all((np.abs(np.diff(ramp)) == 1).all() for ramp in ramps)
@@ -78,13 +78,13 @@ def table(names, first, second):
     ],
 )
 def test_columns_with_a_clear_unit_are_applied(names, first, second):
-    assert stretches(listed(table(names, first, second))) == BOTH
+    assert bounds(listed(table(names, first, second))) == BOTH
 
 
 def test_a_missing_end_is_the_end_of_the_file():
     rows = ["1.5,-1", "2.5,", "NA,NA", "0,0"]
     reader = listed("path,start,end\n" + "\n".join(f"a.wav,{row}" for row in rows))
-    assert stretches(reader) == [(6000, FRAMES), (10000, FRAMES), WHOLE, WHOLE]
+    assert bounds(reader) == [(6000, FRAMES), (10000, FRAMES), WHOLE, WHOLE]
     with pytest.raises(iobench.Error, match="has 'end' but no 'start'"):
         listed(table("start,end", ",0.5", "3,5"))
 
@@ -99,7 +99,7 @@ def test_a_missing_end_is_the_end_of_the_file():
     ],
 )
 def test_segments_names_the_columns_and_their_unit(names, first, second, chosen):
-    assert stretches(listed(table(names, first, second), segments=chosen)) == BOTH
+    assert bounds(listed(table(names, first, second), segments=chosen)) == BOTH
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_faulty_choice_of_columns_is_refused(chosen, cause):
 def assert_asks(text, cause=""):
     with pytest.raises(iobench.Error, match=f"list.csv: .*{cause}.*segments='start_s=.*segments='none'"):
         listed(text)
-    assert set(stretches(listed(text, segments="none"))) == {WHOLE}
+    assert set(bounds(listed(text, segments="none"))) == {WHOLE}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_the_last_of_many_rows_counts_as_much_as_the_first():
 
 
 def test_clips_that_are_cut_already_are_read_whole_and_each_is_tested():
-    assert stretches(listed("path,start,end\na.wav,0,6.0\nb.wav,58.5,64.5")) == [WHOLE] * 2
+    assert bounds(listed("path,start,end\na.wav,0,6.0\nb.wav,58.5,64.5")) == [WHOLE] * 2
     for rows in ("a.wav,1,2.0\nb.wav,58.5,64.5", "a.wav,6,12.0\na.wav,0,6", "a.wav,500.0,2000.0"):
         with pytest.raises(iobench.Error, match=r"a\.wav: is 6.00 s long.*segments='none'"):
             listed(f"path,start,end\n{rows}").read(0)
@@ -174,7 +174,7 @@ def test_times_without_a_header_are_refused(text):
 
 def test_other_columns_pass_in_silence():
     reader = listed("path,duration,start_date,time_to_event,channel\na.wav,2.5,2024-01-02,3,0\nb.wav,6,,4,0")
-    assert (reader.keys, stretches(reader)) == (["a.wav", "b.wav"], [WHOLE] * 2)
+    assert (reader.keys, bounds(reader)) == (["a.wav", "b.wav"], [WHOLE] * 2)
 
 
 def test_times_are_refused_for_an_array_and_are_labels_of_a_picture():
@@ -186,11 +186,11 @@ def test_times_are_refused_for_an_array_and_are_labels_of_a_picture():
 
 def test_nemo_reads_no_more_than_a_duration():
     rows = [{"audio_filepath": "a.wav", "duration": 2}, {"audio_filepath": "b.wav", "duration": 5.99}]
-    assert stretches(listed(rows)) == [(0, 8000), WHOLE]
+    assert bounds(listed(rows)) == [(0, 8000), WHOLE]
 
 
 @pytest.mark.parametrize("times", ["5,4", "5,9", "-1,2", "1,inf"])
-def test_one_impossible_stretch_fails_alone(times):
+def test_one_impossible_segment_fails_alone(times):
     reader = listed(table("start_s,end_s", "0.5,2", times))
     assert reader.read(0).shape == (1, 6000)
     with pytest.raises(iobench.Error, match=r"a\.wav"):
@@ -199,7 +199,7 @@ def test_one_impossible_stretch_fails_alone(times):
 
 def test_a_nemo_line_without_an_offset_keeps_its_duration_unless_that_is_the_files():
     rows = [{"duration": 2}, {"duration": 5.99}, {"offset": 3, "duration": 2}]
-    assert stretches(listed([{"audio_filepath": "a.wav", **row} for row in rows])) == [
+    assert bounds(listed([{"audio_filepath": "a.wav", **row} for row in rows])) == [
         (0, 8000),
         WHOLE,
         BOTH[1],
@@ -208,7 +208,7 @@ def test_a_nemo_line_without_an_offset_keeps_its_duration_unless_that_is_the_fil
 
 def test_speechbrain_counts_samples():
     text = "ID,duration,wav,start,stop,wav_format\nu,6.0,a.wav,2000,8000,wav\nv,6.0,a.wav,3000,3000,wav"
-    assert stretches(listed(text)) == [BOTH[0], (3000, FRAMES)]
+    assert bounds(listed(text)) == [BOTH[0], (3000, FRAMES)]
 
 
 @pytest.mark.parametrize("indent", [None, 2])
@@ -218,14 +218,14 @@ def test_speechbrain_json_is_keyed_by_id_and_leaves_its_root_open(indent):
         "v": {"wav": "{data_root}/b.wav", "spk": "y"},
     }
     reader = listed(json.dumps(entries, indent=indent), "lists/train.json", root=".")
-    assert (stretches(reader), reader.labels["id"].tolist()) == ([BOTH[0], WHOLE], ["u", "v"])
+    assert (bounds(reader), reader.labels["id"].tolist()) == ([BOTH[0], WHOLE], ["u", "v"])
     with pytest.raises(iobench.Error, match=r"\{data_root\}.*root="):
         iobench.open("lists/train.json")
 
 
 def test_fairseq_spans_count_samples_and_those_of_a_zip_are_refused():
     text = "id\taudio\tn_frames\nu\ta.wav:2000:6000\t6000\nv\ta.wav:12000:8000\t8000"
-    assert stretches(listed(text, "train.tsv")) == BOTH
+    assert bounds(listed(text, "train.tsv")) == BOTH
     with pytest.raises(iobench.Error, match="bytes in a zip"):
         listed(text.replace("a.wav", "fbank.zip"), "train.tsv")
 
@@ -235,7 +235,7 @@ def test_fairseqs_first_line_is_the_root(tmp_path):
     soundfile.write("my clips/a.wav", np.zeros(7), RATE)
     text = f"{tmp_path}/my clips\na.wav\t7"
     assert listed(text, "train.tsv").read("a.wav").shape == (1, 7)
-    assert stretches(listed(text, "train.tsv", root=".")) == [WHOLE]
+    assert bounds(listed(text, "train.tsv", root=".")) == [WHOLE]
     with pytest.raises(iobench.Error, match=r"not in /gone.*root="):
         listed("/gone\na.wav\t7", "train.tsv")
 
@@ -247,11 +247,11 @@ def test_kaldis_segments_cut_its_recordings(name):
     Path("text").write_text("w three\nu one two\nv\n")
     Path("utt2spk").write_text("u ann\nv ann\nw bob\n")
     reader = iobench.open(name)
-    assert stretches(reader) == [BOTH[0], (12000, FRAMES), (-2000, -8000)]
+    assert bounds(reader) == [BOTH[0], (12000, FRAMES), (-2000, -8000)]
     assert reader.labels["text"].tolist() == ["one two", "", "three"]
     assert reader.labels["speaker"].tolist() == ["ann", "ann", "bob"]
     assert reader.read("w").shape == (1, 6000)
-    assert stretches(listed("u a.wav\nv b.wav", "other.scp")) == [WHOLE] * 2
+    assert bounds(listed("u a.wav\nv b.wav", "other.scp")) == [WHOLE] * 2
 
 
 @pytest.mark.parametrize(
@@ -262,7 +262,7 @@ def test_kaldi_segments_that_do_not_fit_are_refused(segments, cause):
     Path("segments").write_text(segments)
     with pytest.raises(iobench.Error, match=f"{cause}.*segments='none'"):
         listed("r a.wav", "wav.scp")
-    assert stretches(iobench.open("wav.scp", segments="none")) == [WHOLE]
+    assert bounds(iobench.open("wav.scp", segments="none")) == [WHOLE]
 
 
 def test_two_transcripts_of_one_utterance_are_refused():
@@ -281,15 +281,15 @@ def cut(*sources, channel=0, **more):
 
 
 @pytest.mark.parametrize("name", ["cuts.jsonl", "cuts.jsonl.gz"])
-def test_lhotse_cuts_choose_their_file_stretch_and_channels(name):
+def test_lhotse_cuts_choose_their_file_segment_and_channels(name):
     sources = source("a.wav", 0), source("stereo.wav", 1, 2)
     cuts = [cut(*sources, channel=channel) for channel in (0, 1, 2, [1, 2])]
     cuts[0]["supervisions"] = [{"text": "hi", "speaker": "ann"}]
     reader = listed(cuts, name)
-    assert stretches(reader) == [BOTH[0], BOTH[0], (-2000, -8000), BOTH[0]]
+    assert bounds(reader) == [BOTH[0], BOTH[0], (-2000, -8000), BOTH[0]]
     assert [reader.info(item).shape[0] for item in range(4)] == [1, 1, 1, 2]
     assert reader.labels["text"].tolist() == ["hi", None, None, None]
-    assert stretches(listed([cut(source("stereo.wav", 0, 1))["recording"]], name)) == [WHOLE]
+    assert bounds(listed([cut(source("stereo.wav", 0, 1))["recording"]], name)) == [WHOLE]
 
 
 @pytest.mark.parametrize(
@@ -386,7 +386,7 @@ def test_a_channel_is_applied(name, sides, chosen):
 
 def test_a_channel_goes_with_times_and_is_spared_a_file_that_is_split_already():
     reader = listed("path,start,end,channel\nstereo.wav,0.5,2,1\na.wav,3,5,1\nb.wav,0.5,2,0")
-    assert stretches(reader) == [(-2000, -8000), BOTH[1], BOTH[0]]
+    assert bounds(reader) == [(-2000, -8000), BOTH[1], BOTH[0]]
     with pytest.raises(iobench.Error, match="has 1 channels"):
         listed("path,channel\na.wav,0\na.wav,1").read(1)
 
@@ -419,9 +419,9 @@ def test_naming_times_or_a_channel_leaves_the_other_in_force(names, chosen, sign
     right = [BOTH[0], (sign * 12000, sign * 20000)]
     if to:
         reader = iobench.open(iobench.convert("list.csv", "out", to=to, segments=chosen).destination)
-    assert stretches(reader) == right
+    assert bounds(reader) == right
     if to == "wav" and sign < 0:
-        assert stretches(iobench.open("out/list.csv")) == right
+        assert bounds(iobench.open("out/list.csv")) == right
 
 
 def test_a_broadcaster_is_no_channel():
@@ -442,25 +442,25 @@ def test_a_broadcaster_is_no_channel():
         ],
     ],
 )
-def test_numbers_that_are_plainly_no_stretch_pass_in_silence(text):
-    assert stretches(listed(text)) == [WHOLE] * 2
+def test_numbers_that_are_plainly_no_segment_pass_in_silence(text):
+    assert bounds(listed(text)) == [WHOLE] * 2
 
 
 def test_each_column_of_paths_takes_its_own_times():
     text = "src_wav,tgt_wav,src_start,src_end,tgt_start,tgt_end\na.wav,b.wav,0.5,2,3.0,5"
-    assert [stretches(listed(text, column=f"{side}_wav"))[0] for side in ("src", "tgt")] == BOTH
+    assert [bounds(listed(text, column=f"{side}_wav"))[0] for side in ("src", "tgt")] == BOTH
     with pytest.raises(iobench.Error, match="'src_start' and 'src_end'"):
         listed("src_wav,tgt_wav,src_start,src_end\na.wav,b.wav,0.5,2", column="tgt_wav")
 
 
 def test_nemos_times_are_not_those_of_its_context():
     row = {"audio_filepath": "a.wav", "offset": 0.5, "duration": 1.5, "context_audio_filepath": "b.wav"}
-    assert stretches(listed([row], column="context_audio_filepath")) == [WHOLE]
+    assert bounds(listed([row], column="context_audio_filepath")) == [WHOLE]
     with pytest.raises(iobench.Error, match="'offset' and 'duration'"):
         listed([{**row, "other_filepath": "b.wav"}], column="other_filepath")
     row |= {"context_audio_offset": 3.0, "context_audio_duration": 2.0, "clean_filepath": "b.wav"}
-    assert stretches(listed([row], column="context_audio_filepath")) == BOTH[1:]
-    assert stretches(listed([row])) == stretches(listed([row], column="clean_filepath")) == BOTH[:1]
+    assert bounds(listed([row], column="context_audio_filepath")) == BOTH[1:]
+    assert bounds(listed([row])) == bounds(listed([row], column="clean_filepath")) == BOTH[:1]
 
 
 def test_a_link_to_lost_segments_is_refused():
