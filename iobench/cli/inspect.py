@@ -22,7 +22,10 @@ def _shares(counts: Mapping[str, int]) -> str:
     if len(counts) == 1:
         return common[0][0]
     listed = [f"{name} ({f'{n / total:.0%}' if 100 * n >= total else '<1%'})" for name, n in common]
-    return ", ".join(listed) + f" and {len(counts) - len(common):,} more" * (len(counts) > len(common))
+    text = ", ".join(listed)
+    if len(counts) > len(common):
+        text += f" and {len(counts) - len(common):,} more"
+    return text
 
 
 def _shapes(infos: list["Info"]) -> Iterator[str]:
@@ -61,8 +64,11 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
     from iobench.report.wording import shape
 
     infos, items, arrays = survey.item_infos(), survey.source.count, survey.arrays.count
-    about = "about " * (survey.scale != 1)
-    yield "Items", f"{items:,}" + f" (rows of {format_count(arrays, 'array')})" * (items != arrays)
+    about = "" if survey.scale == 1 else "about "
+    count = f"{items:,}"
+    if items != arrays:
+        count += f" (rows of {format_count(arrays, 'array')})"
+    yield "Items", count
     yield "Formats", ", ".join(f"{name} ({number:,})" for name, number in survey.formats.items())
     if about:
         yield "Sample", f"size to chunks are estimated from {round(arrays / survey.scale):,} random arrays"
@@ -88,8 +94,10 @@ def _facts(survey: "Survey") -> Iterator[tuple[str, str]]:
         f"{shape(array.chunks) if array.chunks else 'unchunked'}{f' {array.codec}' if array.codec else ''}"
         for array in described
     )
-    seen = layouts.total()
-    yield "Chunks", _shares(layouts) + f" (of {seen} arrays that were looked at)" * (seen < len(infos))
+    chunks = _shares(layouts)
+    if layouts.total() < len(infos):
+        chunks += f" (of {layouts.total()} arrays that were looked at)"
+    yield "Chunks", chunks
     if any(array.encoding.is_bfloat16 for array in described):
         yield "Note", "bfloat16 is counted as float32, which a reader gives; a Dataset gives bfloat16"
 
@@ -137,7 +145,8 @@ def command(
         if not check or isinstance(error, OutageError):
             raise
     labels = [name for name in source.catalog.labels if name not in (SAMPLE, FIELD)]
-    facts += [("Labels", ", ".join(labels))] if labels else []
+    if labels:
+        facts.append(("Labels", ", ".join(labels)))
     facts += [("Skipped", line) for line in source.skipped.lines()]
     left_out = unserved(source.skipped, source.options)
     facts += [("Unserved", f"{key}: {left_out[key]}") for key in list(left_out)[:_MOST_LISTED]]

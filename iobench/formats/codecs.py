@@ -68,7 +68,9 @@ def _zstd_size(data: bytes) -> int:
         is_single_segment = flags >> 5 & 1
         width = (is_single_segment, 2, 4, 8)[flags >> 6]
         at += 6 - is_single_segment + (0, 1, 2, 4)[flags & 3] + width
-        total += int.from_bytes(data[at - width : at], "little") + 256 * (width == 2)
+        total += int.from_bytes(data[at - width : at], "little")
+        if width == 2:  # zstd counts a size of two bytes from 256
+            total += 256
         block = 0
         while not block & 1:
             block = int.from_bytes(data[at : at + 3], "little")

@@ -22,7 +22,7 @@ class IndexedFile(Container):
         self.blob, self._short_listing = blob, None
         # Two machines may give one shared file different inodes.
         version = blob.version if blob.fs.is_remote else blob.version[:2]
-        self._stamp = xxhash.xxh32_hexdigest(repr(version).encode()) * self.is_checked_by_version
+        self._stamp = xxhash.xxh32_hexdigest(repr(version).encode()) if self.is_checked_by_version else ""
 
     @abstractmethod
     def scan(self) -> Listing:

@@ -116,7 +116,9 @@ class NiftiFormat(Format):
 
     def linked_files(self, fs: FileSystem, path: str) -> Collection[str]:
         stem, suffix = os.path.splitext(path)
-        return [stem + (".IMG" if suffix == ".HDR" else ".img")] if suffix.lower() == ".hdr" else []
+        if suffix.lower() != ".hdr":
+            return []
+        return [stem + (".IMG" if suffix == ".HDR" else ".img")]
 
     def open(self, path: StoredPath) -> StoredArray:
         blob = header = path.open()

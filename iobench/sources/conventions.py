@@ -94,9 +94,8 @@ def member_fields(labels: Mapping[str, Array], where: str) -> tuple[list[str], d
     """Group the members with one key, or the tensors of one file. `None` says that each item is a sample."""
     if FIELD not in labels or SAMPLE not in labels:
         return None
-    found = defaultdict[str, dict[str, list[int]]](
-        dict
-    )  # a field has several items where it is cut into rows
+    # A field has several items where it is read by rows.
+    found = defaultdict[str, dict[str, list[int]]](dict)
     for position, (sample, field) in enumerate(zip(labels[SAMPLE].tolist(), labels[FIELD].tolist())):
         found[sample or f"item {position}"].setdefault(field, []).append(position)
     fields = list(dict.fromkeys(field for held in found.values() for field in held))
@@ -139,7 +138,8 @@ def raw_case_fields(keys: Keys) -> tuple[dict[str, str], dict[str, Array]] | Non
             if folder == "labelsTr":
                 name, channel = name + channel, ""
             field = "label" if folder == "labelsTr" else f"image{channel}".removesuffix("_0000")
-            patterns[field] = f"{'*' * bool(above)}{folder}/*{channel}{'.*' * bool(channel)}"
+            pattern = f"{folder}/*{channel}.*" if channel else f"{folder}/*"
+            patterns[field] = f"*{pattern}" if above else pattern
             found[field][above + name] = position
     if "label" not in found or len(found) < 2:
         return None

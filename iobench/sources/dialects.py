@@ -117,7 +117,8 @@ class Dialect:
         width = 0
         for _, cells in rows if self.separator == "\t" else ():  # editors trim the tabs at a line's end
             cells += [""] * (width - len(cells))
-            width = width or len(cells) * any(map(_PATH_HEADER.fullmatch, cells))
+            if not width and any(map(_PATH_HEADER.fullmatch, cells)):
+                width = len(cells)
         return rows
 
 

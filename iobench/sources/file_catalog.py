@@ -109,7 +109,9 @@ class FileCatalog(Catalog):
         hint = "" if self.hints is None else self.hints.at(position)
         if hint.isdecimal() and int(hint) in converted.keys.find_all(name):
             return int(hint)
-        inner = converted.keys.find(name) if name else 0 if len(converted.keys) == 1 else None
+        if not name and len(converted.keys) == 1:
+            return 0
+        inner = converted.keys.find(name) if name else None
         if inner is None:
             raise ValueError("does not hold the one item that it is listed for")
         return inner

@@ -26,14 +26,19 @@ class Plans(NamedTuple):
 def loaded_patch(patch: list[int]) -> tuple[int, ...]:
     """nnU-Net reads more than its patch: enough to rotate it about each axis, and to scale it."""
     is_flat = len(patch) == 3 and max(patch) / patch[0] > _ANISOTROPIC_FROM
-    degrees = (15 if max(patch) / min(patch) > 1.5 else 90) if len(patch) == 2 else 90 if is_flat else 30
+    if len(patch) == 2:
+        degrees = 15 if max(patch) / min(patch) > 1.5 else 90
+    else:
+        degrees = 90 if is_flat else 30
     cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     sides = np.array(patch, float)
     for first, second in ((1, 2), (2, 0), (0, 1)) if len(patch) == 3 else ((0, 1),):
         turned = cosine * patch[first] + sine * patch[second], cosine * patch[second] - sine * patch[first]
         sides[[first, second]] = np.maximum(sides[[first, second]], np.abs(turned))
     loaded = (sides / _LEAST_SCALE).astype(int).tolist()
-    return (1, *loaded) if len(patch) == 2 else (patch[0], *loaded[1:]) if is_flat else tuple(loaded)
+    if len(patch) == 2:
+        return (1, *loaded)
+    return (patch[0], *loaded[1:]) if is_flat else tuple(loaded)
 
 
 def find_plans(fs: FileSystem, path: str) -> Plans | None:

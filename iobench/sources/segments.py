@@ -72,7 +72,12 @@ def segment_of(
 
     first = frame(start)
     is_open = math.isnan(limit) or (kind == Extent.NEMO_DURATION and limit <= 0)
-    last = total if is_open else frame(limit) + (first if kind < Extent.END else 0)
+    if is_open:
+        last = total
+    elif kind < Extent.END:
+        last = first + frame(limit)
+    else:
+        last = frame(limit)
     is_empty = min(last, total) <= first and not (is_open and first == 0)
     if is_empty or first < 0 or last > total + SLACK_S * rate:
         raise ValueError(

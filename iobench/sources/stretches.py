@@ -217,14 +217,16 @@ def _measured(table: Table, start: Column, other: Column, units: tuple[str, ...]
     is_open = (limits == -1) | ((limits == starts) & ((starts == 0) | _is_speechbrains(table, start, other)))
     limits = np.where(is_open, np.nan, limits)
     if units[0] == "sample":
-        return segments_of(starts, np.nan_to_num(starts) * is_length + limits, Extent.END_SAMPLE)
+        ends = np.nan_to_num(starts) + limits if is_length else limits
+        return segments_of(starts, ends, Extent.END_SAMPLE)
     starts, limits = (values / (1000 if unit == "ms" else 1) for values, unit in zip((starts, limits), units))
     return segments_of(starts, limits, Extent.DURATION if is_length else Extent.END)
 
 
 def _edges(segments: Array) -> Array:
     starts = np.nan_to_num(segments[:, 0])
-    return np.column_stack((starts, segments[:, 1] + starts * (segments[:, 2] < Extent.END)))
+    ends = np.where(segments[:, 2] < Extent.END, starts + segments[:, 1], segments[:, 1])
+    return np.column_stack((starts, ends))
 
 
 def _agree(first: Array, second: Array) -> bool:

@@ -291,5 +291,8 @@ def _labels(columns: list[list[str]], layout: Layout, *, is_scp: bool) -> dict[s
         for place, name in zip([layout.column, *others], _LJSPEECH_NAMES):
             names[place] = name
     elif layout.header is None and len(others) == 1:
-        names[others[0]] = "label" if others[0] > layout.column else "id" if is_scp else "speaker"
+        if others[0] > layout.column:
+            names[others[0]] = "label"
+        else:
+            names[others[0]] = "id" if is_scp else "speaker"
     return {names[place]: columns[place] for place in (places if layout.holds_ids else others)}

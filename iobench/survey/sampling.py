@@ -52,9 +52,12 @@ def _shortened(info: Info, crop: Crop, share: float, by_rows: bool) -> tuple[int
     """Cut only the leading long axis: a small block would be far easier on a memmap than the whole is."""
     if not info.shape:
         return 0, 0
-    axis = (
-        1 if info.sample_rate else 0 if by_rows else next((a for a, n in enumerate(info.shape) if n > 8), 0)
-    )
+    if info.sample_rate:
+        axis = 1
+    elif by_rows:
+        axis = 0
+    else:
+        axis = next((axis for axis, size in enumerate(info.shape) if size > 8), 0)
     size = info.shape[axis]
     if share >= 1:
         return axis, size

@@ -50,7 +50,9 @@ class _Reading:
     def _close(self) -> None:
         self._door.acquire()
         self._closings += 1
-        deadline_s = time.monotonic() + _MOST_WAIT_S * (self._closings == 1)
+        if self._closings > 1:  # another hook of this fork has waited already
+            return
+        deadline_s = time.monotonic() + _MOST_WAIT_S
         while self._depths.copy().keys() - {get_ident()} and time.monotonic() < deadline_s:
             time.sleep(0.001)
 

@@ -65,7 +65,12 @@ def pad_collate(
     """
     if not isinstance(samples[0], Mapping):
         samples = [{"data": sample} for sample in samples]
-    masked = {masks} if isinstance(masks, str) else set(() if isinstance(masks, bool) else masks)
+    if isinstance(masks, str):
+        masked = {masks}
+    elif isinstance(masks, bool):
+        masked = set()
+    else:
+        masked = set(masks)
     if unknown := masked - samples[0].keys():
         raise Error(f"masks names the field {min(unknown)!r}; the fields are {list(samples[0])}")
     batch: dict[str, Any] = {}

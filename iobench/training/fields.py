@@ -139,7 +139,8 @@ class SampleTable:
             extras = {name: self.labels(name) for name in label}
         elif label is not None:
             extras = {"label": label if callable(label) else self.labels(label)}
-        for name in (*extras, *["key"] * with_key):
+        names = [*extras, "key"] if with_key else [*extras]
+        for name in names:
             if name in self.sources or (name == "key" and with_key and name in extras):
                 raise UsageError(
                     f"a field that is called {name!r} would be overwritten by label= or with_key="

@@ -46,7 +46,8 @@ def _from_manifest(source: Source, catalog: ConvertedCatalog, positions: Array) 
 
 def _columns(source: Source) -> Iterator[Array]:
     if (segments := source.catalog.segments) is not None:
-        yield segments[:, 1] - np.nan_to_num(segments[:, 0]) * (segments[:, 2] >= Extent.END)
+        starts, limits = np.nan_to_num(segments[:, 0]), segments[:, 1]
+        yield np.where(segments[:, 2] >= Extent.END, limits - starts, limits)
     columns = source.catalog.labels.values()
     yield from (column for column in columns if column.dtype.kind in "iuf" and column.ndim == 1)
 

@@ -70,9 +70,8 @@ def _rate(fit: _Fit, fits: list[_Fit]) -> tuple[int, int] | None:
 def picked_boxes(region: Region, shapes: Sequence[Shape]) -> list[Box]:
     """Apply a callable's region, chosen for the first shape, to the last axes of each shape."""
     first = shapes[0]
-    parts = spell_out(
-        region if isinstance(region, tuple) else (... if region is None else region,), len(first)
-    )
+    index = ... if region is None else region
+    parts = spell_out(index if isinstance(index, tuple) else (index,), len(first))
     if not all(isinstance(part, slice) and part.step in (None, 1) for part in parts):
         raise Error(f"a crop callable returns slices without steps, not {region!r}")
     boxes = []

@@ -26,6 +26,8 @@ def _crc8_of_byte(crc: int) -> int:
 
 
 _CRC8 = bytes(map(_crc8_of_byte, range(256)))
+# By rate code: how many further bytes of a block's header state the rate.
+_RATE_BYTES = (0,) * 12 + (1, 2, 2, 0)
 
 
 def _frames_of(header: bytes, stated: StreamInfo) -> range | None:
@@ -40,7 +42,7 @@ def _frames_of(header: bytes, stated: StreamInfo) -> range | None:
     size_end = at + (size_code - 5 if size_code in (6, 7) else 0)
     count = _BLOCK_FRAMES[size_code] or int.from_bytes(header[at:size_end], "big") + 1
     crc = 0
-    for byte in header[: size_end + (1 if rate_code == 12 else 2 if rate_code in (13, 14) else 0) + 1]:
+    for byte in header[: size_end + _RATE_BYTES[rate_code] + 1]:
         crc = _CRC8[crc ^ byte]
     start = number if header[1] & 1 else number * stated.block_frames
     return None if crc else range(start, start + count)

@@ -30,8 +30,12 @@ def mpeg_packet(second: int, third: int, channels: int) -> tuple[int, Kind] | No
     if version == 1 or layer == 4 or speed in (0, 15) or rate_code == 3:
         return None
     rate = (44100, 48000, 32000)[rate_code] >> (2, 0, 1, 0)[version]
-    frames = 384 if layer == 1 else 1152 if layer == 2 or version == 3 else 576
-    unit = 4 if layer == 1 else 1
+    if layer == 1:
+        frames, unit = 384, 4
+    elif layer == 2 or version == 3:
+        frames, unit = 1152, 1
+    else:
+        frames, unit = 576, 1
     units = frames * 125 * _KILOBITS[version == 3, layer][speed] // (rate * unit) + (third >> 1 & 1)
     return units * unit, (layer, frames, rate, channels)
 
@@ -100,8 +104,10 @@ def find_packets(blob: Blob, position: int, stop: int) -> Packets:
             found.runs.append(run := Run(position, position + packet[0], packet[1], 1))
             found.stray_bytes.append(0)
             position = run.stop
-        elif size := id3_bytes(data[at : at + 10]) or (follows and data.startswith(b"TAG", at)) * ID3V1_BYTES:
+        elif size := id3_bytes(data[at : at + 10]):
             position += size
+        elif follows and data.startswith(b"TAG", at):
+            position += ID3V1_BYTES
         else:
             found.is_cut |= follows and stop - position < 6 and data[at] == 0xFF
             match = _SYNC.search(data, at + 1)

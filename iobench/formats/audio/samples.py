@@ -11,7 +11,9 @@ _SCALES = {width: np.float32(2.0 ** (1 - 8 * width)) for width in (1, 2, 4)}
 
 def pcm_dtype(bits: int) -> DType:
     """Return the integer that holds samples of this width, in its high bits."""
-    return _INT8 if bits <= 8 else _INT16 if bits <= 16 else _INT32
+    if bits <= 8:
+        return _INT8
+    return _INT16 if bits <= 16 else _INT32
 
 
 def copy_samples(out: Array, samples: Array) -> None:

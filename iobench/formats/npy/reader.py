@@ -106,10 +106,10 @@ class RawFormat(HeaderFormat):
         known_bytes = abs(math.prod(self.shape)) * self.dtype.itemsize
         shape = tuple(data_bytes // known_bytes if size == -1 else size for size in self.shape)
         if data_bytes < 0 or math.prod(shape) * self.dtype.itemsize != data_bytes:
+            needed = f"a multiple of {known_bytes:,}" if -1 in self.shape else f"{known_bytes:,}"
             raise ValueError(
                 f"its size of {blob.size_bytes:,} bytes does not fit dtype {self.dtype}, shape {self.shape} "
-                f"and offset {self.offset}, which need {'a multiple of ' * (-1 in self.shape)}"
-                f"{known_bytes:,} bytes after the offset"
+                f"and offset {self.offset}, which need {needed} bytes after the offset"
             )
         return ContiguousArray(blob, self.offset, shape, self.dtype, fortran_order=self.order == "F")
 

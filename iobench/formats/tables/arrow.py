@@ -233,7 +233,8 @@ def _loaded_column(files: Any, path: str, wanted: str | None) -> Any:
     """As `datasets` does: map a local file, and download any other."""
     arrow = columns.arrow()
     mapping = arrow.BufferReader(files.cat_file(path)) if files else arrow.memory_map(path)
-    mapping.seek(len(_FILE_MAGIC) * (mapping.read(8) == _FILE_MAGIC))
+    if mapping.read(len(_FILE_MAGIC)) != _FILE_MAGIC:
+        mapping.seek(0)
     reader = arrow.ipc.open_stream(mapping)
     chosen = columns.choose(path, reader.schema, wanted)
     return as_table(chosen, [columns.flattened(batch.schema.names, batch.columns) for batch in reader])

@@ -75,8 +75,10 @@ def _fill_value(value: Any, dtype: DType) -> Any:
     if isinstance(value, list):
         _expect(dtype.kind == "c" and len(value) == 2)
         return dtype.type(complex(*map(float, value)))
-    _expect(not isinstance(value, str) or value in ("NaN", "Infinity", "-Infinity"))
-    return dtype.type(float(value) if isinstance(value, str) else 0 if value is None else value)
+    if isinstance(value, str):
+        _expect(value in ("NaN", "Infinity", "-Infinity"))
+        return dtype.type(float(value))
+    return dtype.type(0 if value is None else value)
 
 
 def _v2(metadata: dict[str, Any]) -> PlainLayout:

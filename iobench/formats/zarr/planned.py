@@ -27,7 +27,8 @@ _SHARD_OVERHEAD_BYTES = 1024
 
 
 def _index_bytes(sharding: Sharding) -> int:
-    return 16 * math.prod(sharding.chunks_per_shard) + 4 * sharding.index_has_checksum
+    checksum_bytes = 4 if sharding.index_has_checksum else 0
+    return 16 * math.prod(sharding.chunks_per_shard) + checksum_bytes
 
 
 def _load_shard(path: str, sharding: Sharding, metadata: Blob) -> Shard:
