@@ -185,7 +185,7 @@ def test_the_suite_finds_a_format_that_goes_around_the_store(tmp_path):
             return registry.by_name, ("npy",)
 
     np.save(tmp_path / "a.npy", VALUES)
-    with pytest.raises(AssertionError, match="through a store alone"):
+    with pytest.raises(AssertionError, match="through its file system alone"):
         check_format(ByPath(), tmp_path / "a.npy", VALUES)
 
 

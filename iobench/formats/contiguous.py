@@ -20,7 +20,7 @@ MOST_PADDING_BYTES = 4096
 
 
 def refuse_surplus(rest: bytes) -> None:
-    """Take what follows an array's stated end, of which `MOST_PADDING_BYTES + 1` bytes are enough."""
+    """Raise if more than padding follows an array. Pass up to `MOST_PADDING_BYTES + 1` of those bytes."""
     if len(rest) > MOST_PADDING_BYTES or rest.strip(b"\0 \r\n"):
         raise ValueError(
             "holds more data than its header states, as when arrays are appended or a writer was stopped; "

@@ -184,7 +184,7 @@ def _split(fs: FileSystem, path: str) -> tuple[str, str]:
 
 @functools.lru_cache(maxsize=8192)
 def _remote_view(url: str, options: SourceOptions | None, item: Any) -> LazyArray:
-    """A stamp would cost a request for each call. A view notices a change when it reads."""
+    """Cached without a check for changes, which would cost a request. Reading notices a change."""
     if item is None and public(url) == url:
         url, inner = _split(*locate(url, options.storage_options if options else None))
         item = inner or None

@@ -105,7 +105,7 @@ class Source:
         return source.as_rows() if options.rows else source
 
     def _check_description(self) -> None:
-        """Options describe: a header that says otherwise is an error, never a cast."""
+        """Raise if a header contradicts `dtype` or `shape`. Those options describe a file, and never cast."""
         options = self.options
         if options.dtype is None or isinstance(self.catalog, ConvertedCatalog):
             return
@@ -165,7 +165,7 @@ class Source:
         """Find a key, an id, a list's id, or a key from before a conversion changed the suffix."""
         catalog = self.catalog
         if found := list(itertools.islice(catalog.keys.find_all(key), 2)):
-            if len(found) > 1 and isinstance(catalog, ConvertedCatalog):  # 0.1 kept no repeats apart
+            if len(found) > 1 and isinstance(catalog, ConvertedCatalog):  # release 0.1 stored repeated keys
                 raise MissingKeyError(f"{self.path}: {key!r} names several items; ask by position")
             return found[0]
         if reason := self.skipped.arrays.get(key) or self.skipped.unserved.get(key):
@@ -229,7 +229,7 @@ class Source:
         start_opening, position = self.catalog.start_opening, 0
         if MANNER.is_ordered:
             positions = sorted(positions, key=self.catalog.disk_order)
-        # After a hint for a header, the kernel does not read ahead.
+        # A single local header gets no hint, since a hint turns off the kernel's read-ahead.
         fetches_header = len(positions) > 1 or MANNER.overlaps or MANNER.is_ordered
         started, opened = [], []
         try:
@@ -242,7 +242,7 @@ class Source:
         return opened
 
     def _check_same_list(self, before: tuple[int, int, int]) -> None:
-        """A list may be edited under its reader. In another folder its old labels would meet new files."""
+        """Refuse if both the list and its folder were replaced: the old labels would go with new files."""
         with contextlib.suppress(OSError):
             now = _list_version(self.fs, self.path)
             if now[0] != before[0] and now[1:] != before[1:]:
@@ -319,7 +319,7 @@ class Source:
     ) -> list[Array]:
         kinds = [(box_shape(box), array.info.dtype) for array, box in zip(arrays, boxes)]
         if len(kinds) > 1 and kinds[0][0] and kinds.count(kinds[0]) == len(kinds):
-            # One block is recycled by the allocator, where many would be given back and faulted in again.
+            # The allocator reuses one large block. Many small ones would be freed and faulted in again.
             shape, dtype = kinds[0]
             outs = list(allocate((len(kinds), *shape), dtype, self.path))
         else:

@@ -65,5 +65,5 @@ def channels_of(columns: list[Column], files: Array, *, is_chosen: bool) -> tupl
     if not picked:
         return None
     rows = np.where(np.ptp(picked, axis=0) == 0, picked[0], np.nan)
-    # Files that are split already keep their column, but one that is listed with two channels must have them.
+    # A file that is listed with two channels must have them. Others may be split into mono already.
     return rows, np.full(len(rows), 1 if varies_within(files, np.nan_to_num(rows)) else np.nan)

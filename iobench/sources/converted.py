@@ -298,7 +298,7 @@ def is_listed(path: str, catalog: Catalog) -> bool:
 
 
 def find_sidecar(fs: FileSystem, path: str, *, looks_beside: bool = False) -> str | None:
-    """What lies beside a URL may be someone else's, so it is asked for only where a result needs that."""
+    """Look for a conversion's index. Beside a URL may lie another's data, so look there only if needed."""
     if fs.is_optional_file(inside := join(path, SIDECAR)):
         return inside
     if base_name(path) and (looks_beside or not fs.is_remote or path.lower().endswith(_LONE_SUFFIXES)):
@@ -321,7 +321,7 @@ def open_sidecar(fs: FileSystem, path: str, sidecar: str) -> ConvertedCatalog:
 
 
 def _version_of(container: Container) -> Any:
-    """A result for xarray keeps it off the root, whose attributes are the dataset's."""
+    """Return the index's version. A result for xarray has it on the index's group, not on the root."""
     version = container.attrs().get(GROUP)
     if version is None:
         with contextlib.suppress(NotADirectoryError, ValueError):  # something else of that name

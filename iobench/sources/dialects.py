@@ -314,7 +314,7 @@ def find_layout(lines: list[str], column: str | None, exists: Exists) -> Layout:
     most = max((len(paths) for _, paths in layouts), default=0)
     fitting = [layout for layout, paths in layouts if 4 * len(paths) >= 3 * most]
     if several := [layout for layout in fitting if layout.path_columns > 1]:
-        return several[0]  # and not a path with a label that holds another
+        return several[0]  # prefer two columns of paths to a path and a label that contains a path
     if len({tuple(paths) for _, paths in layouts}) > 1 and (found := _settle_by_files(layouts, exists)):
         return found
     if fitting:
@@ -333,7 +333,8 @@ def _settle_by_files(layouts: list[tuple[Layout, list[str]]], exists: Exists) ->
 
     def merit(fit: tuple[Layout, list[str]]) -> tuple[int, int]:
         found = [path for path in fit[1][:_PROBED_ROWS] if exists(path)]
-        return len(found), sum(len(split_query(path)[0]) for path in found)  # a query would swallow a row
+        # A URL's query could take in the other cells.
+        return len(found), sum(len(split_query(path)[0]) for path in found)
 
     best = max(layouts, key=merit, default=None)
     return best[0] if best and merit(best)[0] else None

@@ -101,7 +101,7 @@ class _Sorter:
         return claimed
 
     def _without_training_output(self, files: list[Found]) -> list[Found]:
-        """Unless that is all there is, or the pattern asks for it."""
+        """Skip logs and checkpoints, unless there is nothing else or the pattern asks for them."""
         is_output = functools.cache(kinds.is_in_training_output)
         marks = [is_output(file[: file.rfind("/") + 1], format.kind) for file, format in files]
         pattern = self._options.pattern
@@ -159,7 +159,7 @@ class _Sorter:
                 file, format, paths.__contains__
             )
 
-        # Among files that are data, one of the same kind is too, whatever its name.
+        # A kind is skipped only if all of its files are named like by-products.
         kept = {name: held for name, held in families.items() if not all(is_by_product(*one) for one in held)}
         for name in families.keys() - (kept or families):
             for file, format in families[name]:
@@ -167,7 +167,7 @@ class _Sorter:
         return kept or families
 
     def _account_for_unread(self, files: list[Found]) -> None:
-        """Such files are missed where they are of the kind that is read, or more than it."""
+        """Refuse unreadable files that are of the kind being read, or outnumber it. Skip the others."""
         families = kinds.by_family(files) if self._unread else {}
         doubtful = {
             file
@@ -217,7 +217,7 @@ def list_folder(
     del files
     saved = SavedDatasets(fs, root, containers)
     collector.add_all(saved.current(containers, skipped))
-    # A pattern that matches containers has passed the others over knowingly. Else it may match inside them.
+    # A pattern that matches no file may match inside containers, so the damaged ones must be kept.
     if options.pattern and not any(map(matcher(options.pattern), (file for file, _ in found))):
         skipped.unlisted.update(collector.unlisted)
     return saved.arranged(collector.catalog(sort=True))

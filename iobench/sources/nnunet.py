@@ -26,10 +26,12 @@ class Plans(NamedTuple):
 def loaded_patch(patch: list[int]) -> tuple[int, ...]:
     """nnU-Net reads more than its patch: enough to rotate it about each axis, and to scale it."""
     is_flat = len(patch) == 3 and max(patch) / patch[0] > _ANISOTROPIC_FROM
-    if len(patch) == 2:
-        degrees = 15 if max(patch) / min(patch) > 1.5 else 90
+    if len(patch) == 2 and max(patch) / min(patch) > 1.5:
+        degrees = 15
+    elif len(patch) == 2 or is_flat:
+        degrees = 90
     else:
-        degrees = 90 if is_flat else 30
+        degrees = 30
     cosine, sine = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
     sides = np.array(patch, float)
     for first, second in ((1, 2), (2, 0), (0, 1)) if len(patch) == 3 else ((0, 1),):

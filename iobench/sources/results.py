@@ -53,7 +53,7 @@ def as_converted(path: str, catalog: Catalog, skipped: Skipped) -> Catalog:
 
 
 def _with_index(path: str, catalog: FileCatalog) -> Catalog:
-    """A bucket or server is asked for nothing above what was named, and beside it only for a cause."""
+    """Read files through the index of the conversion that wrote them. Never look above a given URL."""
     fs, (format, file, _) = catalog.fs, catalog.listed_origin(0)
     if format.is_shard:
         return catalog
@@ -68,7 +68,8 @@ def _with_index(path: str, catalog: FileCatalog) -> Catalog:
         result = _result_among(fs, [parent(path)]) if catalog.listing else None
     else:
         result = _result_among(fs, parents(file))
-    if result and (not catalog.listing or result.changes_values):  # a list stays one where it can
+    # A list needs the index only if values differ.
+    if result and (not catalog.listing or result.changes_values):
         return _part_of(path, result, catalog)
     if pack and not any(catalog.names or ()):
         raise DamagedError(

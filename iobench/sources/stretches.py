@@ -238,7 +238,7 @@ def _agree(first: Array, second: Array) -> bool:
 
 
 def _unless_files_are_segments(segments: Array, catalog: FileCatalog) -> Array:
-    """UrbanSound8K and AudioSet say where each clip was taken from. Either reading is tested at each read."""
+    """Files may be the segments already, as in UrbanSound8K and AudioSet. Each read checks the choice."""
     starts, ends = _edges(segments).T
     row, is_samples = int(starts.argmax()), segments[0, 2] == Extent.END_SAMPLE
     try:
@@ -329,7 +329,7 @@ def _refuse_unnamed(table: Table, files: Array, lengths: set[str]) -> None:
         if has_header:
             is_times = (is_rising or pair[-1] in lengths) and (varies or bool(_SPAN_NAME.fullmatch(pair[0])))
         else:
-            # Starts with lengths are windows, or follow one another. Listeners with their scores do neither.
+            # Real segments are equally long or do not overlap, unlike pairs such as id and score.
             steps = np.diff(first)
             is_tiling = not np.ptp(second) or bool(((steps <= 0) | (steps >= second[:-1] - SLACK_S)).all())
             is_times = is_rising or (varies and is_tiling)

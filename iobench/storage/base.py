@@ -18,7 +18,7 @@ from iobench.storage.concurrency import ALWAYS_CONCURRENT, Concurrency
 
 Starts: TypeAlias = Sequence[int] | Array
 Sizes: TypeAlias = int | Sequence[int]
-"""One for all of the starts, or one for each."""
+"""One size for all of the starts, or one for each."""
 _COPIED_BYTES = 16 * 2**20
 
 
@@ -36,7 +36,7 @@ class Status(NamedTuple):
     size_bytes: int
     modified_ns: int
     changed_ns: int = 0
-    """Unlike the time of modification, no tool can set it."""
+    """The ctime. Unlike the time of modification, no tool can set it."""
     device: int = 0
     inode: int = 0
 
@@ -53,7 +53,7 @@ class Blob(ABC):
     """Whether the last fetch of many ranges had to go to the storage."""
     is_mappable: bool = True
     disk_order: int = 0
-    """Files that lie near each other on a disk are near in this."""
+    """A sort key that puts files in about the order in which they lie on the disk."""
 
     @abstractmethod
     def head(self, size: int, offset: int = 0) -> bytes:
@@ -100,7 +100,7 @@ class Blob(ABC):
         return self.fs.local_path(self.path)
 
     def apart(self) -> "Blob":
-        """Return the blob through which to read one member. What that reads ahead is the member's own."""
+        """Return a copy with its own read-ahead buffer, through which to read one member of an archive."""
         return self
 
     def release(self) -> "Blob":
@@ -139,7 +139,7 @@ class FileSystem(ABC):
     """Files and folders by path. It is pickled into workers, so it holds no connection."""
 
     is_remote = False
-    """Whether each question is a request over the network, and no cache stands between."""
+    """Whether each call is a network request, with no page cache in front of it."""
 
     @abstractmethod
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:

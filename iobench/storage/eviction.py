@@ -56,7 +56,7 @@ def start_loading(paths: Iterable[str], most_bytes: int) -> None:
 
 def _residency(path: str) -> tuple[int, int] | None:
     status = os.stat(path)
-    # For anyone else, mincore calls every page resident.
+    # mincore reports every page as cached unless we own the file or may write to it.
     if status.st_uid != os.geteuid() and not os.access(path, os.W_OK):
         return None
     if not status.st_size:

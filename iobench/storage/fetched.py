@@ -11,7 +11,7 @@ from iobench.storage.overlap import Job
 from iobench.system.descriptors import after_fork
 
 MOST_AHEAD_BYTES = 256 * 2**20
-"""Of all reads in a process. Beyond it, a range is fetched when it is needed."""
+"""The most that a process fetches ahead. Beyond it, a range is fetched when it is needed."""
 _WINDOW_BYTES = 32 * 2**20
 
 

@@ -92,7 +92,7 @@ class _Handle:
 
 
 def _seems_cached(descriptor: int, starts: Starts, size: int) -> bool | None:
-    """Hints cost a third of the warm speed where ranges are many, so a spread of probes comes first."""
+    """Probe a few ranges for being cached. Hinting at all of them costs a third of the warm speed."""
     if len(starts) <= _PROBES:
         return None
     for probe in range(_PROBES):
@@ -171,7 +171,7 @@ class LocalBlob(Slot[_Handle], Blob):
         return self
 
     def _read_piece(self, offset: int, size: int) -> bytes:
-        """After a hint, the kernel does not read ahead into what nobody wants."""
+        """The hint stops the kernel from reading ahead past this piece."""
         handle = self.value or self._reopen()
         will_need(handle.descriptor, offset, size)
         return self.read(offset, size)

@@ -23,7 +23,7 @@ class _Manner(threading.local):
     is_ordered = False
     """Whether it reads from storage that serves one request at a time, with a seek for each."""
     patron: int | None = None
-    """The thread for which this one of the pool works."""
+    """On a thread of the pool: the id of the thread that submitted its job."""
 
 
 MANNER = _Manner()
@@ -132,7 +132,7 @@ class _Pool:
             threads = list(self._threads)
             for _ in threads:
                 self._jobs.put(None)
-        # A busy one may serve another reader.
+        # Wait only briefly if jobs are still running: they may belong to another reader.
         deadline_s = time.monotonic() + (0.1 if self._unfinished else 1)
         for thread in threads:
             thread.join(max(0, deadline_s - time.monotonic()))

@@ -28,7 +28,7 @@ def take_sample(
             info.size_bytes * length // max(1, info.shape[axis]) if info.shape else info.size_bytes
             for info, (axis, length) in zip(infos, made)
         )
-        # One array alone would be laid out in another way.
+        # Take at least two arrays, since a conversion lays out a single one differently.
         if len(items) > 1 and total_bytes + size_bytes > 1.05 * most_bytes:
             break
         items += together

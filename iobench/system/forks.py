@@ -37,12 +37,12 @@ class _Reading:
             del self._depths[thread], self.calls[thread]
 
     def help(self, call: object) -> None:
-        """Enter for another thread's call. The door may be shut by a fork that waits for that very call."""
+        """Enter on behalf of another thread's call, without the lock: a fork may hold it to wait for that."""
         thread = get_ident()
         self._depths[thread], self.calls[thread] = 1, call
 
     def _stay_first(self) -> None:
-        """The latest hook runs first. A library's own takes its lock, which the awaited read may need."""
+        """Register again after new imports, so that our hook runs before a library's hook takes its lock."""
         if len(sys.modules) != self._module_count and hasattr(os, "register_at_fork"):
             self._module_count = len(sys.modules)
             os.register_at_fork(before=self._close, after_in_parent=self._open, after_in_child=self._restart)

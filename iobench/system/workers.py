@@ -29,7 +29,7 @@ def _become_worker(parent_id: int) -> None:
     import psutil
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # numcodecs makes a lock. With any other method it has a name, and is reported as leaked after a kill.
+    # numcodecs makes a lock. Other start methods name it, and warn of a leak after a kill.
     if "fork" in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method("fork", force=True)
 

@@ -15,7 +15,7 @@ _MEMBER_BITS = 24
 
 
 def mix(state: Any, number: Any) -> Any:
-    """Return that output of SplitMix64, for Python's integers or arrays of uint64."""
+    """Return output `number` of SplitMix64 from `state`, for Python's integers or arrays of uint64."""
     value = (state + (number + 1) * _STEP) & _WORD
     value = (value ^ value >> 30) * _FIRST & _WORD
     value = (value ^ value >> 27) * _SECOND & _WORD

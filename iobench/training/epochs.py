@@ -15,10 +15,10 @@ class Task(NamedTuple):
 
     indices: Any
     tickets: Sequence[int]
-    """For `Seeds`. There may be more than indices."""
+    """Each sample's number for `Seeds`. There may be more of them than indices."""
     position: int
     digest: int | None = None
-    """With the position, the state once this batch is handed out."""
+    """The sampler's digest. With `position`, it is saved as the state once this batch is handed out."""
 
 
 @dataclass(eq=False)
@@ -26,10 +26,10 @@ class Epoch:
     start: State
     tasks: Iterator[Task]
     entropy: int
-    """Of this rank's crops."""
+    """The seed of this rank's crops."""
     worker_generator: Any = None
     is_settled: bool = True
-    """Whether drawing tasks ahead of the loop leaves them the same."""
+    """Whether the order is fixed already, so that tasks can be drawn ahead of the loop."""
     resumed: State | None = None
     on_finish: Callable[[], object] = bool
     meeting: Meeting | None = None
@@ -38,7 +38,7 @@ class Epoch:
     is_open: bool = True
     is_finished: bool = False
     is_aside: bool = False
-    """Whether it evaluates, or only lists the indices."""
+    """Whether it is an evaluation or only lists the indices, and so is no training epoch."""
     outer: "Epoch | None" = None
     """One that was under way when this one began."""
     data: str | None = None

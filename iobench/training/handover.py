@@ -111,7 +111,7 @@ def _borrow(storage: torch.UntypedStorage, shape: Shape, dtype: DType) -> torch.
 
 
 def _give_back(shared: Array, forks_before: int) -> None:
-    """After a fork two processes have the batch, and neither can speak for the other."""
+    """Let the worker reuse the buffer, unless a fork has given the batch to a second process."""
     shared[0] = _WITH_WORKER if _forks == forks_before else _GONE
 
 

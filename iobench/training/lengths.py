@@ -53,7 +53,7 @@ def _columns(source: Source) -> Iterator[Array]:
 
 
 def _from_list(source: Source, positions: Array) -> Array:
-    """Names and units vary, so a column counts if a few headers bear it out. Return 0 where none does."""
+    """Take lengths from a list's column that agrees with a few headers. Return zeros if none does."""
     for column in _columns(source):
         stated = column[positions].astype(np.float64)
         known = np.flatnonzero((stated > 0) & np.isfinite(stated))

@@ -18,7 +18,7 @@ Samples: TypeAlias = Array | range
 class StepSize(NamedTuple):
     batch_size: int
     batch_length: int
-    """In place of the batch size, unless it is 0."""
+    """The total length of a batch. Unless it is 0, it replaces the batch size."""
     ranks: int
 
     @property
@@ -31,7 +31,7 @@ class Steps(NamedTuple):
 
     samples: Samples
     starts: Samples
-    """Of each step, and then where the last one ends."""
+    """Where each step starts in `samples`, and then where the last one ends."""
 
     @property
     def total(self) -> int:
@@ -41,7 +41,7 @@ class Steps(NamedTuple):
         return self.samples[self.starts[min(step, self.total)] :]
 
     def share(self, step: int, rank: int, ranks: int) -> list[int]:
-        """A step that does not go round is filled up with repeats."""
+        """Return a rank's samples of a step. Repeats fill up a step that does not divide among the ranks."""
         samples = np.asarray(self.samples[self.starts[step] : self.starts[step + 1]])
         if len(samples) % ranks:
             samples = np.resize(samples, len(samples) + -len(samples) % ranks)

@@ -120,7 +120,7 @@ class DefaultSeed:
 
     @classmethod
     def forget_twins(cls) -> None:
-        """A loader that is made after one has run is of another run, if it finds the same state."""
+        """Call once a loader has run: a later one with the same torch state then gets the same seed again."""
         cls._last = ("", 0)
 
     def value(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as distributed
 
-# It is a node's first rank that loads alone. Any other waits for as long as NCCL would.
+# A node's first rank may be loading alone, so it waits briefly. Others wait as long as NCCL does.
 FIRST_RANK_PATIENCE_S, PATIENCE_S = 20.0, 600.0
 _POLL_S, _LEAVING_S = 0.01, 5.0
 _MISSED = "missed"
@@ -56,7 +56,7 @@ class Meeting(NamedTuple):
         return self.description in _loaded_alone
 
     def end(self, *, has_loaded_all: bool) -> None:
-        """Let ranks that come after this know that the meeting which they missed is not theirs."""
+        """Mark an incomplete meeting as over, so that ranks which arrive later do not join it."""
         if not self.is_complete and not self.was_late:
             with contextlib.suppress(RuntimeError, AttributeError):  # the group may be gone
                 _store().set(f"{self.key}/over", "1")

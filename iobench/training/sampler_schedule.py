@@ -139,7 +139,7 @@ class SamplerSchedule(Schedule):
         if resumed is None or now is None:
             return resumed
         saved = resumed.epoch if resumed.sampler_epoch is None else resumed.sampler_epoch
-        if now == self._epoch_left_at:  # it counts for itself, and has counted a peek
+        if now == self._epoch_left_at:  # the sampler counts epochs itself, and a peek advanced it
             samplers.set_epoch(self.sampler, saved)
         elif now > saved:
             self.next_epoch += now - saved
@@ -249,7 +249,7 @@ class SamplerSchedule(Schedule):
     def hand_out(self, epoch: Epoch, task: Task) -> None:
         super().hand_out(epoch, task)
         meeting = self.sharing.meeting
-        if epoch.handed == 2 and self.sharing.is_shared and meeting:  # at 1 it may be one rank's peek
+        if epoch.handed == 2 and self.sharing.is_shared and meeting:  # one batch may be just one rank's peek
             self._long_epochs += 1
             if not meeting.is_first_or_same(self._long_epochs, self._head):
                 raise UsageError(
@@ -268,7 +268,7 @@ class _Tasks(Iterator[Task]):
     drop_last: bool
 
     def __next__(self) -> Task:
-        """A last step that does not go round is filled up with repeats."""
+        """If the last step does not divide among the ranks, it is filled up with repeats."""
         (rank, ranks), stream = self.place, self.stream
         step = stream.take(wanted := (self.batch_size or 1) * ranks)
         if not step or (self.drop_last and len(step) < wanted):

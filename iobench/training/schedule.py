@@ -136,7 +136,7 @@ class Schedule(ABC):
         return epoch
 
     def _forgets(self, last: Epoch) -> bool:
-        """A look at one batch must not use up a resume, or put one rank an epoch ahead of the others.
+        """Whether to ignore an iterator that only peeked: it must not use up a resume or count as an epoch.
 
         Many in a row are a loop that takes each batch from a new iterator.
         """
@@ -164,7 +164,7 @@ class Schedule(ABC):
             self._current = outer
 
     def _return_to(self, epoch: Epoch) -> None:
-        """The state is that of the loop which goes on, whatever others have begun meanwhile."""
+        """Make this epoch the current one again, after other iterators were started during it."""
         if self.pending is None:
             if self._current is not None or self.next_epoch == epoch.start.epoch:
                 self.next_epoch = epoch.start.epoch + 1
@@ -192,7 +192,7 @@ class Schedule(ABC):
 
     def _generator_states(self) -> States:
         generators = self._sampler_generators()
-        if self.sharing.is_shared:  # the others differ between ranks, and the order does not follow them
+        if self.sharing.is_shared:  # the order depends only on the sampler's own generators
             return states_of(generators)
         generators |= {name: GLOBAL_GENERATORS[name] for name in self._global_generators_in_use()}
         if self.generator is not None:

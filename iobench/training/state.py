@@ -21,12 +21,12 @@ class State:
     position: int = 0
     """Steps of the Loader's own order, or what a sampler has yielded. At 0 the epoch has not begun."""
     seed: int | None = None
-    """Of the epochs to come. Without one they draw from torch."""
+    """The seed of later epochs. Without one they draw from torch."""
     is_seed_given: bool = False
     entropy: int | None = None
-    """Of the epoch's crops and buckets."""
+    """The seed of this epoch's crops and buckets."""
     generators: States = field(default_factory=dict)
-    """Those that the epochs to come draw from, as they are now."""
+    """The current states of the generators that later epochs draw from."""
     rank: int | None = None
     """The rank that saved it, where each has samples of its own."""
     is_for_all_ranks: bool = True

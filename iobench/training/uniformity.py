@@ -61,7 +61,7 @@ class Field:
             colour = need_colour(arrays, shows_pictures=shows_pictures)
         source = dataclasses.replace(source, in_colour=True) if colour else source
         field = cls(source, first, array.info.sample_rate, refuses_clipping=bool(colour) and not is_decided)
-        # Each item is checked as it is read. These only bring the refusal before the training.
+        # Each item is checked as it is read. Checking a few now only fails earlier, before training.
         if array.info.sample_rate and not source.fs.is_remote:
             spread = np.unique(np.linspace(0, len(positions) - 1, _EARLY_LOOKS).astype(np.int64))
             field.check(*zip(*_readable(source, [first, *positions[spread].tolist()])))

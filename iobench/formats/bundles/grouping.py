@@ -30,7 +30,7 @@ def _split(name: str, *, at_first_dot: bool) -> tuple[str, str]:
 
 
 def _keys_end_at_first_dot(names: Sequence[str], *, is_tar: bool) -> bool:
-    """They do in `a.seg.png` and `b.seg.png`. In `take.1.wav` and `take.2.wav` that dot is in the key."""
+    """True for `a.seg.png` and `b.seg.png`. In `take.1.wav` and `take.2.wav` that dot is in the key."""
     fields = defaultdict[str, set[str]](set)
     for key, name in (_split(name, at_first_dot=True) for name in names):
         fields[key].add(name)

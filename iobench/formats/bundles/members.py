@@ -34,9 +34,9 @@ class Member(NamedTuple):
 
 
 def visible_samples(names: list[str], *, is_tar: bool) -> tuple[list[Sample], list[int]]:
-    """Return the samples that these members make up, and the positions that theirs stand for."""
+    """Return the samples of the members that are not hidden, and those members' positions in `names`."""
     names = list(map(plain_name, names))
-    # What holds everything hides nothing, as when a folder below `.cache` was packed by its whole path.
+    # Ignore the folder that holds all items, which may be hidden itself, such as `.cache/data`.
     folders = {posixpath.dirname(name) for name in names if roles.format_of(name)}
     folder = posixpath.commonpath(folders or [""])
     shown = [at for at, name in enumerate(names) if not roles.is_hidden(name.removeprefix(f"{folder}/"))]

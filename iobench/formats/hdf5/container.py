@@ -109,7 +109,7 @@ class Hdf5File(Container):
                     raise
                 if not self._is_broken_link(name):
                     listing.names.append(name)  # damage: reading it must fail aloud
-                elif re.search(rb"\d", link):  # as the parts of a dataset are; others are stale aliases
+                elif re.search(rb"\d", link):  # a numbered link is a shard; others are stale aliases
                     listing.unserved[name] = "is a broken link to a numbered part: its target is missing"
                 else:
                     listing.skipped[name] = "is a broken link: its target is missing"

@@ -38,7 +38,7 @@ _TURNS = (
     "ROTATE_90",
 )
 _MOST_PIXELS_PER_BYTE = {"raw": 8, "zip": 8 * DEFLATE_RATIO, "jpeg": 8 * 64}
-"""By decoder. A pixel takes a bit at least, and so does a block of a JPEG with Huffman codes."""
+"""By decoder. A pixel takes at least one bit, and so does a block of a JPEG with Huffman codes."""
 _ARITHMETIC_JPEG = re.compile(rb"\xff[\xc9\xca]")
 _NETPBM = re.compile(rb"\s*P[1-6fF]\s")
 _FITS_BLOCK_BYTES = 2880

@@ -127,7 +127,7 @@ def _test_records(blob: Blob, *, with_storages: bool) -> list[zipfile.ZipInfo]:
 
 
 def _are_samples(value: Any) -> bool:
-    """`[{"x": x, "y": y}, ...]` and `[(x, y), ...]` are."""
+    """Whether it is a list of samples, such as `[{"x": x, "y": y}, ...]` or `[(x, y), ...]`."""
     return isinstance(value, list) and bool(value) and all(isinstance(v, Mapping | tuple) for v in value)
 
 

@@ -8,7 +8,7 @@ from iobench.core.errors import UsageError
 from iobench.core.urls import absolute, address, is_url, is_web, public
 from iobench.storage.remote.patience import RefusedError
 
-# Whatever the bucket, these send their credentials to one service. With any other, the URL names the server.
+# These protocols send credentials to one fixed service. Others send them to the URL's host.
 _SERVICES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "az": "az", "abfs": "az", "hf": "hf"}
 # Arguments of fsspec's web driver and of aiohttp, which may also stand in `client_kwargs`.
 _WEB_SETTINGS = {
@@ -54,7 +54,7 @@ class Access:
     """Those that a list names."""
 
     def _offered(self, protocol: str) -> dict[str, Any]:
-        """Unfiled options serve a source and a destination, so a web server ignores those of a bucket."""
+        """Return the options for a protocol. A web server is not given options that are meant for buckets."""
         import fsspec
 
         protocols = fsspec.available_protocols()

@@ -24,7 +24,7 @@ class Answer(NamedTuple):
 
 
 def file_status(size_bytes: int, modified_s: float, tag: str) -> Status:
-    """Whole seconds, as listings are more exact than headers. The tag stands in for an inode."""
+    """Times are whole seconds, so that listings and headers agree. The ETag stands in for an inode."""
     modified_ns = int(modified_s) * 10**9
     return Status(Kind.FILE, size_bytes, modified_ns, modified_ns, 0, zlib.crc32(tag.strip('W/"').encode()))
 
@@ -34,7 +34,7 @@ def absent(url: str) -> FileNotFoundError:
 
 
 class Client(ABC):
-    """Only a server's word that there is no such object is a `FileNotFoundError`.
+    """Raises `FileNotFoundError` only if the server says that the object does not exist.
 
     No error has a cause attached, as a library's own may quote a credential.
     """

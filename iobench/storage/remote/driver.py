@@ -115,7 +115,7 @@ class DriverClient(Client):
             raise ValueError("is not a regular file")
         first = max(0, before.size_bytes + start) if start < 0 else start
         end = max(first, min(before.size_bytes, first + size))
-        # One answer is of one version. The byte after its end shows that it is all of that version.
+        # A whole file comes in one answer, so of one version. Asking for a byte more shows if it has grown.
         is_whole = is_fresh and end - first == before.size_bytes
 
         def read(file_system: Any, deadline_s: float | None) -> bytes:

@@ -80,7 +80,7 @@ class UrlFileSystem(FileSystem):
         self.source = ""
         """The path that the file system was made for."""
         self._answering: Collection[str] = ()
-        """Addresses that have answered the process which pickled this, and so are not wrong."""
+        """Addresses that answered the parent process, so that a failure is an outage and not a typo."""
         self._clients: dict[str, Client] = {}
         self._listings: dict[str, dict[str, Status]] = {}
         self._listed_below: set[str] = set()

@@ -106,7 +106,7 @@ class Patience:
         # The program's own generator is left alone, and workers that share its seed do not move in step.
         pause_s = _PAUSES_S[min(number, len(_PAUSES_S) - 1)] * random.SystemRandom().uniform(0.5, 1)
         is_outage = self.has_answered and isinstance(failure, BusyError | UnreachedError)
-        if not is_outage or now_s < self._given_up_s + _GIVEN_UP_S:  # clean-up does not sit it out again
+        if not is_outage or now_s < self._given_up_s + _GIVEN_UP_S:  # we just gave up on an outage
             if number + 1 < _FEW_ATTEMPTS and waited_s < _FEW_ATTEMPTS_S:
                 return pause_s
             raise OutageError(what if self.has_answered else f"{what}; check the address, and any proxy")

@@ -39,7 +39,7 @@ def _keep_token_from_redirects(transport: Any) -> None:
 
 
 class S3Client(DriverClient):
-    """Whatever the server does not answer plainly is put to the driver, whose word is the last."""
+    """Sends signed requests itself, and falls back on the fsspec driver for any unclear answer."""
 
     def __init__(self, address: str, options: Mapping[str, Any]) -> None:
         super().__init__(address, options)

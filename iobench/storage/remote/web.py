@@ -88,7 +88,7 @@ class WebClient(Client):
         return reply, place
 
     def _by_shortcut(self, url: str, wanted: dict[str, str], size: int, attempt: int) -> Reply | None:
-        """A signed target expires when its maker likes, so where it fails the way is asked for again."""
+        """Go straight to the last redirect's target. Return `None` if that fails, as signed URLs expire."""
         place, until_s = self._shortcuts.get(url, ("", 0))
         if not place or attempt >= _SHORTCUT_ATTEMPTS or time.monotonic() > until_s:
             return None
