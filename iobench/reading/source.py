@@ -23,12 +23,13 @@ from iobench.core.errors import (
     blame,
     kind_of,
 )
+from iobench.core.hints import option_name
 from iobench.core.items import Array, Box, allocate, box_shape, whole
 from iobench.core.retries import retried
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import HeaderFormat, StoredArray
 from iobench.formats.images.colour import in_colour
-from iobench.formats.unpacking import unpacked, without_packing
+from iobench.formats.unpacking import scaled, without_scaling
 from iobench.reading import executor
 from iobench.sources.accounting import refuse_unserved
 from iobench.sources.catalog import Catalog, Origin, RowCatalog, Skipped
@@ -83,7 +84,7 @@ class Source:
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions, fs: FileSystem | None = None) -> "Source":
-        """With a store, the path is what that calls it."""
+        """With `fs`, the path is taken as it is, as a path in that file system."""
         source = cls.servable_part(path, options, fs)
         refuse_unserved(source.path, source.skipped, options)
         return source
@@ -104,7 +105,7 @@ class Source:
         return source.as_rows() if options.rows else source
 
     def _check_description(self) -> None:
-        """Options describe: a header that says otherwise is an error, never a cast."""
+        """Raise if a header contradicts `dtype` or `shape`. Those options describe a file, and never cast."""
         options = self.options
         if options.dtype is None or isinstance(self.catalog, ConvertedCatalog):
             return
@@ -116,7 +117,7 @@ class Source:
         if np.dtype(options.dtype).name != info.dtype.name or not fits:
             raise Error(
                 f"{self.catalog.where(0)}: its header says {info.dtype} {info.shape}; "
-                "dtype and shape only describe headerless memmaps"
+                f"{option_name('dtype')} and {option_name('shape')} only describe headerless memmaps"
             )
 
     def as_rows(self) -> "Source":
@@ -164,7 +165,7 @@ class Source:
         """Find a key, an id, a list's id, or a key from before a conversion changed the suffix."""
         catalog = self.catalog
         if found := list(itertools.islice(catalog.keys.find_all(key), 2)):
-            if len(found) > 1 and isinstance(catalog, ConvertedCatalog):  # 0.1 kept no repeats apart
+            if len(found) > 1 and isinstance(catalog, ConvertedCatalog):  # release 0.1 stored repeated keys
                 raise MissingKeyError(f"{self.path}: {key!r} names several items; ask by position")
             return found[0]
         if reason := self.skipped.arrays.get(key) or self.skipped.unserved.get(key):
@@ -210,7 +211,7 @@ class Source:
             for first in range(0, len(missing), window):
                 opened.update(self._opening.map(self._open, missing[first : first + window]))
         for position, array in opened.items():
-            if array.packing:
+            if array.encoding.scaling:
                 with self._reading(position):
                     opened[position] = self._as_meant(array)
         if self.sample_rate or self.mono:
@@ -228,7 +229,7 @@ class Source:
         start_opening, position = self.catalog.start_opening, 0
         if MANNER.is_ordered:
             positions = sorted(positions, key=self.catalog.disk_order)
-        # After a hint for a header, the kernel does not read ahead.
+        # A single local header gets no hint, since a hint turns off the kernel's read-ahead.
         fetches_header = len(positions) > 1 or MANNER.overlaps or MANNER.is_ordered
         started, opened = [], []
         try:
@@ -241,19 +242,19 @@ class Source:
         return opened
 
     def _check_same_list(self, before: tuple[int, int, int]) -> None:
-        """A list may be edited under its reader. In another folder its old labels would meet new files."""
+        """Refuse if both the list and its folder were replaced: the old labels would go with new files."""
         with contextlib.suppress(OSError):
             now = _list_version(self.fs, self.path)
             if now[0] != before[0] and now[1:] != before[1:]:
                 raise UnavailableError(f"{self.path}: has been replaced with its folder; open it again")
 
     def _as_meant(self, array: StoredArray) -> StoredArray:
-        return array if self.options.unpack is False else unpacked(array)
+        return array if self.options.unpack is False else scaled(array)
 
     def attrs(self, position: int) -> dict[str, Any]:
         with self._reading(position):
             attrs = self.catalog.attrs(position)
-        return without_packing(attrs) if self.options.unpack else attrs
+        return without_scaling(attrs) if self.options.unpack else attrs
 
     def check(self, position: int) -> None:
         """Test the checksums that a read of a part of an item cannot."""
@@ -318,7 +319,7 @@ class Source:
     ) -> list[Array]:
         kinds = [(box_shape(box), array.info.dtype) for array, box in zip(arrays, boxes)]
         if len(kinds) > 1 and kinds[0][0] and kinds.count(kinds[0]) == len(kinds):
-            # One block is recycled by the allocator, where many would be given back and faulted in again.
+            # The allocator reuses one large block. Many small ones would be freed and faulted in again.
             shape, dtype = kinds[0]
             outs = list(allocate((len(kinds), *shape), dtype, self.path))
         else:
@@ -342,7 +343,7 @@ class Source:
         starts = positions if rows.chosen is None else rows.chosen[positions]
         with self._reading(int(positions[0])):
             array = rows.base(0)
-            plan = (self._as_meant(array) if array.packing else array).plan_runs(starts, 1)
+            plan = (self._as_meant(array) if array.encoding.scaling else array).plan_runs(starts, 1)
             return executor.run(plan, self._gathering)[:, 0] if plan else None
 
     def gather_windows(self, position: int, starts: Array, length: int) -> Array | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from iobench.core.errors import Error
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import is_web
 from iobench.formats.base import FIELD, MOST_FIELDS, SAMPLE
@@ -75,11 +76,13 @@ def case_fields(keys: Keys, where: str) -> tuple[list[str], dict[str, Array]] | 
     if 2 * len(masks.keys() & images.keys()) < max(len(images), 1):
         return None
     if len(masks) + len(images) < len(ids):
-        raise Error(f"{where}: {most_repeated(ids)} is there in two formats; choose one with pattern=")
+        raise Error(
+            f"{where}: {most_repeated(ids)} is there in two formats; choose one with {option('pattern')}"
+        )
     if unpaired := masks.keys() ^ images.keys():
         raise Error(
             f"{where}: most cases have an image and a _seg mask, but {_some(unpaired)} has only one of them; "
-            "narrow the folder with pattern="
+            f"narrow the folder with {option('pattern')}"
         )
     return list(images), {
         "data": np.array(list(images.values())),
@@ -91,13 +94,14 @@ def member_fields(labels: Mapping[str, Array], where: str) -> tuple[list[str], d
     """Group the members with one key, or the tensors of one file. `None` says that each item is a sample."""
     if FIELD not in labels or SAMPLE not in labels:
         return None
-    found = defaultdict[str, dict[str, list[int]]](
-        dict
-    )  # a field has several items where it is cut into rows
+    # A field has several items where it is read by rows.
+    found = defaultdict[str, dict[str, list[int]]](dict)
     for position, (sample, field) in enumerate(zip(labels[SAMPLE].tolist(), labels[FIELD].tolist())):
         found[sample or f"item {position}"].setdefault(field, []).append(position)
     fields = list(dict.fromkeys(field for held in found.values() for field in held))
-    choose = "choose fields with pattern=, or leave out fields or samples with exclude="
+    choose = (
+        f"choose fields with {option('pattern')}, or leave out fields or samples with {option('exclude')}"
+    )
     if all(len(held) == 1 for held in found.values()):
         kinds = {format.kind for field in fields if (format := by_any_suffix(f".{field.partition('/')[0]}"))}
         if len(kinds) > 1:
@@ -134,7 +138,8 @@ def raw_case_fields(keys: Keys) -> tuple[dict[str, str], dict[str, Array]] | Non
             if folder == "labelsTr":
                 name, channel = name + channel, ""
             field = "label" if folder == "labelsTr" else f"image{channel}".removesuffix("_0000")
-            patterns[field] = f"{'*' * bool(above)}{folder}/*{channel}{'.*' * bool(channel)}"
+            pattern = f"{folder}/*{channel}.*" if channel else f"{folder}/*"
+            patterns[field] = f"*{pattern}" if above else pattern
             found[field][above + name] = position
     if "label" not in found or len(found) < 2:
         return None

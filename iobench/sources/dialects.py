@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from iobench.core.hints import option
 from iobench.core.urls import split_query
 from iobench.formats import registry
 from iobench.formats.npy.reader import RawFormat
@@ -31,7 +32,7 @@ _ENDING = re.compile(r"\.(?<=[^\0]\.)(?:(?i:nii|tar)\.)?[A-Za-z]\w*(?::\d+:\d+)?
 _DIGIT = re.compile(r"\d")
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     line: int
     """Counted from 1."""
     cells: list[str]
@@ -103,12 +104,12 @@ class Dialect:
 
         return next(csv.reader(lines_of_row(self.separator), delimiter=self.separator, skipinitialspace=True))
 
-    def sample(self, lines: list[str]) -> list[Row]:
+    def sample(self, lines: list[str]) -> list[TextRow]:
         """Return the first rows, without padding."""
-        rows: list[Row] = []
+        rows: list[TextRow] = []
         try:
             for number, cells in itertools.islice(self.rows(lines), _SAMPLE_ROWS):
-                rows.append(Row(number, [cell.strip(PADDING) for cell in cells]))
+                rows.append(TextRow(number, [cell.strip(PADDING) for cell in cells]))
         except (csv.Error, ValueError):  # reading the table reports it
             rows += [
                 row for row in Dialect(self.separator).sample(lines) if not rows or row.line > rows[-1].line
@@ -116,7 +117,8 @@ class Dialect:
         width = 0
         for _, cells in rows if self.separator == "\t" else ():  # editors trim the tabs at a line's end
             cells += [""] * (width - len(cells))
-            width = width or len(cells) * any(map(_PATH_HEADER.fullmatch, cells))
+            if not width and any(map(_PATH_HEADER.fullmatch, cells)):
+                width = len(cells)
         return rows
 
 
@@ -167,7 +169,7 @@ def choose_column(header: list[str] | None, columns: Sequence[Sequence[Any]], co
 
 def _several(header: list[str] | None, places: list[int]) -> ValueError:
     shown = ", ".join(header[place] if header else str(place + 1) for place in places)
-    return ValueError(f"has several columns of paths ({shown}); choose one with column=")
+    return ValueError(f"has several columns of paths ({shown}); choose one with {option('column')}")
 
 
 def _is_quoted(lines: list[str], separator: str) -> bool:
@@ -199,7 +201,7 @@ def _dialects(lines: list[str]) -> Iterator[Dialect]:
     yield Dialect("\n")
 
 
-def _header(above: list[Row], dialect: Dialect, width: int, place: int) -> list[str] | None:
+def _header(above: list[TextRow], dialect: Dialect, width: int, place: int) -> list[str] | None:
     """Tell the header from the titles and notes above a table."""
     rows = [cells for _, cells in reversed(above) if len(cells) == width and cells[place]]
     for cells in rows:
@@ -211,7 +213,7 @@ def _header(above: list[Row], dialect: Dialect, width: int, place: int) -> list[
     return None
 
 
-def _layout_of_paths(rows: list[Row], dialect: Dialect, exists: Exists) -> Layout | None:
+def _layout_of_paths(rows: list[TextRow], dialect: Dialect, exists: Exists) -> Layout | None:
     with_paths = [cells for _, cells in rows if any(is_data_path(cell.strip('"')) for cell in cells)]
     if not with_paths:
         return None
@@ -250,7 +252,9 @@ def _is_row_like(cells: list[str], row: list[str]) -> bool:
     return any(numbered) and not is_title and numbered == [bool(_NUMBER.fullmatch(cell)) for cell in row]
 
 
-def _layout_of_ids(rows: list[Row], dialect: Dialect, column: str | None, exists: Exists) -> Layout | None:
+def _layout_of_ids(
+    rows: list[TextRow], dialect: Dialect, column: str | None, exists: Exists
+) -> Layout | None:
     """LJSpeech lists ids in place of paths. Files with an unknown suffix are found in the same way."""
     for first, (_, cells) in enumerate(rows[: 4 * _PROBED_ROWS]):
         if len(cells) == 1 and dialect.separator != "\n":
@@ -310,7 +314,7 @@ def find_layout(lines: list[str], column: str | None, exists: Exists) -> Layout:
     most = max((len(paths) for _, paths in layouts), default=0)
     fitting = [layout for layout, paths in layouts if 4 * len(paths) >= 3 * most]
     if several := [layout for layout in fitting if layout.path_columns > 1]:
-        return several[0]  # and not a path with a label that holds another
+        return several[0]  # prefer two columns of paths to a path and a label that contains a path
     if len({tuple(paths) for _, paths in layouts}) > 1 and (found := _settle_by_files(layouts, exists)):
         return found
     if fitting:
@@ -329,7 +333,8 @@ def _settle_by_files(layouts: list[tuple[Layout, list[str]]], exists: Exists) ->
 
     def merit(fit: tuple[Layout, list[str]]) -> tuple[int, int]:
         found = [path for path in fit[1][:_PROBED_ROWS] if exists(path)]
-        return len(found), sum(len(split_query(path)[0]) for path in found)  # a query would swallow a row
+        # A URL's query could take in the other cells.
+        return len(found), sum(len(split_query(path)[0]) for path in found)
 
     best = max(layouts, key=merit, default=None)
     return best[0] if best and merit(best)[0] else None

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from iobench.core.errors import DamagedError, blame, kind_of
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import is_url, join
 from iobench.formats import base
@@ -27,11 +28,11 @@ from iobench.formats.indexed import IndexedFile
 from iobench.formats.npy.reader import RawFormat
 from iobench.formats.tables.columns import ColumnError
 from iobench.sources.additions import ADDED
-from iobench.sources.catalog import Catalog, Labels, Listing, Origin, Skipped
+from iobench.sources.catalog import Catalog, Labels, ListRows, Origin, Skipped
 from iobench.sources.converted import ConvertedCatalog, open_with_manifest
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import joined_column
-from iobench.sources.segments import cut
+from iobench.sources.segments import segment_of
 from iobench.storage.base import Blob, FileSystem
 from iobench.storage.overlap import MANNER, taking_turns
 
@@ -64,7 +65,7 @@ class FileCatalog(Catalog):
     hints: Strings | None = None
     segments: Array | None = None
     labels: Labels = field(default_factory=Labels)
-    listing: Listing | None = None
+    listing: ListRows | None = None
 
     def __post_init__(self) -> None:
         self._prefix = join(self.root, "")
@@ -108,7 +109,9 @@ class FileCatalog(Catalog):
         hint = "" if self.hints is None else self.hints.at(position)
         if hint.isdecimal() and int(hint) in converted.keys.find_all(name):
             return int(hint)
-        inner = converted.keys.find(name) if name else 0 if len(converted.keys) == 1 else None
+        if not name and len(converted.keys) == 1:
+            return 0
+        inner = converted.keys.find(name) if name else None
         if inner is None:
             raise ValueError("does not hold the one item that it is listed for")
         return inner
@@ -120,7 +123,7 @@ class FileCatalog(Catalog):
         elif isinstance(opened, Container):
             name, hint = self._name_and_hint(position, opened)
             opened = opened.open_hinted(name, hint) if hint else opened.open(name)
-        return self._cut(position, opened)
+        return self._segment(position, opened)
 
     def _name_and_hint(self, position: int, container: Container) -> tuple[str, str]:
         name, hint = self._name(position), "" if self.hints is None else self.hints.at(position)
@@ -139,8 +142,8 @@ class FileCatalog(Catalog):
             return None
         return self.fs.open(path), name or (_only_name(opened) if isinstance(opened, Container) else "")
 
-    def _cut(self, position: int, array: StoredArray) -> StoredArray:
-        return array if self.segments is None else cut(array, *self.segments[position].tolist())
+    def _segment(self, position: int, array: StoredArray) -> StoredArray:
+        return array if self.segments is None else segment_of(array, *self.segments[position].tolist())
 
     def start_opening(self, position: int, fetch_header: bool) -> Callable[[], StoredArray]:
         number = self.format_numbers.item(position)
@@ -156,7 +159,7 @@ class FileCatalog(Catalog):
             describe = opened.start_opening(name, hint, fetch_header and not MANNER.overlaps)
         else:
             return super().start_opening(position, fetch_header)
-        return describe if self.segments is None else lambda: self._cut(position, describe())
+        return describe if self.segments is None else lambda: self._segment(position, describe())
 
     def listed_origin(self, position: int) -> Origin:
         return Origin(self.formats[self.format_numbers[position]], self._path(position), self._name(position))
@@ -320,7 +323,7 @@ class FileCollector:
         if first != column:
             raise ColumnError(
                 f"{self.root}: the data is the column {first!r} in {first_file} and {column!r} in {file}; "
-                "choose one with column="
+                f"choose one with {option('column')}"
             )
 
     def catalog(self, *, sort: bool) -> FileCatalog:

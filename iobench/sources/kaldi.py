@@ -9,7 +9,7 @@ from iobench.core.items import Array
 from iobench.core.urls import base_name
 from iobench.sources.catalog import Skipped
 from iobench.sources.dialects import is_content
-from iobench.sources.segments import WHOLE_FILES, Extent, segments_of
+from iobench.sources.segments import Extent, segments_of, whole_files_hint
 from iobench.sources.tables import Table
 
 RECORDINGS, SEGMENTS = "wav.scp", "segments"
@@ -19,16 +19,21 @@ _SEGMENT = re.compile(rf"\s*(\S+)\s+(\S+)\s+{_TIME}\s+{_TIME}(?:\s+(\d+))?\s*")
 
 
 def join(
-    path: str, table: Table, lines_beside: Callable[[str], list[str] | None], skipped: Skipped, *, cuts: bool
+    path: str,
+    table: Table,
+    lines_beside: Callable[[str], list[str] | None],
+    skipped: Skipped,
+    *,
+    uses_segments: bool,
 ) -> None:
     """Give the table of an scp file the utterances and the labels that lie beside it."""
     is_main = base_name(path).lower().removesuffix(".gz") == RECORDINGS
     try:
-        if cuts and (lines := lines_beside(SEGMENTS)) is not None:
-            _cut(table, *_segments(lines), skipped, is_main=is_main)
+        if uses_segments and (lines := lines_beside(SEGMENTS)) is not None:
+            _apply_segments(table, *_segments(lines), skipped, is_main=is_main)
     except ValueError as error:
         raise ValueError(
-            f"the file {SEGMENTS!r} beside it {error}; mend that, or open the list {WHOLE_FILES}"
+            f"the file {SEGMENTS!r} beside it {error}; mend that, or open the list {whole_files_hint()}"
         ) from None
     if "id" not in table.columns or not (is_main or table.segments is not None):
         return
@@ -64,7 +69,7 @@ def _segments(lines: list[str]) -> tuple[list[str], list[str], Array]:
     return utterances, recordings, np.array(numbers).reshape(-1, 3)
 
 
-def _cut(
+def _apply_segments(
     table: Table,
     utterances: list[str],
     recordings: list[str],

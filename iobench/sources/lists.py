@@ -7,23 +7,24 @@ import re
 import numpy as np
 import xxhash
 
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.urls import absolute, base_name, is_url, is_web, join, parent
 from iobench.formats import registry
 from iobench.formats.base import Format, claims_in
 from iobench.sources import kaldi
-from iobench.sources.catalog import Labels, Listing, Skipped
+from iobench.sources.catalog import Labels, ListRows, Skipped
 from iobench.sources.dialects import SPAN, is_data_path
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.folders import format_of
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
-from iobench.sources.segments import WHOLE_FILES, Extent, has_times, segments_of
+from iobench.sources.segments import Extent, has_times, segments_of, whole_files_hint
 from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
 from iobench.sources.stretches import NONE, is_edge_column, list_segments
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
-from iobench.storage.base import FileSystem, Kind
+from iobench.storage.base import FileSystem, Kind, kind_at
 from iobench.storage.remote.file_system import UrlFileSystem
 
 _PLAIN_SUFFIXES = (".csv", ".flist", ".json", ".jsonl", ".list", ".lst", ".scp", ".tsv", ".txt")
@@ -81,7 +82,7 @@ def locate(fs: FileSystem, cell: str, places: list[_Place]) -> _Place | None:
         path = SPAN.sub("", cell).replace("\\", "/")
         if is_url(path):  # no server is asked about a cell that may only be a label
             return place if is_data_path(path) else None
-        found = fs.kind(join(*place, path))
+        found = kind_at(fs, join(*place, path))
         if found is Kind.FILE or (found is Kind.FOLDER and is_data_path(cell)):
             return place
     return None
@@ -107,7 +108,7 @@ def _place(fs: FileSystem, table: Table, places: list[_Place], *, has_root: bool
     """Return where the list's paths start from."""
     if (mark := PLACEHOLDER.match(table.paths[0])) and not _holding(fs, table, places):
         if not has_root:
-            raise ValueError(f"does not say where {mark[0]} is; give that folder with root=")
+            raise ValueError(f"does not say where {mark[0]} is; give that folder with {option('root')}")
         table.paths = [cell.removeprefix(mark[0]) or cell for cell in table.paths]
     if has_root or not table.root_line:
         return _holding(fs, table, places) or places[0]
@@ -121,7 +122,7 @@ def _place(fs: FileSystem, table: Table, places: list[_Place], *, has_root: bool
     if place:
         raise ValueError(
             f"its files are not in {line}, which its first line names; if those in {place[0]} are meant, "
-            "say so with root="
+            f"say so with {option('root')}"
         )
     return named[0]
 
@@ -142,7 +143,7 @@ def _take_spans(table: Table) -> None:
 
 def _lines_beside(fs: FileSystem, path: str, name: str) -> list[str] | None:
     for suffix in ("", ".gz"):
-        kind = fs.kind(file := join(parent(path), name + suffix))
+        kind = kind_at(fs, file := join(parent(path), name + suffix))
         if kind is Kind.FILE:
             return read_lines(fs.open(file))
         if kind is Kind.SPECIAL or (kind is None and fs.is_link(file)):
@@ -183,7 +184,11 @@ def list_files(
     _take_spans(table)
     if is_scp:
         kaldi.join(
-            path, table, lambda name: _lines_beside(fs, path, name), skipped, cuts=options.segments != NONE
+            path,
+            table,
+            lambda name: _lines_beside(fs, path, name),
+            skipped,
+            uses_segments=options.segments != NONE,
         )
     if any("://" in cell for cell in (table.root_line, *table.paths)):
         fs = _with_urls(fs, options)
@@ -197,18 +202,21 @@ def list_files(
         edges = [name for name, cells in catalog.labels.items() if is_edge_column(name, cells)]
         if edges and options.segments != NONE:
             raise ValueError(
-                f"has times in {edges[0]!r}, but a shard stands for all its items; open it {WHOLE_FILES}"
+                f"has times in {edges[0]!r}, but a shard stands for all its items; "
+                f"open it {whole_files_hint()}"
             )
         return expanded(catalog, skipped)
     if NEMO_COLUMN in catalog.labels and (shards or not locate(fs, table.paths[0], [(root, folder)])):
         catalog = in_tars(catalog, shards)
-    catalog.listing = Listing(digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths)))
+    catalog.listing = ListRows(
+        digest, f"{table.place} {table.path_name}", is_scp, np.arange(len(table.paths))
+    )
     apply_segments(catalog, list_segments(table, catalog, options.segments))
     return catalog
 
 
 def apply_segments(catalog: FileCatalog, segments: Array | None) -> None:
-    """Cut the catalog's files, and give rows that differ keys that differ."""
+    """Give the catalog its segments, and give rows that differ keys that differ."""
     keys, facts = catalog.keys, list(catalog.labels.values())
     if has_times(segments):
         assert segments is not None

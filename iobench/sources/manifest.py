@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
-from iobench.formats.base import StoredArray
+from iobench.formats.base import Picture
 from iobench.formats.checksums import checksum
-from iobench.sources.catalog import Catalog, Labels, Listing
+from iobench.sources.catalog import Catalog, Labels, ListRows
 from iobench.sources.keys import Strings
 from iobench.sources.label_texts import as_texts, from_texts
 
@@ -30,16 +30,23 @@ JOB = "job"
 """The record in it that is written first and removed last."""
 OWN_ARRAY = -1
 PACKING = "iobench_packing"
-"""Among an item's attributes: its packing, where the source states that in another way than by them."""
+"""Among an item's attributes: its scaling, where the source states that in another way than by them."""
 DIMENSIONS, BACKGROUND = "iobench_dimensions", "iobench_fill_value"
 """Likewise: the names of its axes, and zarr's own fill value."""
 PICTURE = "iobench_picture"
 """Likewise: a picture's colour model, the orientation that was applied, and its palette in hex."""
 
 
-def picture_facts(array: StoredArray) -> list[Any]:
-    palette = array.palette().tobytes().hex() if array.colour_model == "palette" else ""
-    return [array.colour_model, array.orientation, palette]
+def picture_facts(picture: Picture) -> list[Any]:
+    palette = picture.palette().tobytes().hex() if picture.palette else ""
+    return [picture.colour_model, picture.orientation, palette]
+
+
+def picture_from(colour_model: str, orientation: int, palette: str) -> Picture:
+    def colours() -> Array:
+        return np.frombuffer(bytes.fromhex(palette), np.uint8).reshape(-1, 3)
+
+    return Picture(colour_model, orientation, colours if palette else None)
 
 
 def text_column(strings: Iterable[str]) -> Array:
@@ -130,13 +137,13 @@ class Manifest:
     def strings(self, name: str) -> Strings:
         return Strings(self.column(name).tobytes())
 
-    def listing(self) -> tuple[Listing | None, Array | None]:
-        """Return the items' rows in their list and their stretches, where those were stored."""
+    def listing(self) -> tuple[ListRows | None, Array | None]:
+        """Return the items' rows in their list and their segments, where those were stored."""
         if "list" not in self.header.checksums:
             return None, None
         digest, column, is_kaldi = json.loads(self.strings("list").at(0))
         segments = self.column("list_stretches") if "list_stretches" in self.header.checksums else None
-        return Listing(digest, column, is_kaldi, self.column("list_rows")), segments
+        return ListRows(digest, column, is_kaldi, self.column("list_rows")), segments
 
     def groups(self) -> dict[str, dict[str, Any]]:
         """Return the attributes of the groups that were carried over."""

@@ -5,6 +5,7 @@ from pathlib import PurePath
 import numpy as np
 
 from iobench.core.errors import Error, NothingToReadError, blame
+from iobench.core.hints import option_name
 from iobench.core.urls import split
 from iobench.formats import registry
 from iobench.formats.base import Container, claims_in
@@ -29,7 +30,7 @@ from iobench.sources.results import as_converted, open_indexed
 from iobench.sources.shards import NEMO_MANIFEST
 from iobench.sources.splits import add_splits, of_split
 from iobench.sources.walking import walk
-from iobench.storage.base import FileSystem, Kind
+from iobench.storage.base import FileSystem, Kind, kind_at
 
 
 def open_catalog(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped) -> Catalog:
@@ -104,7 +105,7 @@ def _open(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, c
     if converted := open_indexed(fs, path, skipped):
         return converted
     raw = options.raw_format()
-    if (kind := fs.kind(path)) is Kind.FOLDER:
+    if (kind := kind_at(fs, path)) is Kind.FOLDER:
         format = registry.by_content(fs, path)
         if format is None:
             return _open_folder(fs, path, options, skipped, classes)
@@ -117,7 +118,8 @@ def _open(fs: FileSystem, path: str, options: SourceOptions, skipped: Skipped, c
     if format is None:
         if path.lower().endswith(RawFormat.suffixes):
             raise ValueError(
-                "has no header; if it is a memmap, give its dtype (--dtype) and perhaps its shape"
+                "has no header; if it is a memmap, "
+                f"give its {option_name('dtype')} and perhaps its {option_name('shape')}"
             )
         if b"\0" in fs.open(path).head(4096):
             raise ValueError(f"is in an unknown format; {registry.unknown_format_advice()}")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from iobench.core.errors import DamagedError, Error, UnavailableError
+from iobench.core.hints import option
 from iobench.core.urls import join, parent, parents
 from iobench.formats import registry
 from iobench.formats.audio import AudioFormat
@@ -52,7 +53,7 @@ def as_converted(path: str, catalog: Catalog, skipped: Skipped) -> Catalog:
 
 
 def _with_index(path: str, catalog: FileCatalog) -> Catalog:
-    """A bucket or server is asked for nothing above what was named, and beside it only for a cause."""
+    """Read files through the index of the conversion that wrote them. Never look above a given URL."""
     fs, (format, file, _) = catalog.fs, catalog.listed_origin(0)
     if format.is_shard:
         return catalog
@@ -67,7 +68,8 @@ def _with_index(path: str, catalog: FileCatalog) -> Catalog:
         result = _result_among(fs, [parent(path)]) if catalog.listing else None
     else:
         result = _result_among(fs, parents(file))
-    if result and (not catalog.listing or result.changes_values):  # a list stays one where it can
+    # A list needs the index only if values differ.
+    if result and (not catalog.listing or result.changes_values):
         return _part_of(path, result, catalog)
     if pack and not any(catalog.names or ()):
         raise DamagedError(
@@ -131,6 +133,6 @@ def _part_of(path: str, result: _Result, part: FileCatalog) -> Catalog:
     if any(number is not None for number in numbers) and result.changes_values:
         raise Error(
             f"{path}: is a part of the conversion {root}, and needs its index for the right values; "
-            "open the whole, and choose with pattern= or by key"
+            f"open the whole, and choose with {option('pattern')} or by key"
         )
     return part

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import DamagedError, blame, kind_of
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.formats.base import IMAGES
 from iobench.sources import times
 from iobench.sources.channels import channels_of, refuse_other_channels, varies_within
 from iobench.sources.dialects import holds_paths
 from iobench.sources.file_catalog import FileCatalog
-from iobench.sources.segments import SLACK_S, WHOLE_FILES, Extent, segments_of
+from iobench.sources.segments import SLACK_S, Extent, segments_of, whole_files_hint
 from iobench.sources.tables import Table
 from iobench.sources.times import EDGES, Column
 
@@ -38,7 +39,7 @@ def is_edge_column(name: str, cells: Array) -> bool:
 
 
 def list_segments(table: Table, catalog: FileCatalog, chosen: str | None) -> Array | None:
-    """Return the arguments of `cut` for each row. `chosen` is the option `segments`."""
+    """Return the arguments of `segment_of` for each row. `chosen` is the option `segments`."""
     if chosen == NONE or (chosen is None and all(format.kind == IMAGES for format in catalog.formats)):
         return None
     if not table.columns and chosen is None:
@@ -54,9 +55,11 @@ def list_segments(table: Table, catalog: FileCatalog, chosen: str | None) -> Arr
             _refuse_unread(table, files)
             segments = _nemo_durations(table, found)
         elif segments is not None and files.max() + 1 == len(files):
-            segments = _unless_cut_already(segments, catalog)
+            segments = _unless_files_are_segments(segments, catalog)
     elif named_times or (named and segments.shape[1] > 3):
-        raise ValueError(f"states its own segments, so it can only be opened as it is, or {WHOLE_FILES}")
+        raise ValueError(
+            f"states its own segments, so it can only be opened as it is, or {whole_files_hint()}"
+        )
     channels = named_channels or [column for column in found if column.role == "channel"]
     if not channels:
         refuse_other_channels(table, files)
@@ -74,8 +77,8 @@ def _file_numbers(catalog: FileCatalog) -> Array:
 
 def _ask(problem: str, start: str = "START", end: str = "END", role: str = "end") -> ValueError:
     return ValueError(
-        f"{problem}; to read segments, open it with segments='start_s={start},{role}_s={end}' "
-        f"(_s is seconds; _ms and _sample are the other units), or else {WHOLE_FILES}"
+        f"{problem}; to read segments, open it with {option('segments', f'start_s={start},{role}_s={end}')} "
+        f"(_s is seconds; _ms and _sample are the other units), or else {whole_files_hint()}"
     )
 
 
@@ -137,7 +140,7 @@ def _times(table: Table, columns: list[Column], *, is_chosen: bool) -> Array | N
     starts += offsets
     if not starts:
         if is_chosen and ends + lengths:
-            raise _ask("segments= names no start")
+            raise _ask(f"{option('segments')} names no start")
         return None
     is_nemo = table.path_name.endswith("_filepath") and bool(offsets)
     others = ends + [column for column in lengths if offsets and _is_called(column, "duration")] or lengths
@@ -202,30 +205,28 @@ def _units(table: Table, start: Column, other: Column) -> tuple[str, ...]:
 
 
 def _measured(table: Table, start: Column, other: Column, units: tuple[str, ...]) -> Array:
-    starts, extents = times.values_of(start), times.values_of(other)
+    starts, limits = times.values_of(start), times.values_of(other)
     if _is_nemos(start, other) and units == ("s", "s"):
-        return segments_of(starts, extents, Extent.NEMO_DURATION)
-    if len(lacking := np.flatnonzero(np.isnan(starts) & (extents > 0))):
+        return segments_of(starts, limits, Extent.NEMO_DURATION)
+    if len(lacking := np.flatnonzero(np.isnan(starts) & (limits > 0))):
         raise ValueError(
             f"its row for {table.paths[lacking[0]]} has {other.name!r} but no {start.name!r}; write 0 "
             "for the file's start"
         )
     is_length = other.role == "length"
-    is_open = (extents == -1) | (
-        (extents == starts) & ((starts == 0) | _is_speechbrains(table, start, other))
-    )
-    extents = np.where(is_open, np.nan, extents)
+    is_open = (limits == -1) | ((limits == starts) & ((starts == 0) | _is_speechbrains(table, start, other)))
+    limits = np.where(is_open, np.nan, limits)
     if units[0] == "sample":
-        return segments_of(starts, np.nan_to_num(starts) * is_length + extents, Extent.END_SAMPLE)
-    starts, extents = (
-        values / (1000 if unit == "ms" else 1) for values, unit in zip((starts, extents), units)
-    )
-    return segments_of(starts, extents, Extent.DURATION if is_length else Extent.END)
+        ends = np.nan_to_num(starts) + limits if is_length else limits
+        return segments_of(starts, ends, Extent.END_SAMPLE)
+    starts, limits = (values / (1000 if unit == "ms" else 1) for values, unit in zip((starts, limits), units))
+    return segments_of(starts, limits, Extent.DURATION if is_length else Extent.END)
 
 
 def _edges(segments: Array) -> Array:
     starts = np.nan_to_num(segments[:, 0])
-    return np.column_stack((starts, segments[:, 1] + starts * (segments[:, 2] < Extent.END)))
+    ends = np.where(segments[:, 2] < Extent.END, starts + segments[:, 1], segments[:, 1])
+    return np.column_stack((starts, ends))
 
 
 def _agree(first: Array, second: Array) -> bool:
@@ -236,8 +237,8 @@ def _agree(first: Array, second: Array) -> bool:
     return bool(np.allclose(edges[0], edges[1], 0, SLACK_S))
 
 
-def _unless_cut_already(segments: Array, catalog: FileCatalog) -> Array:
-    """UrbanSound8K and AudioSet say where each clip was taken from. Either reading is tested at each read."""
+def _unless_files_are_segments(segments: Array, catalog: FileCatalog) -> Array:
+    """Files may be the segments already, as in UrbanSound8K and AudioSet. Each read checks the choice."""
     starts, ends = _edges(segments).T
     row, is_samples = int(starts.argmax()), segments[0, 2] == Extent.END_SAMPLE
     try:
@@ -328,7 +329,7 @@ def _refuse_unnamed(table: Table, files: Array, lengths: set[str]) -> None:
         if has_header:
             is_times = (is_rising or pair[-1] in lengths) and (varies or bool(_SPAN_NAME.fullmatch(pair[0])))
         else:
-            # Starts with lengths are windows, or follow one another. Listeners with their scores do neither.
+            # Real segments are equally long or do not overlap, unlike pairs such as id and score.
             steps = np.diff(first)
             is_tiling = not np.ptp(second) or bool(((steps <= 0) | (steps >= second[:-1] - SLACK_S)).all())
             is_times = is_rising or (varies and is_tiling)

@@ -18,7 +18,7 @@ from iobench.storage.concurrency import ALWAYS_CONCURRENT, Concurrency
 
 Starts: TypeAlias = Sequence[int] | Array
 Sizes: TypeAlias = int | Sequence[int]
-"""One for all of the starts, or one for each."""
+"""One size for all of the starts, or one for each."""
 _COPIED_BYTES = 16 * 2**20
 
 
@@ -36,7 +36,7 @@ class Status(NamedTuple):
     size_bytes: int
     modified_ns: int
     changed_ns: int = 0
-    """Unlike the time of modification, no tool can set it."""
+    """The ctime. Unlike the time of modification, no tool can set it."""
     device: int = 0
     inode: int = 0
 
@@ -53,7 +53,7 @@ class Blob(ABC):
     """Whether the last fetch of many ranges had to go to the storage."""
     is_mappable: bool = True
     disk_order: int = 0
-    """Files that lie near each other on a disk are near in this."""
+    """A sort key that puts files in about the order in which they lie on the disk."""
 
     @abstractmethod
     def head(self, size: int, offset: int = 0) -> bytes:
@@ -100,7 +100,7 @@ class Blob(ABC):
         return self.fs.local_path(self.path)
 
     def apart(self) -> "Blob":
-        """Return the blob through which to read one member. What that reads ahead is the member's own."""
+        """Return a copy with its own read-ahead buffer, through which to read one member of an archive."""
         return self
 
     def release(self) -> "Blob":
@@ -139,7 +139,7 @@ class FileSystem(ABC):
     """Files and folders by path. It is pickled into workers, so it holds no connection."""
 
     is_remote = False
-    """Whether each question is a request over the network, and no cache stands between."""
+    """Whether each call is a network request, with no page cache in front of it."""
 
     @abstractmethod
     def open(self, path: str, *, fetch_header: bool = False) -> Blob:
@@ -153,11 +153,11 @@ class FileSystem(ABC):
         return ALWAYS_CONCURRENT if self.is_remote else _concurrency(dataset, activity, reads_heads)
 
     def remembering(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile, a store may answer from the listings that it has made."""
+        """Inside this block, questions may be answered from earlier listings."""
         return contextlib.nullcontext()
 
     def list_below(self, folder: str) -> None:  # noqa: B027
-        """While it is remembering: all that lies below this folder will be asked for."""
+        """Inside `remembering`: list a whole tree at once, if that is cheaper. A file is ignored."""
 
     @abstractmethod
     def status(self, path: str) -> Status: ...
@@ -184,19 +184,17 @@ class FileSystem(ABC):
                 raise
             return None
 
-    def kind(self, path: str) -> Kind | None:
-        status = self.find(path)
-        return status.kind if status else None
-
     def is_file(self, path: str) -> bool:
-        return self.kind(path) is Kind.FILE
+        status = self.find(path)
+        return status is not None and status.kind is Kind.FILE
 
     def is_optional_file(self, path: str) -> bool:
         """Look for a file that most datasets lack."""
         return self.is_file(path)
 
     def is_folder(self, path: str) -> bool:
-        return self.kind(path) is Kind.FOLDER
+        status = self.find(path)
+        return status is not None and status.kind is Kind.FOLDER
 
     def walk(self, path: str) -> Iterator[str]:
         """Yield a file, or every file in a folder and in those that it links to."""
@@ -209,7 +207,7 @@ class FileSystem(ABC):
             if (real := self.real_path(folder := folders.pop())) not in visited:
                 visited.add(real)
                 inner = sorted((f"{folder}/{name}", kind) for name, kind in self.entries(folder))
-                kinds = {path: self.kind(path) if kind is Kind.LINK else kind for path, kind in inner}
+                kinds = {path: kind_at(self, path) if kind is Kind.LINK else kind for path, kind in inner}
                 yield from (path for path, kind in kinds.items() if kind is not Kind.FOLDER)
                 folders += [path for path, kind in reversed(kinds.items()) if kind is Kind.FOLDER]
 
@@ -220,3 +218,8 @@ class FileSystem(ABC):
                 lambda file: self.status(file).size_bytes, [*self.walk(path)]
             )
         return sum(sizes), len(sizes)
+
+
+def kind_at(fs: FileSystem, path: str) -> Kind | None:
+    status = fs.find(path)
+    return status.kind if status else None

@@ -23,12 +23,12 @@ def take_sample(
         together = range(first, first + fields)
         share = most_each_bytes / max(1, sizes[together].sum())
         infos = list(map(survey.info, together))
-        made = [_cut(info, crop, share, survey.source.options.rows) for info in infos]
+        made = [_shortened(info, crop, share, survey.source.options.rows) for info in infos]
         size_bytes = sum(
             info.size_bytes * length // max(1, info.shape[axis]) if info.shape else info.size_bytes
             for info, (axis, length) in zip(infos, made)
         )
-        # One array alone would be laid out in another way.
+        # Take at least two arrays, since a conversion lays out a single one differently.
         if len(items) > 1 and total_bytes + size_bytes > 1.05 * most_bytes:
             break
         items += together
@@ -48,13 +48,16 @@ def take_sample(
     return dataclasses.replace(arrays, catalog=catalog), total_bytes
 
 
-def _cut(info: Info, crop: Crop, share: float, by_rows: bool) -> tuple[int, int]:
+def _shortened(info: Info, crop: Crop, share: float, by_rows: bool) -> tuple[int, int]:
     """Cut only the leading long axis: a small block would be far easier on a memmap than the whole is."""
     if not info.shape:
         return 0, 0
-    axis = (
-        1 if info.sample_rate else 0 if by_rows else next((a for a, n in enumerate(info.shape) if n > 8), 0)
-    )
+    if info.sample_rate:
+        axis = 1
+    elif by_rows:
+        axis = 0
+    else:
+        axis = next((axis for axis, size in enumerate(info.shape) if size > 8), 0)
     size = info.shape[axis]
     if share >= 1:
         return axis, size

@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 from typing import Any, TypeVar
 
 from iobench.core.errors import Error, UsageError, require
+from iobench.core.hints import with_same_spelling
 from iobench.system.limits import usable_cpus
 from iobench.system.signals import children_deaf_to_ctrl_c
 
@@ -28,7 +29,7 @@ def _become_worker(parent_id: int) -> None:
     import psutil
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # numcodecs makes a lock. With any other method it has a name, and is reported as leaked after a kill.
+    # numcodecs makes a lock. Other start methods name it, and warn of a leak after a kill.
     if "fork" in multiprocessing.get_all_start_methods():
         multiprocessing.set_start_method("fork", force=True)
 
@@ -140,7 +141,7 @@ class Workers:
                     yield tag, result
                     continue
                 with children_deaf_to_ctrl_c() if self._owns_pool else contextlib.nullcontext():
-                    running[self._executor.submit(function, *arguments)] = tag
+                    running[self._executor.submit(with_same_spelling(function), *arguments)] = tag
                 if len(running) >= 2 * self.jobs:
                     yield from finished()
             while running:

@@ -139,7 +139,8 @@ class SampleTable:
             extras = {name: self.labels(name) for name in label}
         elif label is not None:
             extras = {"label": label if callable(label) else self.labels(label)}
-        for name in (*extras, *["key"] * with_key):
+        names = [*extras, "key"] if with_key else [*extras]
+        for name in names:
             if name in self.sources or (name == "key" and with_key and name in extras):
                 raise UsageError(
                     f"a field that is called {name!r} would be overwritten by label= or with_key="
@@ -183,7 +184,7 @@ class SampleTable:
             keys = [key if key in label else old_keys.get(file_stem(key), key) for key in keys]
         name, first = next(iter(self.sources.items()))
         if not has_times(first.catalog.segments):
-            # A file that is listed again is the same data, which another stretch of it is not.
+            # A file that is listed again is the same data, which another segment of it is not.
             items = map(first.catalog.keys.at, self.items(name, list(range(len(keys)))))
             keys = [
                 key if key in label or "@" in item or not is_repeat(item) else REPEAT_MARK.sub("", key)

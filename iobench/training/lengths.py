@@ -46,13 +46,14 @@ def _from_manifest(source: Source, catalog: ConvertedCatalog, positions: Array) 
 
 def _columns(source: Source) -> Iterator[Array]:
     if (segments := source.catalog.segments) is not None:
-        yield segments[:, 1] - np.nan_to_num(segments[:, 0]) * (segments[:, 2] >= Extent.END)
+        starts, limits = np.nan_to_num(segments[:, 0]), segments[:, 1]
+        yield np.where(segments[:, 2] >= Extent.END, limits - starts, limits)
     columns = source.catalog.labels.values()
     yield from (column for column in columns if column.dtype.kind in "iuf" and column.ndim == 1)
 
 
 def _from_list(source: Source, positions: Array) -> Array:
-    """Names and units vary, so a column counts if a few headers bear it out. Return 0 where none does."""
+    """Take lengths from a list's column that agrees with a few headers. Return zeros if none does."""
     for column in _columns(source):
         stated = column[positions].astype(np.float64)
         known = np.flatnonzero((stated > 0) & np.isfinite(stated))

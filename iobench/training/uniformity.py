@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from iobench.core.errors import Error, OutageError, UsageError
+from iobench.core.hints import option
 from iobench.core.items import Array
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
@@ -54,13 +55,13 @@ class Field:
         if isinstance(source.catalog, RowCatalog) or not (found := next(_headers(source, positions), None)):
             return cls(source)
         first, array = found
-        is_decided = colour is not None or not array.colour_model
+        is_decided = colour is not None or not array.picture.colour_model
         if not is_decided:
             arrays = (array for _, array in _headers(source, positions))
             colour = need_colour(arrays, shows_pictures=shows_pictures)
         source = dataclasses.replace(source, in_colour=True) if colour else source
         field = cls(source, first, array.info.sample_rate, refuses_clipping=bool(colour) and not is_decided)
-        # Each item is checked as it is read. These only bring the refusal before the training.
+        # Each item is checked as it is read. Checking a few now only fails earlier, before training.
         if array.info.sample_rate and not source.fs.is_remote:
             spread = np.unique(np.linspace(0, len(positions) - 1, _EARLY_LOOKS).astype(np.int64))
             field.check(*zip(*_readable(source, [first, *positions[spread].tolist()])))
@@ -72,8 +73,10 @@ class Field:
         where = self.source.catalog.where
         for position, array in zip(positions, arrays):
             if array.info.sample_rate != self.sample_rate:
-                are_audio = self.sample_rate and array.info.sample_rate
-                way_out = "resample with sample_rate=" if are_audio else "choose one kind with pattern="
+                if self.sample_rate and array.info.sample_rate:
+                    way_out = f"resample with {option('sample_rate')}"
+                else:
+                    way_out = f"choose one kind with {option('pattern')}"
                 raise UsageError(
                     f"{where(position)}: is {_kind(array)}, and {where(self.first)} is "
                     f"{_kind(self.source.array(self.first))}; {way_out}"

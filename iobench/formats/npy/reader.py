@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from iobench.core.hints import option_name
 from iobench.core.items import DType, Shape
 from iobench.formats.base import HeaderFormat, Library, StoredArray
 from iobench.formats.contiguous import ContiguousArray, check_ends_at
@@ -48,7 +49,10 @@ def parse_header(header: bytes) -> Header:
 
 def header_length(start: bytes) -> int:
     if not start.startswith(NPY_MAGIC):
-        raise ValueError("has no npy header; if it is a headerless memmap, give its dtype and shape")
+        raise ValueError(
+            "has no npy header; if it is a headerless memmap, "
+            f"give its {option_name('dtype')} and {option_name('shape')}"
+        )
     length_end = 10 if start[6:7] == b"\x01" else 12
     return min(length_end + int.from_bytes(start[8:length_end], "little"), _MAX_HEADER_BYTES)
 
@@ -102,10 +106,10 @@ class RawFormat(HeaderFormat):
         known_bytes = abs(math.prod(self.shape)) * self.dtype.itemsize
         shape = tuple(data_bytes // known_bytes if size == -1 else size for size in self.shape)
         if data_bytes < 0 or math.prod(shape) * self.dtype.itemsize != data_bytes:
+            needed = f"a multiple of {known_bytes:,}" if -1 in self.shape else f"{known_bytes:,}"
             raise ValueError(
                 f"its size of {blob.size_bytes:,} bytes does not fit dtype {self.dtype}, shape {self.shape} "
-                f"and offset {self.offset}, which need {'a multiple of ' * (-1 in self.shape)}"
-                f"{known_bytes:,} bytes after the offset"
+                f"and offset {self.offset}, which need {needed} bytes after the offset"
             )
         return ContiguousArray(blob, self.offset, shape, self.dtype, fortran_order=self.order == "F")
 

@@ -233,10 +233,17 @@ def _loaded_column(files: Any, path: str, wanted: str | None) -> Any:
     """As `datasets` does: map a local file, and download any other."""
     arrow = columns.arrow()
     mapping = arrow.BufferReader(files.cat_file(path)) if files else arrow.memory_map(path)
-    mapping.seek(len(_FILE_MAGIC) * (mapping.read(8) == _FILE_MAGIC))
+    if mapping.read(len(_FILE_MAGIC)) != _FILE_MAGIC:
+        mapping.seek(0)
     reader = arrow.ipc.open_stream(mapping)
     chosen = columns.choose(path, reader.schema, wanted)
     return as_table(chosen, [columns.flattened(batch.schema.names, batch.columns) for batch in reader])
+
+
+def is_cache_of_datasets(path: str) -> bool:
+    """Hugging Face's `datasets` leaves the results of `map` and `filter` beside the data."""
+    name = base_name(path)
+    return name.startswith("cache-") and name.lower().endswith(".arrow")
 
 
 class ArrowFormat(TableFormat):
@@ -247,8 +254,7 @@ class ArrowFormat(TableFormat):
         return _ArrowFile(path.open(), self.column)
 
     def claims(self, path: StoredPath) -> bool:
-        """`datasets` leaves the results of `map` and `filter` beside the data under this name."""
-        return not base_name(path).startswith("cache-")
+        return not is_cache_of_datasets(path)
 
     def libraries(self) -> tuple[Library, ...]:
         return (
