@@ -12,7 +12,7 @@ from typing import Any
 from iobench.conversion.staging import Journal, Staging
 from iobench.core.errors import Error
 from iobench.core.urls import address
-from iobench.formats.sites import BucketSite
+from iobench.formats.staging_folder import BucketFolder
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
 from iobench.storage.overlap import overlap
 from iobench.storage.remote.file_system import UrlFileSystem
@@ -59,7 +59,7 @@ class BucketStaging(Staging):
         self._fs, self.destination, self._records = fs, destination, f"{destination}/{PARTIAL_SUFFIX}"
         self._lease_name = _LEASE + uuid.uuid4().hex
         self.lease = f"{self._records}/{self._lease_name}"
-        self.site = BucketSite(destination, self.lease, fs)  # its temporaries are named after the lease
+        self.folder = BucketFolder(destination, self.lease, fs)  # its temporaries are named after the lease
         self.journal = _BucketJournal(fs, self._records)
         self._has_finished = self._has_left = False
         self._earlier_leases: list[str] = []

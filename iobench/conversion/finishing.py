@@ -12,7 +12,7 @@ from iobench.conversion.casting import Loss
 from iobench.conversion.plan import Plan
 from iobench.core.items import Array
 from iobench.formats import registry
-from iobench.formats.writing import Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.sources import manifest
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.ids import file_stem
@@ -59,7 +59,7 @@ class Written:
 
 
 def finish(
-    plan: Plan, written: Written, site: Site, header: manifest.Header, sidecars: dict[str, str]
+    plan: Plan, written: Written, folder: StagingFolder, header: manifest.Header, sidecars: dict[str, str]
 ) -> ConvertedCatalog:
     """Complete the result, and open it. `sidecars` maps names in the result to the files to copy there."""
     target, survey = plan.settings.target, plan.survey
@@ -69,17 +69,17 @@ def finish(
     )
     dropped = set(np.setdiff1d(plan.array_numbers, arrays).tolist())
     for number in dropped:
-        target.discard(site, plan.array(number))
+        target.discard(folder, plan.array(number))
     groups = dict(plan.groups)
     if groups and not plan.is_dataset:  # xarray would show this among the dataset's own attributes
         groups[""] = {**groups[""], manifest.GROUP: manifest.VERSION}
-    extra = target.describe(site, map(plan.array, arrays.tolist()), groups)
+    extra = target.describe(folder, map(plan.array, arrays.tolist()), groups)
     for name, original in sidecars.items():
-        with site.creating(site.path(name)) as temporary, open(temporary, "wb") as copy:
+        with folder.creating(folder.path(name)) as temporary, open(temporary, "wb") as copy:
             shutil.copyfileobj(survey.source.fs.open(original).file(), copy)
-        extra.append(site.path(name))
+        extra.append(folder.path(name))
     files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
-    files += [(_METADATA_TASK, path[len(site.result) + 1 :], site.checksum(path)) for path in extra]
+    files += [(_METADATA_TASK, path[len(folder.result) + 1 :], folder.checksum(path)) for path in extra]
 
     keys, former = plan.source_keys.take(kept), {}
     if plan.renames:
@@ -109,13 +109,15 @@ def finish(
 
     sidecar = None
     if target.is_container and not plan.is_bare:
-        extra += target.embed(site, manifest.GROUP, manifest.VERSION, columns)
+        extra += target.embed(folder, manifest.GROUP, manifest.VERSION, columns)
     else:
         # A trainer may refuse a folder with any other file in it.
         is_beside = plan.keeps_files or (plan.is_bare and not target.is_container)
-        sidecar = f"{site.result}.{manifest.SIDECAR}" if is_beside else site.path(manifest.SIDECAR)
-        with site.creating(sidecar) as temporary, open(temporary, "wb") as stream:
+        sidecar = f"{folder.result}.{manifest.SIDECAR}" if is_beside else folder.path(manifest.SIDECAR)
+        with folder.creating(sidecar) as temporary, open(temporary, "wb") as stream:
             np.savez(stream, **columns)  # type: ignore[arg-type]
         extra.append(sidecar)
-    site.make_durable(extra)
-    return ConvertedCatalog(ResultArrays(site.fs, site.result, registry.by_name(target.format_name), sidecar))
+    folder.make_durable(extra)
+    return ConvertedCatalog(
+        ResultArrays(folder.fs, folder.result, registry.by_name(target.format_name), sidecar)
+    )

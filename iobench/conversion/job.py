@@ -15,6 +15,7 @@ from iobench.conversion.bucket import BucketStaging
 from iobench.conversion.codec_trial import try_codecs
 from iobench.conversion.comparing import compare, compare_names
 from iobench.conversion.destination import check_place
+from iobench.conversion.fingerprint import Fingerprint, change_in_listing
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import lost_metadata, remarks
 from iobench.conversion.outcomes import BadItemError, Conversion, Progress, VerificationError, no_progress
@@ -24,7 +25,6 @@ from iobench.conversion.relisting import write_list
 from iobench.conversion.settings import Settings
 from iobench.conversion.sidecars import compare_sidecars, sidecar_files
 from iobench.conversion.staging import Staging
-from iobench.conversion.stamps import Stamp, change_in_listing
 from iobench.conversion.writing import WriteTask, source_checksums, write_blocks
 from iobench.core.errors import DamagedError, Error, UnavailableError, blame
 from iobench.core.retries import retried
@@ -161,9 +161,9 @@ class Job:
         files = itertools.chain(source.files(), copied, _files_of_labels(source))
         return self.audience or readers_of(source.fs, source.path, files)
 
-    def _begin(self, stamp: Stamp) -> None:
+    def _begin(self, fingerprint: Fingerprint) -> None:
         request = {**self._request, "iobench version": _PLANNED_AS_IN}
-        self._note(self._staging.begin(request, stamp.contents, self.restart))
+        self._note(self._staging.begin(request, fingerprint.contents, self.restart))
 
     @property
     def _is_trial(self) -> bool:
@@ -206,10 +206,10 @@ class Job:
 
     def _convert(self) -> Header:
         source, staging, journal = self._arrays, self._staging, self._staging.journal
-        stamp = retried(Stamp.of, source)
-        self._begin(stamp)
+        fingerprint = retried(Fingerprint.of, source)
+        self._begin(fingerprint)
         earlier = journal.get("stamp")
-        is_vouched_for = earlier is not None and Stamp(**earlier).vouches_for(stamp)
+        is_vouched_for = earlier is not None and Fingerprint(**earlier).vouches_for(fingerprint)
         if not is_vouched_for:
             journal.forget_all("described-")
         survey = self._survey()
@@ -222,22 +222,22 @@ class Job:
         sidecars = self._prepare(plan)
         if not is_vouched_for:
             self._forget_outdated(plan)
-            journal.put("stamp", dataclasses.asdict(stamp))
+            journal.put("stamp", dataclasses.asdict(fingerprint))
 
         written = Written.join(journal.get(f"write-{number}") for number in range(self._write(plan)))
-        header = self._header(plan, written, stamp)
+        header = self._header(plan, written, fingerprint)
         self.progress("finishing", 0, 1)
-        result = finish(plan, written, staging.site, header, sidecars)
+        result = finish(plan, written, staging.folder, header, sidecars)
         self._read_back(result)
         listed = None
         if not self._is_trial:
             self._confirm_source(
-                stamp,
+                fingerprint,
                 lambda: _could_be_mapped(source, plan),
                 lambda: self._forget_outdated(plan),
                 has_changed=bool(compare_sidecars(source, result)),
             )
-            listed = write_list(plan, set(written.bad), staging.site, self.destination)
+            listed = write_list(plan, set(written.bad), staging.folder, self.destination)
         staging.publish()
         self._note(listed)
         return header
@@ -248,7 +248,7 @@ class Job:
             self._staging.discard_tasks()
             self._staging.journal.put(name, digest)
 
-    def _header(self, plan: Plan, written: Written, stamp: Stamp) -> Header:
+    def _header(self, plan: Plan, written: Written, fingerprint: Fingerprint) -> Header:
         source, survey = self._arrays, plan.survey
         bad = survey.errors | {int(survey.positions[item]): error for item, error in written.bad.items()}
         if bad and (not self.skip_bad or len(bad) == source.count):
@@ -256,7 +256,7 @@ class Job:
         return Header(
             iobench=__version__,
             request=self._request,
-            source=stamp.contents,
+            source=fingerprint.contents,
             pattern=source.options.pattern,
             listed=is_listed(source.path, source.catalog),
             renamed=plan.renames or source.catalog.renamed,
@@ -283,17 +283,19 @@ class Job:
 
     def _confirm_source(
         self,
-        stamp: Stamp,
+        fingerprint: Fingerprint,
         could_be_mapped: Callable[[], bool],
         reads_otherwise: Callable[[], bool],
         *,
         has_changed: bool = False,
     ) -> None:
         """The result has to hold the source as it is now."""
-        source, now = self._arrays, retried(Stamp.of, self._arrays)
+        source, now = self._arrays, retried(Fingerprint.of, self._arrays)
         # With the same inodes, only a write through a mapping can have gone unnoticed.
-        is_suspect = now.identity != stamp.identity or (not stamp.is_settled and could_be_mapped())
-        if has_changed or now.contents != stamp.contents or (is_suspect and reads_otherwise()):
+        is_suspect = now.identity != fingerprint.identity or (
+            not fingerprint.is_settled and could_be_mapped()
+        )
+        if has_changed or now.contents != fingerprint.contents or (is_suspect and reads_otherwise()):
             self._staging.journal.forget("stamp")
             raise Error(f"{source.path}: changed during the conversion; run the command again")
         if change := change_in_listing(source):
@@ -327,7 +329,7 @@ class Job:
         source, staging = self._arrays.take(plan.survey.positions[items]), self._staging
         infos = list(map(plan.survey.info, items.tolist()))
         return WriteTask(
-            source, items, infos, blocks, staging.site, self.settings, self.skip_bad, staging.lease
+            source, items, infos, blocks, staging.folder, self.settings, self.skip_bad, staging.lease
         )
 
     def _write(self, plan: Plan) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from iobench.conversion.plan import Plan
 from iobench.core.urls import base_name, is_url, without_signatures
-from iobench.formats.writing import Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.sources import kaldi
 from iobench.sources.dialects import is_content
 from iobench.sources.file_catalog import FileCatalog
@@ -39,7 +39,7 @@ def has_list(plan: Plan) -> bool:
     return _is_of_a_list(plan) and plan.renames
 
 
-def write_list(plan: Plan, bad: set[int], site: Site, destination: str) -> str | None:
+def write_list(plan: Plan, bad: set[int], folder: StagingFolder, destination: str) -> str | None:
     """Write it if a list was converted to a file for each item, and return what to tell the user."""
     if not has_list(plan):
         is_packed = _is_of_a_list(plan) and not plan.settings.target.is_container
@@ -60,9 +60,9 @@ def write_list(plan: Plan, bad: set[int], site: Site, destination: str) -> str |
     while any(file.partition("/")[0] == name for file in files):
         name = f"list-{name}"
     data = text.encode(errors="surrogateescape")
-    with site.creating(site.path(name)) as temporary, open(temporary, "wb") as stream:
+    with folder.creating(folder.path(name)) as temporary, open(temporary, "wb") as stream:
         stream.write(gzip.compress(data) if name.lower().endswith(".gz") else data)
-    site.make_durable([site.path(name)])
+    folder.make_durable([folder.path(name)])
     return f"The list of the converted files is {destination}/{name}.{form}"
 
 

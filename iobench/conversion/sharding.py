@@ -18,7 +18,7 @@ from iobench.core.retries import retried
 from iobench.formats import registry
 from iobench.formats.base import FIELD, SAMPLE
 from iobench.formats.bundles.tar import TarTarget
-from iobench.formats.writing import Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog
 from iobench.sources.conventions import item_id
@@ -220,13 +220,15 @@ class _Shard:
             TarTarget.add(self._stream, f"{stem}.json", len(text), [text])
 
 
-def write_shard(items: Source, name: str, site: Site, lease: str, skips_bad: bool) -> dict[str, Any]:
+def write_shard(
+    items: Source, name: str, folder: StagingFolder, lease: str, skips_bad: bool
+) -> dict[str, Any]:
     """A task. Its record has a row for each item, which is its error if it was left out.
 
     A shard without a name is the whole result, and is left open for its index.
     """
     rows: list[Any] = []
-    with site.creating(path := site.path(name)) as temporary:
+    with folder.creating(path := folder.path(name)) as temporary:
         with open(temporary, "wb") as stream:
             shard = _Shard(stream, items)
             for position, file in enumerate(originals(items, checks_headers=True)):
@@ -235,10 +237,10 @@ def write_shard(items: Source, name: str, site: Site, lease: str, skips_bad: boo
                 rows.append(shard.add(position, file) if isinstance(file, Original) else str(file))
             if name:
                 TarTarget.end(stream)
-        if not site.fs.is_file(lease):
+        if not folder.fs.is_file(lease):
             raise Error("the conversion that this task belongs to has ended")
         size_bytes = os.path.getsize(temporary)
-    site.flush()
-    record = {"rows": rows, "checksum": site.checksum(path), "size_bytes": size_bytes}
-    site.make_durable([path])
+    folder.flush()
+    record = {"rows": rows, "checksum": folder.checksum(path), "size_bytes": size_bytes}
+    folder.make_durable([path])
     return record

@@ -12,7 +12,7 @@ from typing import Any
 from iobench.conversion.audience import EVERYONE, Audience, may_enter, readers_of, restrict, restrict_all
 from iobench.conversion.destination import check_room, is_free
 from iobench.core.errors import Error
-from iobench.formats.writing import Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX, SIDECAR
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
@@ -57,10 +57,10 @@ class Staging:
 
     def __init__(self, destination: str, suffix: str) -> None:
         self.destination = destination
-        self.folder = Path(destination + PARTIAL_SUFFIX)
-        self._work = self.folder / "work"
-        self.site = Site(str(self._work / f"result{suffix}"), str(self._work / "workshop"), LOCAL)
-        self.lease = os.path.join(self.site.workshop, f"lease-{uuid.uuid4().hex}.tmp")
+        self._root = Path(destination + PARTIAL_SUFFIX)
+        self._work = self._root / "work"
+        self.folder = StagingFolder(str(self._work / f"result{suffix}"), str(self._work / "workshop"), LOCAL)
+        self.lease = os.path.join(self.folder.scratch, f"lease-{uuid.uuid4().hex}.tmp")
         self.journal = Journal(self._work / "journal")
 
     def is_free(self) -> bool:
@@ -68,10 +68,10 @@ class Staging:
         return is_free(self.destination)
 
     def exists(self) -> bool:
-        return self.folder.exists()
+        return self._root.exists()
 
     def check_room(self, size_bytes: float, files: int) -> None:
-        used_bytes, used_files = LOCAL.measure(str(self.folder))
+        used_bytes, used_files = LOCAL.measure(str(self._root))
         check_room(self.destination, size_bytes - used_bytes, files - used_files)
 
     @contextlib.contextmanager
@@ -79,8 +79,8 @@ class Staging:
         """Yield whether the mount can lock. The folder outlives an error only if it holds work to resume."""
         import filelock
 
-        self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.folder / "lock", timeout=0)
+        self._root.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self._root / "lock", timeout=0)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -98,16 +98,16 @@ class Staging:
             lock.release()  # first: NFS keeps a removed file that is open, and so its folder
             if is_spent:
                 with contextlib.suppress(OSError):
-                    (self.folder / "lock").unlink(missing_ok=True)
-                    self.folder.rmdir()
+                    (self._root / "lock").unlink(missing_ok=True)
+                    self._root.rmdir()
 
     def keep_to(self, audience: Audience) -> None:
         """Let no one else read the work or the result. An empty folder that it replaces counts too."""
         if os.path.isdir(self.destination):
             audience &= readers_of(LOCAL, self.destination, ())
         self._audience = audience
-        restrict(str(self.folder), audience)
-        if (found := may_enter(str(self.folder))) & audience != found:
+        restrict(str(self._root), audience)
+        if (found := may_enter(str(self._root))) & audience != found:
             raise Error(
                 f"{self.destination}: its file system cannot keep out users who may not read the source; "
                 "convert to another place, or make the source readable for all"
@@ -116,7 +116,7 @@ class Staging:
     def end_lease(self) -> None:
         Path(self.lease).unlink(missing_ok=True)
 
-    def begin(self, request: dict[str, Any], source_stamp: str, restart: bool) -> str | None:
+    def begin(self, request: dict[str, Any], fingerprint: str, restart: bool) -> str | None:
         """Keep earlier work only if it is for the same request and source. Return a note if there was any."""
         earlier, note = self.journal.get(JOB), None
         if earlier and self.journal.has_any("write-") and not restart:
@@ -126,22 +126,22 @@ class Staging:
                     f"{self.destination}: an unfinished conversion had other options ({', '.join(changed)} "
                     "changed); repeat those to resume it, or add --restart to discard it"
                 )
-            is_same = earlier["source"] == source_stamp
+            is_same = earlier["source"] == fingerprint
             note = (
                 "Resumed unfinished work."
                 if is_same
                 else "The source has changed, so the work starts afresh."
             )
-        job = {"request": request, "source": source_stamp}
+        job = {"request": request, "source": fingerprint}
         if restart or earlier != job:
             self.clear()
         self._start(job)
         return note
 
     def _start(self, job: dict[str, Any]) -> None:
-        for folder in (self._work / "journal", Path(self.site.workshop)):
+        for folder in (self._work / "journal", Path(self.folder.scratch)):
             folder.mkdir(parents=True, exist_ok=True)
-        for leftover in Path(self.site.workshop).glob("*.tmp"):
+        for leftover in Path(self.folder.scratch).glob("*.tmp"):
             leftover.unlink(missing_ok=True)
         if self.journal.get(JOB) is None:
             self.journal.put(JOB, job)
@@ -150,9 +150,9 @@ class Staging:
     def discard_tasks(self) -> None:
         self.journal.forget_all("write-")
         close_files()
-        if os.path.isdir(self.site.result):
-            shutil.rmtree(self.site.result)
-        Path(self.site.result).unlink(missing_ok=True)
+        if os.path.isdir(self.folder.result):
+            shutil.rmtree(self.folder.result)
+        Path(self.folder.result).unlink(missing_ok=True)
 
     def clear(self) -> None:
         close_files()
@@ -169,14 +169,14 @@ class Staging:
             )
         if os.path.isdir(self.destination):  # with the index beside it, it would open as the result
             os.rmdir(self.destination)
-        staged_index, index = f"{self.site.result}.{SIDECAR}", f"{self.destination}.{SIDECAR}"
+        staged_index, index = f"{self.folder.result}.{SIDECAR}", f"{self.destination}.{SIDECAR}"
         close_files()
-        restrict_all(self.site.result, self._audience)
+        restrict_all(self.folder.result, self._audience)
         if os.path.exists(staged_index):
             restrict(staged_index, self._audience)
             os.replace(staged_index, index)
         elif os.path.exists(index):  # left by an earlier result of this name
             os.remove(index)
-        os.rename(self.site.result, self.destination)
+        os.rename(self.folder.result, self.destination)
         sync(os.path.dirname(self.destination))
         self.clear()

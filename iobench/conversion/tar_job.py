@@ -10,12 +10,12 @@ import numpy as np
 
 from iobench.conversion.comparing import MENDED, compare_labels
 from iobench.conversion.destination import is_one_tar
+from iobench.conversion.fingerprint import Fingerprint
 from iobench.conversion.job import Job, without_paths
 from iobench.conversion.losses import other_files
 from iobench.conversion.outcomes import Progress, VerificationError
 from iobench.conversion.settings import Settings
 from iobench.conversion.sharding import Original, originals, plan_shards, write_shard
-from iobench.conversion.stamps import Stamp
 from iobench.core.errors import DamagedError, Error, OutageError, blame
 from iobench.core.retries import retried
 from iobench.core.urls import join
@@ -133,38 +133,38 @@ class TarJob(Job):
 
     def _convert(self) -> Header:
         source, staging, journal = self._arrays, self._staging, self._staging.journal
-        stamp = retried(Stamp.of, source)
+        fingerprint = retried(Fingerprint.of, source)
         shards, size_bytes = plan_shards(source, self.full_bytes)
         names = [f"shard-{number:06}.tar" for number in range(len(shards))]
         if is_one_tar(self.destination, self.settings.target):
             shards, names = [[position for shard in shards for position in shard]], [""]
-        self._begin(stamp)
+        self._begin(fingerprint)
         self._keep_tasks_of("shards", [checksum(np.array(shard, np.int64)) for shard in shards])
         earlier = journal.get("stamp")
-        if not (earlier and Stamp(**earlier).vouches_for(stamp)):
+        if not (earlier and Fingerprint(**earlier).vouches_for(fingerprint)):
             self._forget_changed(shards)
-            journal.put("stamp", dataclasses.asdict(stamp))
+            journal.put("stamp", dataclasses.asdict(fingerprint))
         self._note(*other_files(source, 0))
         staging.check_room(size_bytes, len(shards))
 
         def tasks() -> Iterator[tuple[int, tuple[Any, ...]]]:
             for number, (name, positions) in enumerate(zip(names, shards)):
                 if journal.get(f"write-{number}") is None:
-                    yield number, (source.take(positions), name, staging.site, staging.lease, self.skip_bad)
+                    yield number, (source.take(positions), name, staging.folder, staging.lease, self.skip_bad)
 
         self.progress("writing", 0, size_bytes)
         for done, (number, record) in enumerate(self.workers.run(write_shard, tasks(), size_bytes), 1):
             journal.put(f"write-{number}", record)
             self.progress("writing", size_bytes * done / len(shards), size_bytes)
-        index = self._write_index(shards, names, stamp)
-        if problems := check_shards(self.fs, staging.site.result, index, self.workers, self.progress):
+        index = self._write_index(shards, names, fingerprint)
+        if problems := check_shards(self.fs, staging.folder.result, index, self.workers, self.progress):
             journal.forget_all("write-")
             raise Error(
                 f"{VerificationError(self.destination, problems)}\nWhat was written did not read back."
             )
         if not self._is_trial:
             self._confirm_source(
-                stamp, lambda: _could_be_mapped(source), lambda: self._forget_changed(shards)
+                fingerprint, lambda: _could_be_mapped(source), lambda: self._forget_changed(shards)
             )
         staging.publish()
         return index.header
@@ -180,8 +180,8 @@ class TarJob(Job):
                 found = True
         return found
 
-    def _write_index(self, shards: list[list[int]], names: list[str], stamp: Stamp) -> Manifest:
-        source, site = self._arrays, self._staging.site
+    def _write_index(self, shards: list[list[int]], names: list[str], fingerprint: Fingerprint) -> Manifest:
+        source, folder = self._arrays, self._staging.folder
         records = [self._staging.journal.get(f"write-{number}") for number in range(len(shards))]
         rows: list[Any] = [None] * source.count
         bad = {}
@@ -198,7 +198,7 @@ class TarJob(Job):
         header = Header(
             iobench=__version__,
             request=self._request,
-            source=stamp.contents,
+            source=fingerprint.contents,
             pattern=source.options.pattern,
             listed=is_listed(source.path, source.catalog),
             renamed=False,
@@ -222,15 +222,18 @@ class TarJob(Job):
         columns = manifest.seal(header, columns, source.catalog, kept)
         np.savez(archive := io.BytesIO(), **columns)  # type: ignore[arg-type]
         if names == [""]:
-            with open(path := site.result, "r+b") as stream:
+            with open(path := folder.result, "r+b") as stream:
                 stream.truncate(stream.seek(header.data_bytes))
                 TarTarget.add(stream, SHARD_MEMBER, archive.tell(), [archive.getvalue()])
                 TarTarget.end(stream)
         else:
-            with site.creating(path := site.path(SHARD_INDEX)) as temporary, open(temporary, "wb") as file:
+            with (
+                folder.creating(path := folder.path(SHARD_INDEX)) as temporary,
+                open(temporary, "wb") as file,
+            ):
                 file.write(archive.getbuffer())
-        site.make_durable([path])
-        index = shard_index(self.fs, site.result)
+        folder.make_durable([path])
+        index = shard_index(self.fs, folder.result)
         assert index is not None
         return index
 

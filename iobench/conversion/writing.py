@@ -22,7 +22,7 @@ from iobench.core.grid import tiles
 from iobench.core.items import Array, Box, DType, Info, box_shape, whole
 from iobench.core.retries import retried
 from iobench.formats.checksums import checksum
-from iobench.formats.writing import Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.batching import in_batches
 from iobench.reading.source import Source
 
@@ -39,7 +39,7 @@ class WriteTask:
     """Their numbers in the plan, in order."""
     infos: list[Info]
     blocks: list[Block]
-    site: Site
+    folder: StagingFolder
     settings: Settings
     skip_bad: bool
     lease: str
@@ -90,7 +90,7 @@ class _Writer:
         return self.reader.read(positions, boxes)
 
     def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
-        if not self.task.site.fs.is_file(self.task.lease):
+        if not self.task.folder.fs.is_file(self.task.lease):
             raise Error(
                 f"{self.task.lease}: is gone, so the conversion has ended or this worker cannot see it"
             )
@@ -164,13 +164,13 @@ def source_checksums(task: WriteTask) -> list[int]:
 
 def write_blocks(task: WriteTask) -> dict[str, Any]:
     """Return, as plain JSON, the checksums taken from the source and those of the finished files."""
-    writer, site = _Writer(task), dataclasses.replace(task.site)
+    writer, folder = _Writer(task), dataclasses.replace(task.folder)
     touched: list[str] = []
     files = []
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the survey has noted them
         for block in writer.reading_ahead(task.blocks):
             try:
-                written = task.settings.target.write(site, block.array, block.box, writer.slabs(block))
+                written = task.settings.target.write(folder, block.array, block.box, writer.slabs(block))
             except BadItemError:
                 if task.skip_bad:
                     continue
@@ -178,10 +178,11 @@ def write_blocks(task: WriteTask) -> dict[str, Any]:
             touched += written
             finished = [path for path, is_finished in written.items() if is_finished]
             files += [
-                (block.array_number, path[len(site.result) + 1 :], site.checksum(path)) for path in finished
+                (block.array_number, path[len(folder.result) + 1 :], folder.checksum(path))
+                for path in finished
             ]
     task.source.close()
-    site.make_durable(touched)
+    folder.make_durable(touched)
     loss = writer.reader.loss
     return {
         "checks": writer.checks,

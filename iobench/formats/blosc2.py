@@ -9,7 +9,8 @@ from iobench.core.items import Array, Box, array_info
 from iobench.formats.base import Format, Library, StoredArray, StoredPath
 from iobench.formats.chunked import check_chunks
 from iobench.formats.codecs import BLOSC_LEVELS
-from iobench.formats.writing import ArrayPlan, Site, Slabs, Target
+from iobench.formats.staging_folder import StagingFolder
+from iobench.formats.writing import ArrayPlan, Slabs, Target
 from iobench.storage.base import Blob
 from iobench.storage.pools import LIBRARY_HANDLES, Held
 
@@ -74,7 +75,7 @@ class Blosc2Target(Target):
     def check_installed(self) -> None:
         require("blosc2", "medical")
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         blosc2 = require("blosc2", "medical")
         compression = {
             "codec": blosc2.Codec.ZSTD if array.codec == "zstd" else blosc2.Codec.LZ4,
@@ -82,8 +83,8 @@ class Blosc2Target(Target):
             "nthreads": 1,
         }
         grid = {"chunks": array.slab, "blocks": array.chunks} if array.shape and all(array.shape) else {}
-        path = site.path(array.name)
-        with site.creating_by_library(path) as temporary:
+        path = folder.path(array.name)
+        with folder.creating_by_library(path) as temporary:
             stored = blosc2.empty(
                 array.shape, array.dtype, urlpath=temporary, mode="w", cparams=compression, **grid
             )

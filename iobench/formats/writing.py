@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from iobench.core.items import Array, Box, DType, Shape
-from iobench.formats.sites import Site as Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.storage.base import FileSystem
 
 Slabs = Iterable[tuple[Box, Array]]
@@ -77,19 +77,21 @@ class Target:
     def file_count(self, array: ArrayPlan) -> int:
         return 1
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         """Write a block. Return the files touched, each with whether it is a finished part of the result."""
         raise NotImplementedError
 
-    def discard(self, site: Site, array: ArrayPlan) -> None:
+    def discard(self, folder: StagingFolder, array: ArrayPlan) -> None:
         with contextlib.suppress(FileNotFoundError):
-            os.remove(site.path(array.name))
+            os.remove(folder.path(array.name))
 
-    def describe(self, site: Site, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
+    def describe(self, folder: StagingFolder, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
         """Write what makes the arrays readable once all their blocks exist, and return those files."""
         return []
 
-    def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
+    def embed(
+        self, folder: StagingFolder, group: str, version: int, columns: Mapping[str, Array]
+    ) -> list[str]:
         """Store the manifest inside a container, and return the files written."""
         raise NotImplementedError
 

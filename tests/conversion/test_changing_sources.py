@@ -26,7 +26,7 @@ def small_tasks(monkeypatch):
 @pytest.fixture(params=["fresh", "settled"])
 def age(request, monkeypatch):
     if request.param == "settled":
-        monkeypatch.setattr("iobench.conversion.stamps._WRITTEN_BACK_NS", -(10**12))
+        monkeypatch.setattr("iobench.conversion.fingerprint._WRITTEN_BACK_NS", -(10**12))
 
 
 def folder_of(path, value, shape=(6, 8)):

@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from iobench.core.items import Box, DType, Shape
-from iobench.formats.writing import ArrayPlan, Site, Slabs, Target
+from iobench.formats.staging_folder import StagingFolder
+from iobench.formats.writing import ArrayPlan, Slabs, Target
 
 _RIFF_LIMIT_BYTES = 2**31 - 2**20
 _MAX_CHANNELS = 1024
@@ -30,12 +31,12 @@ class WavTarget(Target):
         floats = "DOUBLE" if array.dtype.itemsize == 8 else "FLOAT"
         return {"format": "RF64" if is_long else "WAV", "subtype": subtype if array.pcm_bits else floats}
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         import soundfile
 
-        path = site.path(array.name)
+        path = folder.path(array.name)
         with (
-            site.creating_by_library(path) as temporary,
+            folder.creating_by_library(path) as temporary,
             soundfile.SoundFile(
                 temporary, "w", array.sample_rate, array.shape[0], **self._encoding(array)
             ) as sound,

@@ -15,7 +15,8 @@ from iobench.core.items import Array, Box, box_shape, whole
 from iobench.formats.chunk_files import grid_position, read_shard, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
-from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
+from iobench.formats.staging_folder import StagingFolder
+from iobench.formats.writing import ArrayPlan, Groups, Slabs, Target
 from iobench.storage.base import FileSystem
 
 # From 1.10 on, HDF5's own structures carry checksums.
@@ -24,9 +25,9 @@ _FILE_CHECKSUM = "file_checksum"
 _HASHED_BYTES = 2**20
 
 
-def _part_path(site: Site, array: ArrayPlan, block: Box) -> str:
+def _part_path(folder: StagingFolder, array: ArrayPlan, block: Box) -> str:
     name = xxhash.xxh3_128_hexdigest(os.fsencode(array.name))
-    return os.path.join(site.workshop, "-".join([name, *map(str, grid_position(block, array.block))]))
+    return os.path.join(folder.scratch, "-".join([name, *map(str, grid_position(block, array.block))]))
 
 
 def _is_contiguous(array: ArrayPlan) -> bool:
@@ -88,9 +89,9 @@ class Hdf5Target(Target):
     def file_count(self, array: ArrayPlan) -> int:
         return 0
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
-        path = _part_path(site, array, block)
-        with site.creating(path) as temporary:
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+        path = _part_path(folder, array, block)
+        with folder.creating(path) as temporary:
             if not _is_contiguous(array):
                 write_shard(temporary, array, block, slabs)
             else:
@@ -98,19 +99,19 @@ class Hdf5Target(Target):
                     stream.writelines(values.tobytes() for _, values in slabs)
         return {path: False}
 
-    def discard(self, site: Site, array: ArrayPlan) -> None:
+    def discard(self, folder: StagingFolder, array: ArrayPlan) -> None:
         """Its parts are never joined."""
 
-    def describe(self, site: Site, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
-        with _writing(site.result, "w") as (file, stream):
+    def describe(self, folder: StagingFolder, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
+        with _writing(folder.result, "w") as (file, stream):
             for array in arrays:
-                dataset = self._join(site, array, file, stream)
+                dataset = self._join(folder, array, file, stream)
                 for name, value in array.attrs.items():
                     _set_attribute(dataset, name, value)
         return []
 
     @staticmethod
-    def _join(site: Site, array: ArrayPlan, file: Any, stream: _Stream) -> Any:
+    def _join(folder: StagingFolder, array: ArrayPlan, file: Any, stream: _Stream) -> Any:
         import hdf5plugin
 
         blocks = tiles(whole(array.shape), array.block)
@@ -118,7 +119,7 @@ class Hdf5Target(Target):
             dataset = file.create_dataset(array.name, array.shape, array.dtype)
             for block in blocks:
                 stream.raise_failure()
-                with open(_part_path(site, array, block), "rb") as part:
+                with open(_part_path(folder, array, block), "rb") as part:
                     for slab in tiles(block, array.slab):
                         values = np.empty(box_shape(slab), array.dtype)
                         part.readinto(values.reshape(-1).view(np.uint8).data)
@@ -128,21 +129,23 @@ class Hdf5Target(Target):
         dataset = file.create_dataset(array.name, array.shape, array.dtype, chunks=array.chunks, **blosc)
         for block in blocks:
             stream.raise_failure()
-            for box, stored in read_shard(_part_path(site, array, block), array, block):
+            for box, stored in read_shard(_part_path(folder, array, block), array, block):
                 dataset.id.write_direct_chunk(tuple(axis.start for axis in box), stored)
         return dataset
 
-    def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
-        with _writing(site.result, "r+") as (file, _):
+    def embed(
+        self, folder: StagingFolder, group: str, version: int, columns: Mapping[str, Array]
+    ) -> list[str]:
+        with _writing(folder.result, "r+") as (file, _):
             for name, column in columns.items():
                 file[f"{group}/{name}"] = column
             file.attrs[group] = version
             offset = file.create_dataset(f"{group}/{_FILE_CHECKSUM}", data=np.zeros(1, "<u8")).id.get_offset()
-        with open(site.result, "r+b") as stream:
+        with open(folder.result, "r+b") as stream:
             digest = _checksum_without(stream, offset)
             stream.seek(offset)
             stream.write(digest.to_bytes(8, "little"))
-        return [site.result]
+        return [folder.result]
 
     def check_embedded(self, fs: FileSystem, path: str, group: str, columns: Iterable[str]) -> None:
         with open_with_h5py(fs.local_path(path) or fs.open(path).file()) as file:

@@ -7,7 +7,8 @@ import os
 import numpy as np
 
 from iobench.core.items import Box, whole
-from iobench.formats.writing import ArrayPlan, Site, Slabs, Target
+from iobench.formats.staging_folder import StagingFolder
+from iobench.formats.writing import ArrayPlan, Slabs, Target
 
 
 class NpyTarget(Target):
@@ -15,7 +16,7 @@ class NpyTarget(Target):
     suffix = ".npy"
     packs_from = 10_000
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         header = io.BytesIO()
         np.lib.format.write_array_header_1_0(
             header, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
@@ -23,7 +24,7 @@ class NpyTarget(Target):
         strides = [
             math.prod(array.shape[axis + 1 :]) * array.dtype.itemsize for axis in range(len(array.shape))
         ]
-        path = site.path(array.name)
+        path = folder.path(array.name)
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as stream:
             stream.write(header.getvalue())

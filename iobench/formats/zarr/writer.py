@@ -14,7 +14,8 @@ from iobench.core.items import Array, Box, DType
 from iobench.formats.chunk_files import encoded_chunks, grid_position, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.packing import XARRAY_ATTRIBUTES
-from iobench.formats.writing import ArrayPlan, Groups, Site, Slabs, Target
+from iobench.formats.staging_folder import StagingFolder
+from iobench.formats.writing import ArrayPlan, Groups, Slabs, Target
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
 from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, Entries
 from iobench.storage.base import FileSystem
@@ -24,19 +25,19 @@ _EVERY_CHUNK: Any = {"write_empty_chunks": True}
 _ROOT_DOCUMENTS = ("zarr.json", ".zgroup", ".zattrs")
 
 
-def _write_file(site: Site, path: str, contents: Any) -> str:
-    with site.creating(path) as temporary, open(temporary, "wb") as stream:
+def _write_file(folder: StagingFolder, path: str, contents: Any) -> str:
+    with folder.creating(path) as temporary, open(temporary, "wb") as stream:
         stream.write(contents)
     return path
 
 
-def _write_documents(site: Site, documents: dict[str, Any]) -> list[str]:
+def _write_documents(folder: StagingFolder, documents: dict[str, Any]) -> list[str]:
     """Those of the root come last, as they make other programs open the store."""
     paths = {}
     for is_inner in (True, False):
         for key in (key for key in documents if ("/" in key) == is_inner):
-            paths[key] = _write_file(site, site.path(key), documents[key].to_bytes())
-        site.flush()
+            paths[key] = _write_file(folder, folder.path(key), documents[key].to_bytes())
+        folder.flush()
     return list(map(paths.__getitem__, documents))
 
 
@@ -83,18 +84,18 @@ class ZarrTarget(Target):
     def file_count(self, array: ArrayPlan) -> int:
         return 1 + math.prod(grid_shape(array.shape, array.block))
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
-        path = "/".join([site.path(array.name), "c", *map(str, grid_position(block, array.block))])
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+        path = "/".join([folder.path(array.name), "c", *map(str, grid_position(block, array.block))])
         if array.shape:
-            with site.creating(path) as temporary:
+            with folder.creating(path) as temporary:
                 write_shard(temporary, array, block, slabs)
         else:  # a scalar cannot be sharded
             for _, stored in encoded_chunks(array, slabs):
-                _write_file(site, path, stored)
+                _write_file(folder, path, stored)
         return {path: True}
 
-    def discard(self, site: Site, array: ArrayPlan) -> None:
-        site.remove_folder(site.path(array.name))
+    def discard(self, folder: StagingFolder, array: ArrayPlan) -> None:
+        folder.remove_folder(folder.path(array.name))
 
     def _settings(self, array: ArrayPlan) -> dict[str, Any]:
         from zarr.codecs import BloscCodec
@@ -105,7 +106,7 @@ class ZarrTarget(Target):
             blosc = BloscCodec(cname=array.codec, clevel=level, shuffle="shuffle", typesize=width)  # type: ignore[arg-type]
         return {"shards": array.block or None, "compressors": blosc}
 
-    def describe(self, site: Site, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
+    def describe(self, folder: StagingFolder, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
         import zarr
 
         # In memory first: zarr-python would refuse, or delete, the chunks that are already there.
@@ -132,9 +133,11 @@ class ZarrTarget(Target):
         elif not groups and any("/" in key for key in documents):
             for root_document in _ROOT_DOCUMENTS:
                 documents.pop(root_document, None)  # `embed` writes the root, last of all
-        return _write_documents(site, documents)
+        return _write_documents(folder, documents)
 
-    def embed(self, site: Site, group: str, version: int, columns: Mapping[str, Array]) -> list[str]:
+    def embed(
+        self, folder: StagingFolder, group: str, version: int, columns: Mapping[str, Array]
+    ) -> list[str]:
         import zarr
 
         documents: dict[str, Any] = {}
@@ -145,9 +148,11 @@ class ZarrTarget(Target):
             root.create_array(
                 f"{group}/{name}", data=column, chunks=chunks, compressors=None, config=_EVERY_CHUNK
             )
-        if any(site.fs.is_file(site.path(name)) for name in _ROOT_DOCUMENTS):  # `describe` was given groups
+        if any(
+            folder.fs.is_file(folder.path(name)) for name in _ROOT_DOCUMENTS
+        ):  # `describe` was given groups
             documents = {key: buffer for key, buffer in documents.items() if "/" in key}
-        return _write_documents(site, documents)
+        return _write_documents(folder, documents)
 
     def check_embedded(self, fs: FileSystem, path: str, group: str, columns: Iterable[str]) -> None:
         """iobench reads less of the index's metadata than zarr-python does."""
@@ -179,14 +184,13 @@ class Zarr2Target(ZarrTarget):
     def file_count(self, array: ArrayPlan) -> int:
         return 2 + math.prod(grid_shape(array.shape, array.chunks))
 
-    def write(self, site: Site, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
-        folder = site.path(array.name)
-        return {
-            _write_file(
-                site, f"{folder}/{'.'.join(map(str, grid_position(box, array.chunks))) or 0}", stored
-            ): True
-            for box, stored in encoded_chunks(array, slabs)
-        }
+    def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
+        written = {}
+        for box, stored in encoded_chunks(array, slabs):
+            name = ".".join(map(str, grid_position(box, array.chunks))) or "0"
+            path = _write_file(folder, f"{folder.path(array.name)}/{name}", stored)
+            written[path] = True
+        return written
 
     def _settings(self, array: ArrayPlan) -> dict[str, Any]:
         from numcodecs import Blosc

@@ -60,16 +60,16 @@ def _statuses(source: Source) -> Iterator[tuple[str, Status | None]]:
 
 
 @dataclass(frozen=True)
-class Stamp:
+class Fingerprint:
     contents: str
     """Of the keys, the labels, and each file's size and time. Another source may have the same."""
     identity: str
     """Of each file's inode and time of change, which no tool can copy."""
     is_settled: bool
-    """Whether every later write will change the stamp."""
+    """Whether every later write will change the fingerprint."""
 
     @classmethod
-    def of(cls, source: Source) -> "Stamp":
+    def of(cls, source: Source) -> "Fingerprint":
         contents, identity = xxhash.xxh3_128(_listing_digest(source.catalog)), xxhash.xxh3_128()
         changed_ns, examples = 0, {}
         for file, status in _statuses(source):
@@ -85,5 +85,5 @@ class Stamp:
         is_settled = is_old and not any(map(is_in_memory, examples.values()))
         return cls(contents.hexdigest(), identity.hexdigest(), is_settled)
 
-    def vouches_for(self, later: "Stamp") -> bool:
+    def vouches_for(self, later: "Fingerprint") -> bool:
         return self.is_settled and (self.contents, self.identity) == (later.contents, later.identity)

@@ -21,9 +21,9 @@ _SMALL_UPLOAD_BYTES, _UPLOADS_IN_FLIGHT = 2**21, 32
 
 
 @dataclass(frozen=True)
-class Site:
+class StagingFolder:
     result: str
-    workshop: str
+    scratch: str
     """A folder on the same storage for files that are not part of the result."""
     fs: FileSystem
 
@@ -33,7 +33,7 @@ class Site:
     @contextlib.contextmanager
     def creating(self, path: str) -> Iterator[str]:
         """Yield a temporary path that becomes `path`, so that a task which runs twice does no harm."""
-        temporary = os.path.join(self.workshop, f"{uuid.uuid4().hex}.tmp")
+        temporary = os.path.join(self.scratch, f"{uuid.uuid4().hex}.tmp")
         try:
             yield temporary
             os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -77,8 +77,8 @@ class Site:
 
 
 @dataclass(frozen=True)
-class BucketSite(Site):
-    """Each object is made in the temporary folder, and uploaded whole. A task needs a site of its own."""
+class BucketFolder(StagingFolder):
+    """Each object is made in the temporary folder, and uploaded whole. A task needs an instance of its own."""
 
     fs: UrlFileSystem
     _checksums: dict[str, int] = field(default_factory=dict, init=False)
@@ -86,7 +86,7 @@ class BucketSite(Site):
 
     @contextlib.contextmanager
     def creating(self, path: str) -> Iterator[str]:
-        with tempfile.TemporaryDirectory(prefix=f"iobench-{base_name(self.workshop)}-") as folder:
+        with tempfile.TemporaryDirectory(prefix=f"iobench-{base_name(self.scratch)}-") as folder:
             yield (temporary := f"{folder}/object")
             self._checksums[path] = file_checksum(temporary)
             if os.path.getsize(temporary) > _SMALL_UPLOAD_BYTES:
@@ -114,4 +114,4 @@ class BucketSite(Site):
         self.flush()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return BucketSite, (self.result, self.workshop, self.fs)
+        return BucketFolder, (self.result, self.scratch, self.fs)
