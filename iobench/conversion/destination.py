@@ -101,6 +101,11 @@ def nearest_folder(destination: str) -> str:
     return next(str(folder) for folder in PurePath(destination).parents if os.path.isdir(folder))
 
 
+def room_needed(target: Target, result_bytes: float) -> float:
+    """A single file is joined from its parts, so for a while both are on the disk."""
+    return 2 * result_bytes if target.is_single_file else result_bytes
+
+
 def check_room(destination: str, size_bytes: float, files: int) -> None:
     folder = nearest_folder(destination)
     free_bytes, inodes = shutil.disk_usage(folder).free, free_inodes(folder)

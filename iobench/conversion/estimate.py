@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from iobench.conversion.destination import check_place, check_room, is_free, is_one_tar, nearest_folder
+from iobench.conversion.destination import (
+    check_place,
+    check_room,
+    is_free,
+    is_one_tar,
+    nearest_folder,
+    room_needed,
+)
 from iobench.conversion.losses import lost_metadata, other_files, remarks
 from iobench.conversion.outcomes import Conversion
 from iobench.conversion.plan import Plan
@@ -78,7 +85,7 @@ def estimate(
     if fs.is_remote:
         notes.append("The sample was converted on this machine, so the time leaves out the upload.")
     else:
-        check_room(destination, tried.whole.size_bytes * settings.target.space_factor, tried.whole.files)
+        check_room(destination, room_needed(settings.target, tried.whole.size_bytes), tried.whole.files)
     return dataclasses.replace(tried.whole, notes=notes, losses=losses)
 
 

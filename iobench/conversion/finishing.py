@@ -13,6 +13,7 @@ from iobench.conversion.plan import Plan
 from iobench.core.items import Array
 from iobench.formats import registry
 from iobench.formats.staging_folder import StagingFolder
+from iobench.formats.writing import ContainerTarget
 from iobench.sources import manifest
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.ids import file_stem
@@ -69,11 +70,13 @@ def finish(
     )
     dropped = set(np.setdiff1d(plan.array_numbers, arrays).tolist())
     for number in dropped:
-        target.discard(folder, plan.array(number))
+        folder.remove(folder.path(plan.array_names.at(number)))
     groups = dict(plan.groups)
     if groups and not plan.is_dataset:  # xarray would show this among the dataset's own attributes
         groups[""] = {**groups[""], manifest.GROUP: manifest.VERSION}
-    extra = target.describe(folder, map(plan.array, arrays.tolist()), groups)
+    extra = []
+    if isinstance(target, ContainerTarget):
+        extra = target.describe(folder, map(plan.array, arrays.tolist()), groups)
     for name, original in sidecars.items():
         with folder.creating(folder.path(name)) as temporary, open(temporary, "wb") as copy:
             shutil.copyfileobj(survey.source.fs.open(original).file(), copy)
@@ -108,7 +111,7 @@ def finish(
     columns = manifest.seal(header, columns, survey.arrays.catalog, survey.positions[kept])
 
     sidecar = None
-    if target.is_container and not plan.is_bare:
+    if isinstance(target, ContainerTarget) and not plan.is_bare:
         extra += target.embed(folder, manifest.GROUP, manifest.VERSION, columns)
     else:
         # A trainer may refuse a folder with any other file in it.

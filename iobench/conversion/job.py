@@ -14,7 +14,7 @@ from iobench.conversion.audience import OWNER, Audience, readers_of
 from iobench.conversion.bucket import BucketStaging
 from iobench.conversion.codec_trial import try_codecs
 from iobench.conversion.comparing import compare, compare_names
-from iobench.conversion.destination import check_place
+from iobench.conversion.destination import check_place, room_needed
 from iobench.conversion.fingerprint import Fingerprint, change_in_listing
 from iobench.conversion.finishing import Written, finish
 from iobench.conversion.losses import lost_metadata, remarks
@@ -277,7 +277,7 @@ class Job:
         sidecars = {} if plan.is_bare else sidecar_files(source, self.settings.target)
         self._losses = list(lost_metadata(plan))
         self._note(*self._losses, *remarks(plan, len(sidecars)))
-        needed_bytes = plan.total_bytes * size_ratio * self.settings.target.space_factor
+        needed_bytes = room_needed(self.settings.target, plan.total_bytes * size_ratio)
         self._staging.check_room(needed_bytes, plan.file_count())
         return sidecars
 

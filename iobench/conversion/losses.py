@@ -35,7 +35,7 @@ def lost_metadata(plan: Plan) -> Iterator[str]:
         yield f"Metadata other than plain attributes is not carried over: {', '.join(lost[:8])}."
     described = {text: json.loads(text or "{}") for text in set(survey.attrs)}
     has_attrs = np.array([bool(described[text].keys() - {PICTURE}) for text in survey.attrs])
-    if has_attrs.any() and (not target.holds_attrs or (plan.starts[has_attrs] >= 0).any()):
+    if has_attrs.any() and (not target.is_chunked or (plan.starts[has_attrs] >= 0).any()):
         yield "Attributes and affines are kept in iobench's index only; other programs will not see them."
     elif not target.holds_datasets and any(map(plan.has_attribute, (DIMENSIONS, BACKGROUND))):
         yield (

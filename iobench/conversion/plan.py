@@ -22,7 +22,7 @@ from iobench.core.items import Array, Box, Info, Shape, box_shape, whole
 from iobench.formats.base import Container, open_in
 from iobench.formats.packing import packing_in
 from iobench.formats.unpacking import in_effect
-from iobench.formats.writing import ArrayPlan, Groups
+from iobench.formats.writing import ArrayPlan, ContainerTarget, Groups, Target, folders_above
 from iobench.reading.source import Source
 from iobench.sources.conventions import case_fields
 from iobench.sources.ids import file_stem
@@ -81,7 +81,7 @@ class Plan:
         self.is_dataset = self._mirrors and self.has_attribute(DIMENSIONS)
         """Whether the result is for xarray too: a group, with an array for each variable."""
         is_lone = source.count == 1 and not self.is_dataset
-        self.is_bare = is_lone and target.can_be_bare_array and (target.is_container or is_file)
+        self.is_bare = is_lone and not target.is_single_file and (target.is_container or is_file)
         """Whether the result is one array, with nothing around it."""
         self.keeps_files = not target.is_container and not self.is_bare and _holds_cases(source)
         """Whether a trainer expects a file for each item."""
@@ -121,7 +121,9 @@ class Plan:
         arrays, groups = set(self.array_names), {}
         for name in ("", *container.listing().groups):
             stored = self._names.of(name) if self._names else name
-            is_usable = not _UNSAFE_NAME.search(stored) and arrays.isdisjoint([stored, *_folders(stored)])
+            is_usable = not _UNSAFE_NAME.search(stored) and arrays.isdisjoint(
+                [stored, *folders_above(stored)]
+            )
             if not name or (is_usable and file_stem(name) == name):
                 attrs = plain_attrs(container.group_attrs(name), self.survey.lost_metadata)
                 groups[stored] = {key: value for key, value in attrs.items() if name or key != GROUP}
@@ -292,7 +294,7 @@ class Plan:
                 s % c for s, c, n in zip(_by_hand(settings.shards, info), chunks, shape) if s < n
             ):
                 raise UsageError(f"the shards {settings.shards} are not a multiple of the chunks {chunks}")
-        elif target.splits_arrays:
+        elif _can_split_arrays(target):
             block_bytes = self._block_bytes(math.prod(chunks) * width if target.is_chunked else None)
             block = grow(chunks, shape, width, block_bytes, first_axes_first=fortran)
         else:
@@ -342,15 +344,10 @@ class Plan:
         return boxes if boxes or self.settings.target.is_container else [whole(array.shape)]  # an empty file
 
     def file_count(self) -> int:
-        """Count the files of the arrays and of the groups below the root."""
-        target = self.settings.target
-        names = (
-            (*self.array_names, *(f"{group}/" for group in self.groups if group))
-            if target.group_files
-            else ()
-        )
-        groups = {folder for name in names for folder in _folders(name)}
-        return sum(map(target.file_count, self.arrays())) + target.group_files * len(groups)
+        """Count the result's files, apart from its index and its root."""
+        if isinstance(target := self.settings.target, ContainerTarget):
+            return target.file_count(self.arrays(), self.groups)
+        return len(self.array_names)
 
     def describe(self) -> str:
         """Summarise the layout of the array that holds the largest item."""
@@ -393,12 +390,12 @@ def _first_clash(stems: Sequence[str], suffix: str) -> tuple[int, int] | None:
         if (earlier := places.setdefault(stem + suffix, place)) != place:
             return earlier, place
     for place, stem in enumerate(stems):
-        for folder in _folders(stem):
+        for folder in folders_above(stem):
             if folder in places:
                 return places[folder], place
     return None
 
 
-def _folders(name: str) -> Iterator[str]:
-    while name := name.rpartition("/")[0]:
-        yield name
+def _can_split_arrays(target: Target) -> bool:
+    """Whether several tasks can write one array. A file that a library encodes has one writer."""
+    return target.is_container or not (target.is_chunked or target.is_audio)

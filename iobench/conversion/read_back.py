@@ -14,6 +14,7 @@ from iobench.core.items import Array, Box, box_shape, shift
 from iobench.formats.base import StoredArray
 from iobench.formats.checksums import checksum, file_checksum
 from iobench.formats.targets import TARGETS
+from iobench.formats.writing import ContainerTarget
 from iobench.reading.batching import in_batches
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.manifest import GROUP, OWN_ARRAY
@@ -165,10 +166,11 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
 def check_container(result: ConvertedCatalog) -> dict[str, str]:
     """Check what was written around the manifest, and so has no checksum in it."""
     arrays, header = result.stored, result.manifest.header
+    target = TARGETS[header.request["to"]]
+    if arrays.sidecar or not isinstance(target, ContainerTarget):
+        return {}
     try:
-        if arrays.sidecar is None:
-            columns = ["header", "header_checksum", *header.checksums]
-            TARGETS[header.request["to"]].check_embedded(arrays.fs, arrays.path, GROUP, columns)
+        target.check_embedded(arrays.fs, arrays.path, GROUP, ["header", "header_checksum", *header.checksums])
     except OutageError:
         raise
     except Exception as error:

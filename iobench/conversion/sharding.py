@@ -17,7 +17,7 @@ from iobench.core.errors import DamagedError, Error
 from iobench.core.retries import retried
 from iobench.formats import registry
 from iobench.formats.base import FIELD, SAMPLE
-from iobench.formats.bundles.tar import TarTarget
+from iobench.formats.bundles.tar import add_member, end_tar
 from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog
@@ -191,7 +191,7 @@ class _Shard:
         path = file.blob.path
         if path not in self._files:
             name, digest = self._name(position, file), xxhash.xxh3_64()
-            place = TarTarget.add(self._stream, name, file.blob.size_bytes, file.pieces(digest))
+            place = add_member(self._stream, name, file.blob.size_bytes, file.pieces(digest))
             self._files[path] = name, place, digest.intdigest()
         name, place, checksum = self._files[path]
         return [posixpath.join(name, file.inner).rstrip("/"), place, checksum]
@@ -217,7 +217,7 @@ class _Shard:
 
     def _add_labels(self, position: int, stem: str) -> None:
         if self._has_labels and (text := _labels_text(self._items.catalog, position)):
-            TarTarget.add(self._stream, f"{stem}.json", len(text), [text])
+            add_member(self._stream, f"{stem}.json", len(text), [text])
 
 
 def write_shard(
@@ -236,7 +236,7 @@ def write_shard(
                     raise BadItemError(str(file))
                 rows.append(shard.add(position, file) if isinstance(file, Original) else str(file))
             if name:
-                TarTarget.end(stream)
+                end_tar(stream)
         if not folder.fs.is_file(lease):
             raise Error("the conversion that this task belongs to has ended")
         size_bytes = os.path.getsize(temporary)

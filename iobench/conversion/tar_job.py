@@ -20,7 +20,7 @@ from iobench.core.errors import DamagedError, Error, OutageError, blame
 from iobench.core.retries import retried
 from iobench.core.urls import join
 from iobench.core.version import __version__
-from iobench.formats.bundles.tar import TarTarget
+from iobench.formats.bundles.tar import add_member, end_tar
 from iobench.formats.checksums import checksum, file_checksum
 from iobench.reading.source import Source
 from iobench.sources import manifest
@@ -224,8 +224,8 @@ class TarJob(Job):
         if names == [""]:
             with open(path := folder.result, "r+b") as stream:
                 stream.truncate(stream.seek(header.data_bytes))
-                TarTarget.add(stream, SHARD_MEMBER, archive.tell(), [archive.getvalue()])
-                TarTarget.end(stream)
+                add_member(stream, SHARD_MEMBER, archive.tell(), [archive.getvalue()])
+                end_tar(stream)
         else:
             with (
                 folder.creating(path := folder.path(SHARD_INDEX)) as temporary,

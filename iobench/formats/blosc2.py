@@ -67,8 +67,7 @@ class Blosc2Target(Target):
 
     name = format_name = "blosc2"
     suffix = ".b2nd"
-    is_chunked = holds_attrs = True
-    splits_arrays = False
+    is_chunked = True
     packs_from = 10_000
     slab_bytes = 4 * 2**20
 

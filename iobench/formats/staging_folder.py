@@ -23,6 +23,7 @@ _SMALL_UPLOAD_BYTES, _UPLOADS_IN_FLIGHT = 2**21, 32
 @dataclass(frozen=True)
 class StagingFolder:
     result: str
+    """The path at which the result is built."""
     scratch: str
     """A folder on the same storage for files that are not part of the result."""
     fs: FileSystem
@@ -44,7 +45,7 @@ class StagingFolder:
 
     @contextlib.contextmanager
     def creating_by_library(self, path: str) -> Iterator[str]:
-        """C libraries hide why a write failed, or that it did. Writing one more block tells."""
+        """C libraries hide a full disk. Appending a block, and removing it again, raises the real error."""
         with self.creating(path) as temporary:
             try:
                 yield temporary
@@ -58,11 +59,15 @@ class StagingFolder:
         """Of a file that this task has created."""
         return file_checksum(path)
 
-    def remove_folder(self, path: str) -> None:
-        shutil.rmtree(path, ignore_errors=True)
+    def remove(self, path: str) -> None:
+        """Remove a file or a folder, if it is there."""
+        if os.path.isdir(path):
+            shutil.rmtree(path, ignore_errors=True)
+        elif os.path.lexists(path):
+            os.remove(path)
 
     def flush(self) -> None:
-        """All that was created so far appears before anything that is created from now on."""
+        """Wait until every file created so far is in place."""
 
     def make_durable(self, paths: list[str]) -> None:
         """Sync files and the folders that name them, then evict them so that the check reads the disk."""
@@ -78,7 +83,7 @@ class StagingFolder:
 
 @dataclass(frozen=True)
 class BucketFolder(StagingFolder):
-    """Each object is made in the temporary folder, and uploaded whole. A task needs an instance of its own."""
+    """Each object is made in the temporary folder, and uploaded whole. Each task needs its own copy."""
 
     fs: UrlFileSystem
     _checksums: dict[str, int] = field(default_factory=dict, init=False)
@@ -100,11 +105,11 @@ class BucketFolder(StagingFolder):
     def checksum(self, path: str) -> int:
         return self._checksums.pop(path)
 
-    def remove_folder(self, path: str) -> None:
+    def remove(self, path: str) -> None:
         self.fs.remove(self.fs.files_in(path))
 
     def flush(self) -> None:
-        for upload in self._uploads:  # none goes on after another has failed
+        for upload in self._uploads:  # wait for all before raising, so that none outlives the error
             upload.run()
             upload.wait()
         while self._uploads:

@@ -16,7 +16,6 @@ class WavTarget(Target):
     name = format_name = "wav"
     suffix = ".wav"
     is_audio = True
-    splits_arrays = False
 
     def refusal(self, shape: Shape, dtype: DType, sample_rate: int, pcm_bits: int) -> str | None:
         if not sample_rate:
@@ -27,9 +26,11 @@ class WavTarget(Target):
 
     def _encoding(self, array: ArrayPlan) -> dict[str, str]:
         is_long = math.prod(array.shape) * array.dtype.itemsize > _RIFF_LIMIT_BYTES
-        subtype = "PCM_U8" if array.pcm_bits == 8 else f"PCM_{array.pcm_bits}"
-        floats = "DOUBLE" if array.dtype.itemsize == 8 else "FLOAT"
-        return {"format": "RF64" if is_long else "WAV", "subtype": subtype if array.pcm_bits else floats}
+        if array.pcm_bits:
+            subtype = "PCM_U8" if array.pcm_bits == 8 else f"PCM_{array.pcm_bits}"
+        else:
+            subtype = "DOUBLE" if array.dtype.itemsize == 8 else "FLOAT"
+        return {"format": "RF64" if is_long else "WAV", "subtype": subtype}
 
     def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         import soundfile

@@ -23,6 +23,7 @@ from iobench.storage.parts import Part
 _BLOCK = tarfile.BLOCKSIZE
 _HEADER_BYTES, _PADDING_BYTES = 4096, 2**16
 _END_BYTES, _RECORD = 2 * _BLOCK, tarfile.RECORDSIZE
+_BLOCKING_FACTORS = (32, 64, 126, 128, 256, 512, 1024, 2048)  # the usual values of `tar -b`
 _SMALL_LABEL_BYTES, _MOST_LINKS = 2**20, 8
 _COMPRESSED_MAGIC = (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ")
 
@@ -68,9 +69,7 @@ def _is_padding(first: int, start: int, stop: int, *, is_last: bool) -> bool:
     gap, length = stop - start, stop - first
     if not is_last:
         return gap == _END_BYTES or (gap < _END_BYTES + _RECORD and length % _RECORD == 0)
-    records = (
-        blocks * _BLOCK for blocks in (32, 64, 126, 128, 256, 512, 1024, 2048)
-    )  # as `tar -b` sets them
+    records = (blocks * _BLOCK for blocks in _BLOCKING_FACTORS)
     return gap < _END_BYTES + 2 * _RECORD or any(length % r == 0 and gap < _END_BYTES + r for r in records)
 
 
@@ -96,7 +95,7 @@ class _Tar(Archive):
                 stream.seek(entry.offset_data - _BLOCK)
                 place = _place(entry.offset_data, entry.size, stream.read(_BLOCK))
                 member = Member(entry.name, place, partial(self.blob.read, entry.offset_data, entry.size))
-                if entry.size <= _SMALL_LABEL_BYTES and is_label(name):  # while the stream is there
+                if entry.size <= _SMALL_LABEL_BYTES and is_label(name):  # read now, to save a request later
                     member = member._replace(read=partial(bytes, stream.read(entry.size)))
             elif entry.issym():
                 links[len(members)] = posixpath.normpath(
@@ -113,7 +112,7 @@ class _Tar(Archive):
             yield members[position]._replace(name=member.name)
 
     def _entries(self, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-        """tarfile takes a damaged header for the end, and so it does the end of the first of two tars."""
+        """tarfile stops silently at a damaged header, or between two joined tars, so check what follows."""
         first, size_bytes = 0, self.blob.size_bytes
         while first < size_bytes or not size_bytes:
             stream.seek(first)
@@ -198,17 +197,17 @@ class TarTarget(Target):
     suffix = ".tar"
     goes_into_buckets = keeps_bytes = True
 
-    @staticmethod
-    def add(stream: IO[bytes], name: str, size_bytes: int, pieces: Iterable[bytes]) -> str:
-        """Append a member, and return its hint. Its time tells it from another conversion's."""
-        entry = tarfile.TarInfo(name)
-        entry.size, entry.mtime = size_bytes, int(time.time())
-        stream.write(header := entry.tobuf(tarfile.PAX_FORMAT, "utf-8"))
-        place = _place(stream.tell(), size_bytes, header[-_BLOCK:])
-        stream.writelines(pieces)
-        stream.write(bytes(-size_bytes % _BLOCK))
-        return f"{len(name)} {place}"
 
-    @staticmethod
-    def end(stream: IO[bytes]) -> None:
-        stream.write(bytes(_END_BYTES))
+def add_member(stream: IO[bytes], name: str, size_bytes: int, pieces: Iterable[bytes]) -> str:
+    """Append a member, and return where it lies. Its time lets a reader notice a replaced shard."""
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mtime = size_bytes, int(time.time())
+    stream.write(header := entry.tobuf(tarfile.PAX_FORMAT, "utf-8"))
+    place = _place(stream.tell(), size_bytes, header[-_BLOCK:])
+    stream.writelines(pieces)
+    stream.write(bytes(-size_bytes % _BLOCK))
+    return f"{len(name)} {place}"
+
+
+def end_tar(stream: IO[bytes]) -> None:
+    stream.write(bytes(_END_BYTES))

@@ -4,19 +4,19 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
 from iobench.core.grid import tiles
-from iobench.core.items import Array, Box, box_shape, whole
+from iobench.core.items import Box, box_shape, whole
 from iobench.formats.chunk_files import grid_position, read_shard, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
 from iobench.formats.staging_folder import StagingFolder
-from iobench.formats.writing import ArrayPlan, Groups, Slabs, Target
+from iobench.formats.writing import ArrayPlan, Columns, ContainerTarget, Groups, Slabs
 from iobench.storage.base import FileSystem
 
 # From 1.10 on, HDF5's own structures carry checksums.
@@ -78,15 +78,36 @@ def _writing(path: str, mode: str) -> Iterator[tuple[Any, _Stream]]:
             stream.raise_failure()
 
 
-class Hdf5Target(Target):
+def _join(folder: StagingFolder, array: ArrayPlan, file: Any, stream: _Stream) -> Any:
+    import hdf5plugin
+
+    blocks = tiles(whole(array.shape), array.block)
+    if _is_contiguous(array):
+        dataset = file.create_dataset(array.name, array.shape, array.dtype)
+        for block in blocks:
+            stream.raise_failure()
+            with open(_part_path(folder, array, block), "rb") as part:
+                for slab in tiles(block, array.slab):
+                    values = np.empty(box_shape(slab), array.dtype)
+                    part.readinto(values.reshape(-1).view(np.uint8).data)
+                    dataset[slab] = values
+        return dataset
+    blosc = {} if array.codec == "none" else hdf5plugin.Blosc(array.codec, BLOSC_LEVELS[array.codec])
+    dataset = file.create_dataset(array.name, array.shape, array.dtype, chunks=array.chunks, **blosc)
+    for block in blocks:
+        stream.raise_failure()
+        for box, stored in read_shard(_part_path(folder, array, block), array, block):
+            dataset.id.write_direct_chunk(tuple(axis.start for axis in box), stored)
+    return dataset
+
+
+class Hdf5Target(ContainerTarget):
     name = format_name = "hdf5"
     suffix = ".h5"
-    is_container = is_single_file = is_chunked = holds_attrs = True
-    can_be_bare_array = False
+    is_single_file = is_chunked = True
     packs_from = 32
-    space_factor = 2
 
-    def file_count(self, array: ArrayPlan) -> int:
+    def file_count(self, arrays: Iterable[ArrayPlan], groups: Groups) -> int:
         return 0
 
     def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
@@ -99,43 +120,15 @@ class Hdf5Target(Target):
                     stream.writelines(values.tobytes() for _, values in slabs)
         return {path: False}
 
-    def discard(self, folder: StagingFolder, array: ArrayPlan) -> None:
-        """Its parts are never joined."""
-
     def describe(self, folder: StagingFolder, arrays: Iterable[ArrayPlan], groups: Groups) -> list[str]:
         with _writing(folder.result, "w") as (file, stream):
             for array in arrays:
-                dataset = self._join(folder, array, file, stream)
+                dataset = _join(folder, array, file, stream)
                 for name, value in array.attrs.items():
                     _set_attribute(dataset, name, value)
         return []
 
-    @staticmethod
-    def _join(folder: StagingFolder, array: ArrayPlan, file: Any, stream: _Stream) -> Any:
-        import hdf5plugin
-
-        blocks = tiles(whole(array.shape), array.block)
-        if _is_contiguous(array):
-            dataset = file.create_dataset(array.name, array.shape, array.dtype)
-            for block in blocks:
-                stream.raise_failure()
-                with open(_part_path(folder, array, block), "rb") as part:
-                    for slab in tiles(block, array.slab):
-                        values = np.empty(box_shape(slab), array.dtype)
-                        part.readinto(values.reshape(-1).view(np.uint8).data)
-                        dataset[slab] = values
-            return dataset
-        blosc = {} if array.codec == "none" else hdf5plugin.Blosc(array.codec, BLOSC_LEVELS[array.codec])
-        dataset = file.create_dataset(array.name, array.shape, array.dtype, chunks=array.chunks, **blosc)
-        for block in blocks:
-            stream.raise_failure()
-            for box, stored in read_shard(_part_path(folder, array, block), array, block):
-                dataset.id.write_direct_chunk(tuple(axis.start for axis in box), stored)
-        return dataset
-
-    def embed(
-        self, folder: StagingFolder, group: str, version: int, columns: Mapping[str, Array]
-    ) -> list[str]:
+    def embed(self, folder: StagingFolder, group: str, version: int, columns: Columns) -> list[str]:
         with _writing(folder.result, "r+") as (file, _):
             for name, column in columns.items():
                 file[f"{group}/{name}"] = column

@@ -29,7 +29,7 @@ class NpyTarget(Target):
         with open(path, "r+b", opener=lambda name, flags: os.open(name, flags | os.O_CREAT, 0o666)) as stream:
             stream.write(header.getvalue())
             for slab, values in slabs:
-                # Behind the last axis that the slab does not span, its bytes are one run in the file.
+                # From the last axis that the slab covers only in part, its bytes are contiguous in the file.
                 outer = max(
                     (axis for axis, size in enumerate(values.shape) if size < array.shape[axis]), default=0
                 )

@@ -4,18 +4,18 @@ import base64
 import math
 import struct
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import numpy as np
 
 from iobench.core.grid import grid_shape
-from iobench.core.items import Array, Box, DType
+from iobench.core.items import Box, DType
 from iobench.formats.chunk_files import encoded_chunks, grid_position, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.packing import XARRAY_ATTRIBUTES
 from iobench.formats.staging_folder import StagingFolder
-from iobench.formats.writing import ArrayPlan, Groups, Slabs, Target
+from iobench.formats.writing import ArrayPlan, Columns, ContainerTarget, Groups, Slabs, folders_above
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE
 from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, Entries
 from iobench.storage.base import FileSystem
@@ -32,7 +32,7 @@ def _write_file(folder: StagingFolder, path: str, contents: Any) -> str:
 
 
 def _write_documents(folder: StagingFolder, documents: dict[str, Any]) -> list[str]:
-    """Those of the root come last, as they make other programs open the store."""
+    """Write the root's metadata last: once it is there, other programs take the store for complete."""
     paths = {}
     for is_inner in (True, False):
         for key in (key for key in documents if ("/" in key) == is_inner):
@@ -41,7 +41,7 @@ def _write_documents(folder: StagingFolder, documents: dict[str, Any]) -> list[s
     return list(map(paths.__getitem__, documents))
 
 
-def _held(value: Any, dtype: DType) -> Any:
+def _as_dtype(value: Any, dtype: DType) -> Any:
     """Return a fill value as this dtype holds it, or `None`: a cast may leave it no meaning."""
     try:
         with np.errstate(over="ignore"):
@@ -51,38 +51,44 @@ def _held(value: Any, dtype: DType) -> Any:
     return held if value is not None and (dtype.kind in "fc" or held == value) else None
 
 
-def _spelled(value: Any) -> Any:
+def _xarray_fill_value(value: Any) -> Any:
     """Return `_FillValue` as xarray writes it in v3."""
     if isinstance(value, complex):
-        return [_spelled(value.real), _spelled(value.imag)]
+        return [_xarray_fill_value(value.real), _xarray_fill_value(value.imag)]
     return base64.b64encode(struct.pack("<d", value)).decode() if isinstance(value, float) else value
 
 
-def _meaning(array: ArrayPlan, zarr_format: int) -> dict[str, Any]:
+def _metadata(array: ArrayPlan, zarr_format: int) -> dict[str, Any]:
     """An array with named axes is written as xarray would, and so without any attribute of ours."""
-    fill, missing = _held(array.background, array.dtype), _held(array.missing_value, array.dtype)
+    fill, missing = _as_dtype(array.background, array.dtype), _as_dtype(array.missing_value, array.dtype)
     if array.dimensions is None:
         return {"fill_value": fill or 0, "attributes": {**array.attrs, COMPLETE_ATTRIBUTE: True}}
     attrs = {name: value for name, value in array.attrs.items() if name not in XARRAY_ATTRIBUTES}
-    if missing is None and fill != fill:
+    if missing is None and fill != fill:  # NaN
         missing = fill
     if zarr_format == 2:  # xarray masks whatever equals the array's own fill value
         return {"fill_value": missing, "attributes": {**attrs, "_ARRAY_DIMENSIONS": list(array.dimensions)}}
     if missing is not None:
-        attrs["_FillValue"] = _spelled(missing)
+        attrs["_FillValue"] = _xarray_fill_value(missing)
     return {"fill_value": fill or 0, "attributes": attrs, "dimension_names": array.dimensions}
 
 
-class ZarrTarget(Target):
+class ZarrTarget(ContainerTarget):
     name = format_name = "zarr"
     suffix = ".zarr"
-    is_container = is_chunked = has_shards = holds_attrs = holds_datasets = goes_into_buckets = True
+    is_chunked = has_shards = holds_datasets = goes_into_buckets = True
     packs_from: int | None = 32
     zarr_format: Literal[2, 3] = 3
-    group_files = 1
 
-    def file_count(self, array: ArrayPlan) -> int:
-        return 1 + math.prod(grid_shape(array.shape, array.block))
+    def file_count(self, arrays: Iterable[ArrayPlan], groups: Groups) -> int:
+        metadata_files = 1 if self.zarr_format == 3 else 2  # of each array and each group
+        inner_groups = {name for group in groups if group for name in folders_above(f"{group}/")}
+        files = 0
+        for array in arrays:
+            inner_groups.update(folders_above(array.name))
+            in_one_file = array.block if self.has_shards else array.chunks
+            files += metadata_files + math.prod(grid_shape(array.shape, in_one_file))
+        return files + metadata_files * len(inner_groups)
 
     def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         path = "/".join([folder.path(array.name), "c", *map(str, grid_position(block, array.block))])
@@ -93,9 +99,6 @@ class ZarrTarget(Target):
             for _, stored in encoded_chunks(array, slabs):
                 _write_file(folder, path, stored)
         return {path: True}
-
-    def discard(self, folder: StagingFolder, array: ArrayPlan) -> None:
-        folder.remove_folder(folder.path(array.name))
 
     def _settings(self, array: ArrayPlan) -> dict[str, Any]:
         from zarr.codecs import BloscCodec
@@ -122,22 +125,20 @@ class ZarrTarget(Target):
                 shape=array.shape,
                 dtype=array.dtype.newbyteorder("<"),
                 chunks=array.chunks,
-                **_meaning(array, self.zarr_format),
+                **_metadata(array, self.zarr_format),
                 zarr_format=self.zarr_format,
                 **self._settings(array),
             )
         if is_dataset:
             # Before the index is added, which xarray would take for a group of variables.
-            with warnings.catch_warnings(action="ignore"):  # that v3's specification lacks this
+            with warnings.catch_warnings(action="ignore"):  # zarr warns that v3 does not specify this
                 zarr.consolidate_metadata(documents, zarr_format=self.zarr_format)
         elif not groups and any("/" in key for key in documents):
             for root_document in _ROOT_DOCUMENTS:
                 documents.pop(root_document, None)  # `embed` writes the root, last of all
         return _write_documents(folder, documents)
 
-    def embed(
-        self, folder: StagingFolder, group: str, version: int, columns: Mapping[str, Array]
-    ) -> list[str]:
+    def embed(self, folder: StagingFolder, group: str, version: int, columns: Columns) -> list[str]:
         import zarr
 
         documents: dict[str, Any] = {}
@@ -148,9 +149,8 @@ class ZarrTarget(Target):
             root.create_array(
                 f"{group}/{name}", data=column, chunks=chunks, compressors=None, config=_EVERY_CHUNK
             )
-        if any(
-            folder.fs.is_file(folder.path(name)) for name in _ROOT_DOCUMENTS
-        ):  # `describe` was given groups
+        # Keep a root that `describe` wrote, as it has the source's attributes.
+        if any(folder.fs.is_file(folder.path(name)) for name in _ROOT_DOCUMENTS):
             documents = {key: buffer for key, buffer in documents.items() if "/" in key}
         return _write_documents(folder, documents)
 
@@ -177,12 +177,9 @@ class Zarr2Target(ZarrTarget):
     """For trainers on zarr 2, which has no shards: each chunk is a file."""
 
     name = "zarr2"
-    zarr_format = group_files = 2
+    zarr_format = 2
     has_shards = False
     chunk_overhead_bytes = 256 * 1024
-
-    def file_count(self, array: ArrayPlan) -> int:
-        return 2 + math.prod(grid_shape(array.shape, array.chunks))
 
     def write(self, folder: StagingFolder, array: ArrayPlan, block: Box, slabs: Slabs) -> dict[str, bool]:
         written = {}
