@@ -1,27 +1,24 @@
 """The public functions: they check their arguments and hand over."""
 
-import contextlib
 import os
 from concurrent.futures import Executor
 from typing import Any, Unpack
 
+from iobench.conversion.array_result import ArrayResult
 from iobench.conversion.comparing import compare
 from iobench.conversion.destination import check_name, suggested_target
 from iobench.conversion.estimate import estimate
+from iobench.conversion.job import Job
 from iobench.conversion.outcomes import Conversion, Progress, Verification, VerificationError, no_progress
-from iobench.conversion.read_back import check_container, check_result, merged
 from iobench.conversion.settings import Changes, Settings, dtype_name
-from iobench.conversion.sidecars import compare_sidecars
 from iobench.conversion.streams import readable
-from iobench.conversion.tar_job import check_shards, compare_shards, job_for
+from iobench.conversion.tar_result import TarResult
 from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import Error, blame
 from iobench.formats.targets import target_name
 from iobench.reading.reader import Reader, source_of
 from iobench.reading.source import Source
-from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.sources.shards import shard_index
 from iobench.storage.remote.file_system import UrlFileSystem, locate
 from iobench.system.workers import Workers
 
@@ -74,16 +71,8 @@ def convert(
         if dry_run:
             return estimate(source, fs, destination, settings, workers.jobs, skip_bad)
         with workers:
-            job = job_for(settings)(
-                source,
-                destination,
-                settings,
-                workers,
-                skip_bad,
-                restart,
-                report,
-                fs=fs,
-                audience=audience,
+            job = Job(
+                source, destination, settings, workers, skip_bad, restart, report, fs=fs, audience=audience
             )
             return job.run()
 
@@ -104,46 +93,37 @@ def verify(
     report = progress or no_progress
     access = SourceOptions.parse({"storage_options": options.get("storage_options")})
     checked = src if dst is None else dst
-    result = source_of(checked, {}) if isinstance(checked, Reader) else Source.servable_part(checked, access)
-    result = result.as_stored().whole_arrays()
-    catalog = result.catalog
-    converted = catalog if isinstance(catalog, ConvertedCatalog) and catalog.is_whole else None
-    index = None if converted else shard_index(result.fs, result.path)
-    manifest = converted.manifest if converted else index
-    if manifest is None and dst is None:
+    stored = source_of(checked, {}) if isinstance(checked, Reader) else Source.servable_part(checked, access)
+    stored = stored.as_stored().whole_arrays()
+    result = ArrayResult.of(stored) or TarResult.of(stored.fs, stored.path)
+    if result is None and dst is None:
         raise Error(
-            f"{result.path}: has no stored checksums, as iobench did not write it; give its source too"
+            f"{stored.path}: has no stored checksums, as iobench did not write it; give its source too"
         )
-    header = manifest.header if manifest else None
-    request, left_out = (header.request, header.skipped) if header else ({}, {})
+    request, left_out = (result.header.request, result.header.skipped) if result else ({}, {})
     notes = [f"Left out as corrupt when it was converted: {key}" for key in left_out]
-    problems = dict(result.skipped.unserved) if manifest else {}
-    with Workers(jobs, executor) as workers, contextlib.ExitStack() as stack:
-        try:
-            if converted:
-                problems |= merged(check_result(converted, workers, report)) | check_container(converted)
-            elif index:
-                problems |= check_shards(result.fs, result.path, index, workers, report)
-        except Exception as error:
-            raise blame(result.path, error) from error
+    problems = {}
+    with Workers(jobs, executor) as workers:
+        if result:
+            try:
+                problems = stored.skipped.unserved | result.check(workers, report)
+            except Exception as error:
+                raise blame(stored.path, error) from error
         if dst is not None:
             described = options if isinstance(src, Reader) else _described_as_before(options, request)
-            source, _ = stack.enter_context(readable(src, described, result.path, report))
-            if index:
-                problems |= compare_shards(source.whole_arrays(), index, workers, report)
-            else:
-                changes = Changes(**request.get("changes", {}))
-                problems |= compare(source, result, changes, left_out, workers, report)
-            if converted:
-                problems |= compare_sidecars(source, converted)
-            notes += [
-                f"The label {name} is stored as text or numbers; convert again to keep its type."
-                for name, labels in source.catalog.labels.items()
-                if labels.dtype.kind != catalog.labels.get(name, labels).dtype.kind
-            ]
+            with readable(src, described, stored.path, report) as (source, _):
+                if result:
+                    problems |= result.compare(source, workers, report)
+                else:
+                    problems |= compare(source, stored, Changes(), {}, workers, report)
+                notes += [
+                    f"The label {name} is stored as text or numbers; convert again to keep its type."
+                    for name, labels in source.catalog.labels.items()
+                    if labels.dtype.kind != stored.catalog.labels.get(name, labels).dtype.kind
+                ]
     if problems:
-        raise VerificationError(result.path, problems)
-    return Verification(result.count, header.data_bytes if header else 0, notes)
+        raise VerificationError(stored.path, problems)
+    return Verification(stored.count, result.header.data_bytes if result else 0, notes)
 
 
 def _described_as_before(options: SourceArguments, request: dict[str, Any]) -> Any:

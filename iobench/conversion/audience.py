@@ -7,15 +7,22 @@ import operator
 import os
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from iobench.core.urls import is_url, is_web, parents
+from iobench.conversion.sidecars import sidecar_files
+from iobench.core.urls import is_url, is_web, join, parent, parents
+from iobench.formats.writing import Target
+from iobench.reading.source import Source
+from iobench.sources import lists
+from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.manifest import SHARD_INDEX
 from iobench.storage.base import FileSystem
 from iobench.storage.remote.file_system import UrlFileSystem
 
 _READ, _ENTER = 0o4, 0o1
 _FILES_AT_ONCE = 512
+_LABEL_ENDINGS = (*lists.SUFFIXES, ".parquet", SHARD_INDEX)
 _OWNER_ENTRY, _OTHERS_ENTRY = 0x01, 0x20
 
 
@@ -85,6 +92,25 @@ def readers_of(fs: FileSystem, source: str, files: Iterable[str]) -> Audience:
     while found != OWNER and (block := list(itertools.islice(remaining, _FILES_AT_ONCE))):
         found &= _common(fs.concurrency(source, "status").each(of_file, block))
     return found
+
+
+def _files_of_labels(source: Source) -> Iterator[str]:
+    """Yield the files that keys and labels may have come from, besides those of the items."""
+    fs, catalog = source.fs, source.catalog
+    if isinstance(catalog, ConvertedCatalog):
+        yield catalog.stored.sidecar or catalog.stored.path
+    elif fs.is_remote or not catalog.labels:
+        return
+    elif fs.is_folder(source.path):
+        yield from (file for file in fs.walk(source.path) if file.lower().endswith(_LABEL_ENDINGS))
+    elif catalog.listing and catalog.listing.is_kaldi:
+        yield from (join(parent(source.path), name) for name, _ in fs.entries(parent(source.path)))
+
+
+def readers_of_source(source: Source, target: Target) -> Audience:
+    """Return who can read every file that a conversion to `target` takes data from."""
+    files = itertools.chain(source.files(), sidecar_files(source, target).values(), _files_of_labels(source))
+    return readers_of(source.fs, source.path, files)
 
 
 def may_enter(folder: str) -> Audience:

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from iobench.conversion.staging import Journal, Staging
+from iobench.conversion.staging import WRITTEN, Journal, Staging
 from iobench.core.errors import Error
 from iobench.core.urls import address
 from iobench.formats.staging_folder import BucketFolder
@@ -85,7 +85,7 @@ class BucketStaging(Staging):
         finally:  # the workers have ended by now, so nothing appears behind the clean-up
             remove_temporary_folders(f"iobench-{self._lease_name}-")
             with contextlib.suppress(Error):  # the error that ended the work comes first
-                if self._has_left and not self.journal.has_any("write-"):
+                if self._has_left and not self.journal.has_any(WRITTEN):
                     self.clear()
                     self.journal.forget(JOB)
                 if self._has_left or self._has_finished:
@@ -105,7 +105,7 @@ class BucketStaging(Staging):
         self.journal.put(self._lease_name, True)
 
     def discard_tasks(self) -> None:
-        self.journal.forget_all("write-")
+        self.journal.forget_all(WRITTEN)
         if self.journal.get(JOB):  # without it, what lies there is not ours
             files = self._fs.files_in(self.destination)
             self._fs.remove([file for file in files if not file.startswith(f"{self._records}/")])

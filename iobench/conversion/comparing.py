@@ -16,7 +16,6 @@ from iobench.conversion.settings import Changes
 from iobench.core.errors import DamagedError, DataWarning, Error, OutageError
 from iobench.core.grid import tiles
 from iobench.core.items import Array, whole
-from iobench.core.urls import base_name
 from iobench.reading.batching import each_item
 from iobench.reading.source import Source
 from iobench.sources.catalog import Labels
@@ -158,16 +157,6 @@ def _partners(source: Source, result: Source, left_out: dict[str, str], problems
     if (np.diff(partners[partners >= 0]) < 0).any():
         problems["the order of the items"] = "differs"
     return partners
-
-
-def compare_names(source: Source, result: ConvertedCatalog) -> dict[str, str]:
-    """Return what `compare` lets pass, although a new conversion would not write it."""
-    labels, left_out = source.catalog.labels, result.manifest.header.skipped
-    problems = {f"the label {name}": "is not in the source" for name in result.labels if name not in labels}
-    keys = [key for key in source.catalog.keys if key not in left_out]
-    if keys != [base_name(source.path)]:  # a lone file is named by its path, which may move
-        problems |= {new: f"was {old}" for new, old in zip(keys, result.former_keys()) if new != old}
-    return problems
 
 
 def _spellings(label: Any) -> set[str]:

@@ -14,6 +14,7 @@ from iobench.conversion.destination import (
     nearest_folder,
     room_needed,
 )
+from iobench.conversion.job import Job
 from iobench.conversion.losses import lost_metadata, other_files, remarks
 from iobench.conversion.outcomes import Conversion
 from iobench.conversion.plan import Plan
@@ -22,7 +23,6 @@ from iobench.conversion.settings import Settings
 from iobench.conversion.sharding import shard_count
 from iobench.conversion.sidecars import sidecar_files
 from iobench.conversion.staging import close_files
-from iobench.conversion.tar_job import job_for
 from iobench.core.errors import DamagedError, Error, blame
 from iobench.core.items import Array
 from iobench.reading.source import Source
@@ -73,12 +73,12 @@ def estimate(
             close_files()
     except OSError as error:
         raise blame(parent, error) from error
-    copied = len(sidecar_files(survey.arrays, settings.target))
     if settings.target.keeps_bytes:
         losses, notes = [], list(other_files(source, 0))
     else:
-        losses = list(lost_metadata(plan := Plan(survey, settings, destination)))
-        notes = [*losses, *remarks(plan, copied)]
+        plan = Plan(survey, settings, destination)
+        losses = list(lost_metadata(plan))
+        notes = [*losses, *remarks(plan, len(sidecar_files(survey.arrays, settings.target)))]
     notes += [f"Cannot be read: {e}" for e in [*survey.errors.values(), *tried.sample.skipped.values()][:3]]
     if source.options.dtype:
         notes.append(_first_values(source))
@@ -99,6 +99,15 @@ def _survey_of_some(source: Source) -> Survey:
     return Survey.at_random(source, _DRY_RUN_ITEMS, _DRY_RUN_HEADERS_S)
 
 
+def _plan_of_whole(survey: Survey, settings: Settings, destination: str) -> Plan:
+    """Plan as if the source had many items like those surveyed, in the source's order."""
+    count = min(survey.arrays.count, _MOST_PLANNED_ITEMS)
+    alike = survey.take(np.resize(np.argsort(survey.positions), count))
+    if len(alike) > len(survey):
+        alike.positions = np.arange(len(alike))
+    return Plan(alike, settings, destination, survey.data_bytes)
+
+
 def convert_sample(
     survey: Survey,
     sample: Source,
@@ -112,36 +121,27 @@ def convert_sample(
 ) -> ConvertedSample:
     """Convert a sample inside `folder`, in the layout that the whole would get at `destination`."""
     options, count, target = survey.source.options, survey.arrays.count, settings.target
-    path, plan = f"{folder}/sample", None
-    if not target.keeps_bytes:
-        # Planned in the source's order, and as if it had many items like those seen.
-        alike = survey.take(np.resize(np.argsort(survey.positions), min(count, _MOST_PLANNED_ITEMS)))
-        if len(alike) > len(survey):
-            alike.positions = np.arange(len(alike))
-        plan = Plan(alike, settings, destination)
-        plan.full_bytes = survey.data_bytes
-        if (plan.starts >= 0).any() and plan.settings.pack is None:
+    path = f"{folder}/sample"
+    plan = None if target.keeps_bytes else _plan_of_whole(survey, settings, destination)
+    if plan:
+        if plan.is_packed and settings.pack is None:
             settings = dataclasses.replace(settings, pack=True)
         if target.is_container or plan.is_bare:
             path += target.suffix
-    job = job_for(settings)(
-        sample.as_rows() if options.rows else sample,
-        path,
-        settings,
-        Workers(1),
-        skip_bad,
-        full_bytes=survey.data_bytes if plan else survey.size_on_disk_bytes,
-        fs=fs,
-    )
+    source = sample.as_rows() if options.rows else sample
+    full_bytes = survey.data_bytes if plan else survey.size_on_disk_bytes
+    job = Job(source, path, settings, Workers(1), skip_bad, full_bytes=full_bytes, fs=fs)
     converted = job.run()
     scale = survey.data_bytes / max(1, sample_bytes)
-    if plan:  # what is not an array's or a group's, such as the index, is the same for a sample
-        files = converted.files - job.plan.file_count() + round(plan.file_count() * count / len(plan.survey))
-        files += has_list(plan)
+    if plan:
+        files = converted.files - job.output.file_count  # such as the index, which do not grow in number
+        files += round(plan.file_count() * count / len(plan.survey))
+        if has_list(plan):
+            files += 1
     elif is_one_tar(destination, target):
         files = 1
     else:
-        files = shard_count(int(converted.size_bytes * scale), count) + 1
+        files = shard_count(int(converted.size_bytes * scale), count) + 1  # and the index
     duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
     whole = dataclasses.replace(
         converted,

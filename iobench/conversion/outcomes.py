@@ -32,6 +32,8 @@ class Conversion:
     clipped_values: int = 0
     losses: list[str] = field(default_factory=list)
     """Those of the notes that tell of metadata which other programs will not find in the result."""
+    is_packed: bool = False
+    """Whether items are joined, in one array or in tar shards, instead of being stored apart."""
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ class Block:
 
 
 class Plan:
-    def __init__(self, survey: Survey, settings: Settings, destination: str) -> None:
+    def __init__(
+        self, survey: Survey, settings: Settings, destination: str, full_bytes: int | None = None
+    ) -> None:
         source, target = survey.arrays, settings.target
         self.source_keys = Strings.of(map(source.catalog.keys.at, survey.positions.tolist()))
         stored_dtypes = survey.facts["dtype"]
@@ -71,7 +73,7 @@ class Plan:
         self._check_cast(stored_dtypes)
         self.settings, self.by_rows = settings, survey.source.options.rows
         self.codec = settings.codec or "none"
-        self.full_bytes: int | None = None
+        self.full_bytes = full_bytes
         """The size of the dataset that this is a sample of, which decides the blocks."""
         is_file = destination.lower().endswith(target.suffix)
         if is_file and not target.is_container and source.count > 1:
@@ -99,7 +101,8 @@ class Plan:
         for number, items in enumerate(self._packs):
             self.array_numbers[items] = number
             self.starts[items] = np.cumsum(self._elements[items]) - self._elements[items]
-        self.renames = not target.is_container and not self._packs
+        self.is_packed = bool(self._packs)
+        self.renames = not target.is_container and not self.is_packed
         # xarray and nnU-Net find arrays by name, so theirs stay as they are where the system allows that.
         is_found_by_name = (self.is_dataset or self.keeps_files) and sys.platform == "linux"
         self._names = None if target.is_single_file or is_found_by_name else PortableNames([SIDECAR])
@@ -353,12 +356,12 @@ class Plan:
         """Summarise the layout of the array that holds the largest item."""
         target = self.settings.target
         array = self.array(int(self.array_numbers[self.sizes_bytes.argmax()]))
-        parts = [target.name, "packed"] if self._packs else [target.name]
+        parts = [target.name]
+        if self.is_packed:
+            parts.append("packed")
         if target.is_chunked:
-            parts += [
-                f"chunks {'x'.join(map(str, array.chunks)) or 1}",
-                self.codec.replace("none", "uncompressed"),
-            ]
+            parts.append(f"chunks {'x'.join(map(str, array.chunks)) or 1}")
+            parts.append("uncompressed" if self.codec == "none" else self.codec)
         return ", ".join(parts)
 
 

@@ -116,7 +116,7 @@ def _damaged_items(arrays: ResultArrays, pieces: list[Piece]) -> dict[str, str]:
     return problems
 
 
-def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress) -> dict[int, dict[str, str]]:
+def check_arrays(result: ConvertedCatalog, workers: Workers, progress: Progress) -> dict[int, dict[str, str]]:
     """Return the problems, by the number of the task that wrote the data."""
     column = result.manifest.column
     tasks, items, starts, stops, hashes = (
@@ -176,7 +176,3 @@ def check_container(result: ConvertedCatalog) -> dict[str, str]:
     except Exception as error:
         return {"the container": str(blame("is damaged or was changed", error))}
     return {}
-
-
-def merged(problems: dict[int, dict[str, str]]) -> dict[str, str]:
-    return {name: reason for task in sorted(problems) for name, reason in problems[task].items()}

@@ -95,6 +95,12 @@ def originals(source: Source, *, checks_headers: bool) -> Iterator[Original | Da
     source.close()
 
 
+def file_checksums(items: Source) -> list[int | str]:
+    """Runs in a worker. Return the checksum of each item's file, or why it cannot be read."""
+    files = originals(items, checks_headers=False)
+    return [file.checksum() if isinstance(file, Original) else f"cannot be read: {file}" for file in files]
+
+
 def _labels_text(catalog: Catalog, position: int) -> bytes:
     row = {
         name: as_json(column[position : position + 1].tolist()[0])
@@ -162,18 +168,20 @@ def shard_count(total_bytes: int, samples: int) -> int:
     return max(-(-total_bytes // _shard_bytes(total_bytes)), -(-samples // _MOST_MEMBERS))
 
 
-def plan_shards(source: Source, full_bytes: int | None = None) -> tuple[list[list[int]], int]:
-    """Return the positions of each shard's items, and the most bytes that there are in all."""
+def plan_shards(source: Source, full_bytes: int | None = None) -> tuple[list[list[int]], list[int]]:
+    """Return the positions of each shard's items, and an upper bound on each shard's size."""
     samples, sizes = _samples(source)
-    most_bytes, shards = _shard_bytes(full_bytes or sum(sizes)), list[list[int]]()
-    room_bytes = room = 0
+    most_bytes = _shard_bytes(full_bytes or sum(sizes)) - _WRAPPING_BYTES
+    shards, shard_sizes, room = list[list[int]](), list[int](), 0
     for positions, size_bytes in zip(samples, sizes):
-        if size_bytes > room_bytes or not room:
+        if not room or shard_sizes[-1] + size_bytes > most_bytes:
             shards.append([])
-            room_bytes, room = most_bytes - _WRAPPING_BYTES, _MOST_MEMBERS
+            shard_sizes.append(0)
+            room = _MOST_MEMBERS
         shards[-1] += positions
-        room_bytes, room = room_bytes - size_bytes, room - 1
-    return shards, sum(sizes)
+        shard_sizes[-1] += size_bytes
+        room -= 1
+    return shards, shard_sizes
 
 
 class _Shard:

@@ -18,6 +18,11 @@ from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.system.descriptors import sync
 
+# The journal's keys. Work that an earlier release left unfinished has them too, so they cannot change.
+FINGERPRINT = "stamp"
+SURVEYED, WRITTEN = "described-", "write-"
+"""Prefixes, each followed by a number."""
+
 
 class Journal:
     """A file for each finished task. It is written after the task's data has reached the disk."""
@@ -92,7 +97,7 @@ class Staging:
         try:
             yield lock.is_locked
         finally:
-            if is_spent := not self.journal.has_any("write-"):
+            if is_spent := not self.journal.has_any(WRITTEN):
                 close_files()
                 shutil.rmtree(self._work, ignore_errors=True)
             lock.release()  # first: NFS keeps a removed file that is open, and so its folder
@@ -119,7 +124,7 @@ class Staging:
     def begin(self, request: dict[str, Any], fingerprint: str, restart: bool) -> str | None:
         """Keep earlier work only if it is for the same request and source. Return a note if there was any."""
         earlier, note = self.journal.get(JOB), None
-        if earlier and self.journal.has_any("write-") and not restart:
+        if earlier and self.journal.has_any(WRITTEN) and not restart:
             changed = [name for name, value in request.items() if earlier["request"].get(name) != value]
             if changed:
                 raise Error(
@@ -148,7 +153,7 @@ class Staging:
         Path(self.lease).touch()
 
     def discard_tasks(self) -> None:
-        self.journal.forget_all("write-")
+        self.journal.forget_all(WRITTEN)
         close_files()
         if os.path.isdir(self.folder.result):
             shutil.rmtree(self.folder.result)

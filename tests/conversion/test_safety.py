@@ -12,7 +12,7 @@ import soundfile
 import zarr
 
 import iobench
-from iobench.conversion import job
+from iobench.conversion import array_output, job
 
 TARGETS = ["zarr", "zarr2", "hdf5", "npy", "blosc2", "wav", "flac"]
 
@@ -46,13 +46,13 @@ def largest_file(result):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_resuming_redoes_only_what_is_missing(target, clips, result, monkeypatch):
-    written, write = [], job.write_blocks
+    written, write = [], array_output.write_blocks
 
     def counted(task):
         written.extend((block.array.name, str(block.box)) for block in task.blocks)
         return write(task)
 
-    monkeypatch.setattr(job, "write_blocks", counted)
+    monkeypatch.setattr(array_output, "write_blocks", counted)
     interrupt(clips, result, target)
     before = len(written)
     for path in (result, f"{result}.iobench-partial"):
