@@ -28,7 +28,7 @@ _OWNER_ENTRY, _OTHERS_ENTRY = 0x01, 0x20
 
 @dataclass(frozen=True)
 class Audience:
-    """Everyone, one group, or no one besides the owner. What modes cannot express is rounded down."""
+    """Everyone, one group, or no one besides the owner. Other cases get the stricter choice."""
 
     is_everyone: bool = False
     group: int | None = None
@@ -75,7 +75,7 @@ def readers_of(fs: FileSystem, source: str, files: Iterable[str]) -> Audience:
 
     @functools.cache
     def through(folder: str) -> Audience:
-        """The names in the source are its data too, so its own folders have to be listable."""
+        """File names are data too, so folders inside the source must be listable, not just enterable."""
         is_inside = f"{folder}/".startswith(f"{source}/")
         found = _allowed(folder, _READ | _ENTER if is_inside else _ENTER)
         ways = {folder, os.path.realpath(folder)}
@@ -133,8 +133,10 @@ def restrict(path: str, audience: Audience) -> None:
 
 
 def restrict_all(path: str, audience: Audience) -> None:
-    """Each file too, as it may be moved out of its folder."""
-    for folder, folders, files in () if audience.is_everyone else os.walk(path):
+    """Restrict every file below `path` too, as one may be moved out of its folder."""
+    if audience.is_everyone:
+        return
+    for folder, folders, files in os.walk(path):
         for name in (*folders, *files):
             restrict(os.path.join(folder, name), audience)
     restrict(path, audience)

@@ -1,6 +1,6 @@
 """Building a result in a bucket, which has no rename and no lock.
 
-The result is written where it belongs. A folder of records inside it keeps it from opening, and goes last.
+The result is written where it belongs. The journal inside it marks it unfinished, and is removed last.
 """
 
 import contextlib
@@ -84,7 +84,7 @@ class BucketStaging(Staging):
             yield True
         finally:  # the workers have ended by now, so nothing appears behind the clean-up
             remove_temporary_folders(f"iobench-{self._lease_name}-")
-            with contextlib.suppress(Error):  # the error that ended the work comes first
+            with contextlib.suppress(Error):  # so as not to hide the error that ended the work
                 if self._has_left and not self.journal.has_any(WRITTEN):
                     self.clear()
                     self.journal.forget(JOB)
@@ -106,7 +106,7 @@ class BucketStaging(Staging):
 
     def discard_tasks(self) -> None:
         self.journal.forget_all(WRITTEN)
-        if self.journal.get(JOB):  # without it, what lies there is not ours
+        if self.journal.get(JOB):  # otherwise the files there are someone else's
             files = self._fs.files_in(self.destination)
             self._fs.remove([file for file in files if not file.startswith(f"{self._records}/")])
 

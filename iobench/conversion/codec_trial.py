@@ -17,7 +17,7 @@ from iobench.reading.source import Source
 
 _TRIAL_CHUNKS = 24
 _TRIAL_DECODED_BYTES = 256 * 2**20
-# A codec is taken where it stores this much less than the one that decodes faster.
+# A slower codec is chosen only if it shrinks the data by this factor more than the faster one.
 _WORTHWHILE_SAVING = {"lz4": 1.3, "zstd": 1.6}
 
 

@@ -43,7 +43,7 @@ def _differences(expected: Array, found: Array) -> Array | None:
 
 
 def _audible_differences(expected: Array, found: Array) -> Array | None:
-    """The resampler's rounding depends on where its input was cut, and may tip a cast either way."""
+    """The resampler's rounding depends on where a segment starts, so allow a small difference."""
     if expected.dtype.kind == "i":
         tolerance = max(1.0, _RESAMPLING_TOLERANCE * np.iinfo(expected.dtype).max)
     else:
@@ -57,7 +57,10 @@ def _compare_item(
 ) -> Iterator[Array | str]:
     """Yield what differs: in words, or as the places of the values."""
     info, stored = source.info(position), result.source.array(position)
-    for aspect in ("shape", "sample_rate", *(() if may_cast else ("dtype",))):
+    aspects = ["shape", "sample_rate"]
+    if not may_cast:
+        aspects.append("dtype")
+    for aspect in aspects:
         wanted, actual = getattr(info, aspect), getattr(stored.info, aspect)
         if wanted != actual:
             yield f"has the {aspect.replace('_', ' ')} {actual}, not {wanted}"
@@ -77,6 +80,7 @@ def _compare_item(
         )
     )
     if not (stored.seekable and source.source.array(position).seekable):
+        # It has to be decoded whole, so the first share takes all of it.
         share = slice(0 if share.start else None)
     is_resampled = info.sample_rate != source.source.array(position).info.sample_rate
     for slab in slabs[share]:
@@ -92,7 +96,7 @@ def _compare_item(
 def compare_items(
     source: Source, result: Source, changes: Changes, by_rows: bool, share: slice
 ) -> dict[str, str]:
-    """A task: compare the items at equal positions, or a share of their slabs."""
+    """Runs in a worker. Compare the items at equal positions, in the slabs that `share` selects."""
     problems = {}
 
     def compare_one(position: int) -> dict[str, str]:
@@ -178,12 +182,14 @@ def compare_labels(expected: Labels, found: Labels, version: int) -> dict[str, s
             return are_same(before, after)
         return all(str(new) in _spellings(old) for old, new in zip(before.tolist(), after.tolist()))
 
-    return {
-        f"the label {name}": "differs" if name in found else "is missing"
-        for name, labels in expected.items()
-        # `split` is told from the keys, so a result from before there was such a label lacks nothing.
-        if (not holds(labels, found[name]) if name in found else name != "split")
-    }
+    problems = {}
+    for name, labels in expected.items():
+        if name in found:
+            if not holds(labels, found[name]):
+                problems[f"the label {name}"] = "differs"
+        elif name != "split":  # it follows from the keys, so older results do without it
+            problems[f"the label {name}"] = "is missing"
+    return problems
 
 
 def compare(

@@ -65,7 +65,9 @@ def check_name(destination: str, target: Target) -> None:
 def _linked_folders(source: Source) -> Iterator[str]:
     """Yield the links through which a folder reaches its items."""
     catalog, seen = source.whole_arrays().catalog, {""}
-    for folder in catalog.files if isinstance(catalog, FileCatalog) and catalog.root == source.path else ():
+    if not isinstance(catalog, FileCatalog) or catalog.root != source.path:
+        return
+    for folder in catalog.files:
         while (folder := folder.rpartition("/")[0]) not in seen:
             seen.add(folder)
             if source.fs.is_link(path := join(source.path, folder)):
@@ -95,7 +97,7 @@ def is_free(destination: str) -> bool:
 
 
 def nearest_folder(destination: str) -> str:
-    """For a bucket, the one in which its objects are made."""
+    """Return the nearest parent that exists or, for a bucket, the temporary folder."""
     if is_url(destination):
         return tempfile.gettempdir()
     return next(str(folder) for folder in PurePath(destination).parents if os.path.isdir(folder))

@@ -90,7 +90,7 @@ def estimate(
 
 
 def _survey_of_some(source: Source) -> Survey:
-    """A table is surveyed from its start, as rows at random would have a row group decoded whole."""
+    """Survey random items, or a table's first rows: each random row would decode a whole row group."""
     arrays = source.whole_arrays()
     with contextlib.suppress(DamagedError):
         if arrays.array(0).group_rows:

@@ -60,11 +60,9 @@ class ExactReader:
         return outs
 
     def _note_adaptation(self, position: int, original: StoredArray, adapted: StoredArray, box: Box) -> None:
-        """What resampling and mixing lose is how far the way back ends from the original."""
-        (channels, frames), ratio = (
-            original.info.shape,
-            original.info.shape[1] / max(1, adapted.info.shape[1]),
-        )
+        """Measure what resampling and mixing lose, by converting back and comparing with the original."""
+        channels, frames = original.info.shape
+        ratio = frames / max(1, adapted.info.shape[1])
         span = slice(int(box[1].start * ratio), min(frames, int(box[1].stop * ratio)))
         back = adapt(adapted, original.info.sample_rate, mono=False)
         boxes = [(slice(0, channels), span), (slice(0, back.info.shape[0]), span)]
@@ -74,7 +72,7 @@ class ExactReader:
 
 
 def flat_request(info: Info, start: int, stop: int) -> tuple[Box, slice]:
-    """Return the box that holds a stretch of an item's packed form, and where the stretch lies in it."""
+    """Return the box that holds a segment of a flattened item, and where the segment lies in that box."""
     if not info.shape:
         return (), slice(0, 1)
     outer = 1 if info.sample_rate else 0

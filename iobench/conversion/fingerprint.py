@@ -19,7 +19,7 @@ from iobench.sources.manifest import stored_labels, text_column
 from iobench.storage.base import Status
 from iobench.system.limits import is_in_memory
 
-# A write through a mapping moves a file's time only if the page was clean, as all are after this long.
+# A write through mmap updates a file's time only if the page was clean. After this long, all pages are.
 _WRITTEN_BACK_NS = 600 * 10**9
 _FILES_AT_ONCE = 512
 
@@ -74,7 +74,7 @@ class Fingerprint:
         changed_ns, examples = 0, {}
         for file, status in _statuses(source):
             if status is None:
-                contents.update(b"missing")  # the survey names it
+                contents.update(b"missing")  # the survey reports it
                 continue
             contents.update(
                 os.fsencode(f"{os.path.basename(file)} {status.size_bytes} {status.modified_ns}\n")
@@ -86,4 +86,5 @@ class Fingerprint:
         return cls(contents.hexdigest(), identity.hexdigest(), is_settled)
 
     def vouches_for(self, later: "Fingerprint") -> bool:
+        """Whether the source is certainly unchanged, so that it need not be read again."""
         return self.is_settled and (self.contents, self.identity) == (later.contents, later.identity)

@@ -21,6 +21,7 @@ from iobench.sources.keys import Strings
 from iobench.survey.summary import pad_rows, stack_padded
 
 _METADATA_TASK = 2**31 - 1
+"""Stands for the task of the files that `finish` itself writes."""
 
 
 @dataclass

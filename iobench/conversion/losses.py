@@ -30,7 +30,7 @@ def _early_ends(plan: Plan) -> Iterator[str]:
 
 def lost_metadata(plan: Plan) -> Iterator[str]:
     target, survey = plan.settings.target, plan.survey
-    keeps_groups = bool(plan.groups)  # first, as reading them may find more that is lost
+    keeps_groups = bool(plan.groups)  # first: reading the groups adds to `survey.lost_metadata`
     if lost := survey.lost_metadata:
         yield f"Metadata other than plain attributes is not carried over: {', '.join(lost[:8])}."
     described = {text: json.loads(text or "{}") for text in set(survey.attrs)}
@@ -71,7 +71,7 @@ def _uncast_arrays(plan: Plan) -> Iterator[str]:
 def _has_group_attrs(source: Source) -> bool:
     origins = map(source.catalog.origin, range(0, source.count, -(-source.count // _CONTAINERS_SEEN)))
     for path, format in {origin.path: origin.format for origin in origins if origin.name}.items():
-        with contextlib.suppress(Exception):  # the survey has named it
+        with contextlib.suppress(Exception):  # the survey has reported it already
             opened = open_in(format, source.fs, path)
             if isinstance(opened, Container) and opened.attrs().keys() - {GROUP}:
                 return True

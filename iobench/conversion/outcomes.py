@@ -31,7 +31,7 @@ class Conversion:
     largest_error: float = 0.0
     clipped_values: int = 0
     losses: list[str] = field(default_factory=list)
-    """Those of the notes that tell of metadata which other programs will not find in the result."""
+    """The notes about metadata that other programs will not find in the result."""
     is_packed: bool = False
     """Whether items are joined, in one array or in tar shards, instead of being stored apart."""
 

@@ -115,7 +115,7 @@ class Plan:
 
     @functools.cached_property
     def groups(self) -> Groups:
-        """Those of a source that is one container, if there is anything in them to keep."""
+        """The attributes of the source's groups, if it is one container and they are worth keeping."""
         if not self._mirrors or self.is_bare:
             return {}
         source = self.survey.arrays
@@ -143,21 +143,18 @@ class Plan:
                 )
 
     def _check_items(self) -> None:
-        survey, source, crop, changes = (
-            self.survey,
-            self.survey.arrays,
-            self.settings.crop,
-            self.settings.changes,
-        )
+        survey, source = self.survey, self.survey.arrays
+        crop, changes = self.settings.crop, self.settings.changes
         if (changes.sample_rate or changes.mono) and not survey.facts["sample_rate"].any():
             raise Error(f"{source.path}: holds no audio to resample or mix down")
+        # Items that agree in all of these pass or fail together, so one of each kind is checked.
         kinds = np.column_stack(
             (
                 survey.facts["ndim"],
                 survey.facts["sample_rate"],
                 survey.facts["pcm_bits"],
                 survey.shapes.min(axis=1) > 0,
-                survey.shapes[:, 0] * (survey.facts["sample_rate"] > 0),
+                np.where(survey.facts["sample_rate"] > 0, survey.shapes[:, 0], 0),  # audio channels
                 np.unique(survey.facts["dtype"], return_inverse=True)[1],
             )
         )
@@ -222,7 +219,7 @@ class Plan:
 
     @functools.cached_property
     def _pack_reads(self) -> list[int]:
-        """The elements of a typical read from each pack."""
+        """The number of elements in a typical read from each pack."""
         reads = []
         for items in self._packs:
             spans = []
@@ -256,7 +253,11 @@ class Plan:
         attrs = json.loads(survey.attrs.at(item) or "{}")
         attrs.pop(PICTURE, None)
         names, background = attrs.pop(DIMENSIONS, None), attrs.pop(BACKGROUND, None)
-        dimensions = tuple(names) if names else () if self.is_dataset and not info.shape else None
+        dimensions = None
+        if names:
+            dimensions = tuple(names)
+        elif self.is_dataset and not info.shape:  # a scalar variable
+            dimensions = ()
         missing = packing_in(attrs.get(PACKING) or attrs).get("_FillValue")
         if dimensions is not None and self.settings.target.holds_datasets:
             attrs.pop(PACKING, None)
@@ -279,22 +280,22 @@ class Plan:
         settings, target = self.settings, self.settings.target
         shape, width = tuple(max(1, size) for size in info.shape), info.dtype.itemsize
         if settings.chunks and _fits(settings.chunks, info):
-            chunks = tuple(map(min, _by_hand(settings.chunks, info), shape))
+            chunks = tuple(map(min, _given_sides(settings.chunks, info), shape))
         elif target.is_chunked:
             chunks = choose_chunks(shape, width, read, target.chunk_overhead_bytes)
         elif target.is_audio:
             chunks = (shape[0], 1)
-        else:  # only the least that is written in one run
+        else:  # the format has no chunks, so these are just the smallest contiguous write
             chunks = (*(1 for _ in shape[1:]), *(min(size, _RUN_ELEMENTS) for size in shape[-1:]))
-        # Whole rows are written front to back, so they are not cut across for a Fortran source's sake.
+        # Follow a Fortran source's order, unless chunks are whole rows, which are written front to back.
         fortran = fortran and chunks[1:] != shape[1:]
         if settings.shards and _fits(settings.shards, info):
-            block = _by_hand(settings.shards, info)
+            block = _given_sides(settings.shards, info)
             block = tuple(
                 -(-min(side, size) // chunk) * chunk for side, size, chunk in zip(block, shape, chunks)
             )
             if settings.chunks and any(
-                s % c for s, c, n in zip(_by_hand(settings.shards, info), chunks, shape) if s < n
+                s % c for s, c, n in zip(_given_sides(settings.shards, info), chunks, shape) if s < n
             ):
                 raise UsageError(f"the shards {settings.shards} are not a multiple of the chunks {chunks}")
         elif _can_split_arrays(target):
@@ -376,8 +377,8 @@ def _fits(crop: Crop, info: Info) -> bool:
     return len(crop.lengths) <= len(info.shape) and (crop.seconds is None or info.sample_rate is not None)
 
 
-def _by_hand(sides: Crop, info: Info) -> Shape:
-    """Sizes given by hand apply to the last axes; any axes before them get 1."""
+def _given_sides(sides: Crop, info: Info) -> Shape:
+    """Sizes that the user gave apply to the last axes; any axes before them get 1."""
     given = len(sides.lengths) or (1 if sides.seconds else len(info.shape))
     lengths = sides.lengths_in(info, "")
     return tuple(

@@ -65,7 +65,7 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def check_pieces(arrays: ResultArrays, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
-    """A task: return what is wrong, by item or file."""
+    """Runs in a worker. Return what is wrong, by item or file."""
     paths = [f"{arrays.path}/{name}" if name else arrays.path for name, _ in files]
     if not arrays.fs.is_remote:
         start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
@@ -122,19 +122,14 @@ def check_arrays(result: ConvertedCatalog, workers: Workers, progress: Progress)
     tasks, items, starts, stops, hashes = (
         column(f"check_{n}") for n in ("task", "item", "start", "stop", "hash")
     )
-    file_tasks, file_hashes, files = (
-        column("file_task"),
-        column("file_hash"),
-        result.manifest.strings("file_names"),
-    )
+    file_tasks, file_hashes = column("file_task"), column("file_hash")
+    files = result.manifest.strings("file_names")
     for name in result.manifest.header.checksums:
         column(name)  # raises if it is damaged
     arrays = result.columns["array"]
     ndims = np.where(result.columns["start"] == OWN_ARRAY, result.columns["ndim"], 1)
-    total_bytes, total_elements = (
-        result.manifest.header.data_bytes,
-        int((stops - starts).prod(axis=1).sum()),
-    )
+    total_bytes = result.manifest.header.data_bytes
+    total_elements = int((stops - starts).prod(axis=1).sum())
 
     def rows_of(numbers: Array, task: int) -> range:
         return range(numbers.searchsorted(task), numbers.searchsorted(task, "right"))

@@ -40,10 +40,11 @@ def has_list(plan: Plan) -> bool:
 
 
 def write_list(plan: Plan, bad: set[int], folder: StagingFolder, destination: str) -> str | None:
-    """Write it if a list was converted to a file for each item, and return what to tell the user."""
+    """If a list's items each became a file, write the new list. Return what to tell the user."""
     if not has_list(plan):
-        is_packed = _is_of_a_list(plan) and not plan.settings.target.is_container
-        return "No list is written, as the items are packed; --no-pack gives one." if is_packed else None
+        if _is_of_a_list(plan) and not plan.settings.target.is_container:
+            return "No list is written, as the items are packed; --no-pack gives one."
+        return None
     source = plan.survey.arrays
     catalog = source.catalog
     assert isinstance(catalog, FileCatalog) and catalog.listing
@@ -74,11 +75,11 @@ def _as_cell(label: Any) -> Any:
 
 def _as_csv(kept: FileCatalog, files: list[str]) -> str:
     assert kept.listing
-    is_cut = has_times(kept.segments)
+    has_segments = has_times(kept.segments)
     labels = {
         f"source_{name}" if name.casefold() == "path" else name: list(map(_as_cell, cells.tolist()))
         for name, cells in kept.labels.items()
-        if not (is_cut and is_edge_column(name, cells))
+        if not (has_segments and is_edge_column(name, cells))
     }
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(
         [["path", *labels], *zip(files, *labels.values())]
@@ -87,15 +88,15 @@ def _as_csv(kept: FileCatalog, files: list[str]) -> str:
 
 
 def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -> str | None:
-    """Replace the paths in the list's own text. That counts only if it reads back as it should."""
-    source, listing, is_cut = plan.survey.arrays, kept.listing, has_times(kept.segments)
+    """Replace the paths in the list's own text. Return `None` unless the new text parses as expected."""
+    source, listing, has_segments = plan.survey.arrays, kept.listing, has_times(kept.segments)
     assert listing
 
     def parse(lines: list[str], exists: Callable[[str], bool]) -> Table:
         bare = [line.rstrip("\r\n").removeprefix("\ufeff") for line in lines]
         return read_table(bare, source.options.column, exists, is_scp=listing.is_kaldi)
 
-    if is_cut and kept.segments is not None and (kept.segments[:, 2] != Extent.NEMO_DURATION).any():
+    if has_segments and kept.segments is not None and (kept.segments[:, 2] != Extent.NEMO_DURATION).any():
         return None
     with source.fs.open(source.path).file() as stream:
         data = stream.read()
@@ -111,17 +112,17 @@ def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -
             row: _cell(old.paths[row], old.path_suffix, file, base, is_kaldi=listing.is_kaldi)
             for row, file in zip(listing.rows.tolist(), files)
         }
-        lines = _replaced(lines, old.paths, cells, is_cut=is_cut)
+        lines = _replaced(lines, old.paths, cells, has_segments=has_segments)
         if has_root:
             first = next(number for number, line in enumerate(lines) if old.root_line in line)
             lines[first] = lines[first].replace(old.root_line, destination)
         new = parse(lines, {cell + old.path_suffix for cell in cells.values()}.__contains__)
-        if is_cut and any(float(offset or 0) for offset in new.columns.get("offset", ())):
+        if has_segments and any(float(offset or 0) for offset in new.columns.get("offset", ())):
             return None
         if new.paths == list(cells.values()) and all(
             repr(new.columns.get(name, [None] * len(cells))) == repr([column[row] for row in cells])
             for name, column in old.columns.items()
-            if not (is_cut and name == "offset")
+            if not (has_segments and name == "offset")
         ):
             text = "".join(lines)
             return text if without_signatures(text) == text else None
@@ -130,9 +131,8 @@ def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -
 
 def _cell(old: str, implied_suffix: str, file: str, base: str, *, is_kaldi: bool) -> str:
     """Spell a path as the list did: as an id, absolute, after a placeholder, or without `clips/`."""
-    if (
-        is_kaldi or os.path.isabs(old) or is_url(old)
-    ):  # Kaldi's relative paths start wherever the trainer runs
+    # Kaldi resolves relative paths from wherever the trainer runs, so its lists get absolute ones.
+    if is_kaldi or os.path.isabs(old) or is_url(old):
         return posixpath.join(base, file)
     if mark := PLACEHOLDER.match(old):
         return mark[0] + file
@@ -142,7 +142,7 @@ def _cell(old: str, implied_suffix: str, file: str, base: str, *, is_kaldi: bool
     return file.removeprefix(folder).removesuffix(implied_suffix)
 
 
-def _replaced(lines: list[str], paths: list[str], cells: dict[int, str], *, is_cut: bool) -> list[str]:
+def _replaced(lines: list[str], paths: list[str], cells: dict[int, str], *, has_segments: bool) -> list[str]:
     """Give each row its new cell, and drop the line of a row that has none."""
     lines, number, start = list(lines), 0, 0
     for row, path in enumerate(paths):
@@ -153,7 +153,7 @@ def _replaced(lines: list[str], paths: list[str], cells: dict[int, str], *, is_c
         if line[first:last] != path:
             cell = json.dumps(cell)[1:-1]
         line = line[:first] + cell + line[last:] if cell else ""
-        lines[number] = _OFFSET.sub(r"\g<1>0.0", line) if is_cut else line
+        lines[number] = _OFFSET.sub(r"\g<1>0.0", line) if has_segments else line
         # Only a JSON document has several rows on a line.
         number, start = (number, first + len(cell)) if len(lines) < len(paths) else (number + 1, 0)
     return [line for line in lines if line]

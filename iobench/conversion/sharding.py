@@ -138,7 +138,7 @@ def _sizes(source: Source) -> Iterator[tuple[str, int]]:
 
 
 def _samples(source: Source) -> tuple[list[list[int]], list[int]]:
-    """Return the items that have to share a shard, those of a file or of a sample, and their most bytes."""
+    """Group the items that must share a shard: those of one file or sample. Bound each group's size."""
     catalog, numbers = source.catalog, dict[Any, int]()
     samples, sizes, counted = list[list[int]](), list[int](), set[str]()
     has_labels = not has_times(catalog.segments)
@@ -164,7 +164,7 @@ def _shard_bytes(total_bytes: int) -> int:
 
 
 def shard_count(total_bytes: int, samples: int) -> int:
-    """Estimate it, without a look at each file."""
+    """Estimate the number of shards without looking at each file."""
     return max(-(-total_bytes // _shard_bytes(total_bytes)), -(-samples // _MOST_MEMBERS))
 
 
@@ -189,7 +189,7 @@ class _Shard:
 
     def __init__(self, stream: IO[bytes], items: Source) -> None:
         self._stream, self._items, self._labels = stream, items, items.catalog.labels
-        self._has_labels = not has_times(items.catalog.segments)  # those of stretches are in the index alone
+        self._has_labels = not has_times(items.catalog.segments)  # segments' labels go only into the index
         self._stems: dict[str, str] = {}
         self._taken: set[str] = set()
         self._files: dict[str, tuple[str, str, int]] = {}
@@ -209,7 +209,7 @@ class _Shard:
         format = registry.by_any_suffix(path) or registry.by_content(file.blob.fs, path)
         assert format is not None
         field = next((s for s in format.suffixes if path.lower().endswith(s)), format.suffixes[0])[1:]
-        field = "zarr.zip" if field == "zip" else field  # in a tar, any other zip is no item
+        field = "zarr.zip" if field == "zip" else field  # the only kind of zip that is read from a tar
         key, sample = catalog.keys.at(position).removesuffix(f"/{file.inner}"), path
         if FIELD in self._labels and catalog.origin(position).format.is_shard:
             field = str(self._labels[FIELD][position]).partition("/")[0] or field
@@ -231,7 +231,7 @@ class _Shard:
 def write_shard(
     items: Source, name: str, folder: StagingFolder, lease: str, skips_bad: bool
 ) -> dict[str, Any]:
-    """A task. Its record has a row for each item, which is its error if it was left out.
+    """Runs in a worker. The record has a row for each item, or its error if it was left out.
 
     A shard without a name is the whole result, and is left open for its index.
     """

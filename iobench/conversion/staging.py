@@ -92,7 +92,7 @@ class Staging:
             raise Error(
                 f"{self.destination}: another conversion is writing it (it holds {lock.lock_file})"
             ) from None
-        except (OSError, NotImplementedError):  # if it cannot be written either, the next step says so
+        except (OSError, NotImplementedError):  # no locks on this mount; the caller warns
             pass
         try:
             yield lock.is_locked
@@ -100,14 +100,14 @@ class Staging:
             if is_spent := not self.journal.has_any(WRITTEN):
                 close_files()
                 shutil.rmtree(self._work, ignore_errors=True)
-            lock.release()  # first: NFS keeps a removed file that is open, and so its folder
+            lock.release()  # before removing it, as NFS cannot remove a folder with an open file
             if is_spent:
                 with contextlib.suppress(OSError):
                     (self._root / "lock").unlink(missing_ok=True)
                     self._root.rmdir()
 
     def keep_to(self, audience: Audience) -> None:
-        """Let no one else read the work or the result. An empty folder that it replaces counts too."""
+        """Let no one else read the work or the result. An empty destination folder's rights apply too."""
         if os.path.isdir(self.destination):
             audience &= readers_of(LOCAL, self.destination, ())
         self._audience = audience
@@ -167,12 +167,12 @@ class Staging:
                 shutil.rmtree(folder)
 
     def publish(self) -> None:
-        """The result takes its name in one step, after its index."""
+        """Move the index into place, and then the result, so that it appears whole or not at all."""
         if not is_free(self.destination):
             raise Error(
                 f"{self.destination}: appeared during the conversion; move it and run the command again"
             )
-        if os.path.isdir(self.destination):  # with the index beside it, it would open as the result
+        if os.path.isdir(self.destination):  # an empty folder beside the index would open as the result
             os.rmdir(self.destination)
         staged_index, index = f"{self.folder.result}.{SIDECAR}", f"{self.destination}.{SIDECAR}"
         close_files()

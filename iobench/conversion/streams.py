@@ -36,7 +36,7 @@ def _decompress(fs: FileSystem, file: str, plain: str) -> None:
             stream.writelines(iter(lambda: archive.fileobj.read(_PIECE_BYTES), b""))
     except Exception as error:
         raise blame(file, error) from error
-    os.utime(plain, ns=(fs.status(file).modified_ns,) * 2)  # so that unfinished work still counts
+    os.utime(plain, ns=(fs.status(file).modified_ns,) * 2)  # keeps the fingerprint, so that work resumes
 
 
 @contextlib.contextmanager

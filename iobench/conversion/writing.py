@@ -28,7 +28,7 @@ from iobench.reading.source import Source
 
 _BATCH_ITEMS = 64
 _OVERSHOOT = 2
-"""Decoders and resamplers pass full scale by less than this, and every player clips that."""
+"""Decoded or resampled audio can exceed full scale by this factor. Clipping it is normal, so no error."""
 
 
 @dataclass
@@ -47,6 +47,7 @@ class WriteTask:
 
 
 def _is_one_read(block: Block) -> bool:
+    """Whether the block is a whole item that fits in one slab."""
     array = block.array
     return block.starts is None and 0 not in array.shape and all(map(operator.le, array.shape, array.slab))
 
@@ -105,7 +106,7 @@ class _Writer:
             return [self._read([item], [box])[0] for item, box in zip(items, boxes)]
 
     def reading_ahead(self, blocks: list[Block]) -> Iterator[Block]:
-        """Blocks that are one small item each are read together, which far storage needs."""
+        """Blocks that are one small item each are read together, which hides the storage's latency."""
         for batch in in_batches(blocks, lambda block: block.size_bytes):
             small = [b for b in batch if _is_one_read(b)]
             if len(small) > 1:
@@ -152,7 +153,7 @@ class _Writer:
 
 
 def source_checksums(task: WriteTask) -> list[int]:
-    """A task: read the source again, and return what `write_blocks` would take as its checksums now."""
+    """Runs in a worker. Read the source again, and return the checksums that `write_blocks` would now."""
     writer = _Writer(dataclasses.replace(task, skip_bad=True))
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         for block in task.blocks:

@@ -1,4 +1,4 @@
-"""The CF packing attributes of an array as plain numbers, however its writer spelled them."""
+"""The CF scaling attributes of an array as plain numbers, however its writer spelled them."""
 
 import base64
 import contextlib

@@ -168,3 +168,19 @@ def test_a_damaged_index_gives_the_right_items_or_an_error(target, clips, tmp_pa
         assert refusals
 
     capped(fuzz)
+
+
+@pytest.mark.parametrize(
+    ("target", "pack", "is_packed"),
+    [
+        ("zarr", None, True),
+        ("zarr", False, False),
+        ("npy", True, True),
+        ("wav", None, False),
+        ("tar", None, True),
+    ],
+)
+def test_a_conversion_says_whether_it_is_packed(target, pack, is_packed, clips, tmp_path):
+    for dry_run in (True, False, False):  # the last finds it converted already
+        done = iobench.convert(clips, tmp_path / "out", target, pack=pack, dry_run=dry_run, jobs=1)
+        assert done.is_packed is is_packed

@@ -41,7 +41,7 @@ def flip(path, place):
 
 def largest_file(result):
     files = [path for path in (result, *result.rglob("*")) if path.is_file()]
-    return max(files, key=lambda path: path.stat().st_size * ("iobench" not in path.name))
+    return max(files, key=lambda path: 0 if "iobench" in path.name else path.stat().st_size)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -294,7 +294,8 @@ def test_a_narrower_integer_leaves_masks_and_ids_unless_they_are_alone(name, tmp
 def test_an_item_that_was_left_out_is_missing_once_it_is_mended(place, to, clips, result, rng):
     soundfile.write(path := clips / "id1/long.flac", rng.uniform(-1, 1, 60_000), 8000)
     intact = path.read_bytes()
-    path.write_bytes(intact[:place] + bytes(400) + intact[place + 400 :] * bool(place))
+    rest = intact[place + 400 :] if place else b""
+    path.write_bytes(intact[:place] + bytes(400) + rest)
     assert iobench.convert(clips, result, skip_bad=True, dry_run=True).items == 12
     iobench.convert(clips, result, to, skip_bad=True)
     iobench.verify(clips, result)

@@ -49,11 +49,11 @@ def test_the_bytes_keys_and_labels_are_kept_and_the_estimate_counts_the_files(li
 
 def test_a_file_with_several_items_is_stored_once(listed, tmp_path):
     rows = (dict(audio_filepath=f"take.{n % 2}.flac", offset=n / 10, duration=0.1) for n in range(6))
-    (stretches := listed.with_name("stretches.json")).write_text("\n".join(map(json.dumps, rows)))
+    (segmented := listed.with_name("segmented.json")).write_text("\n".join(map(json.dumps, rows)))
     (features := tmp_path / "features").mkdir()
     for n in range(2):
         torch.save({"a": torch.full((3,), n), "b": torch.ones(2)}, features / f"{n}.pt")
-    for source, suffix in ((stretches, ".flac"), (features, ".pt")):
+    for source, suffix in ((segmented, ".flac"), (features, ".pt")):
         out = iobench.convert(source, tmp_path / suffix[1:], "tar", jobs=1).destination
         assert_same(source, out)
         with tarfile.open(f"{out}/shard-000000.tar") as archive:
@@ -174,3 +174,22 @@ def test_a_member_that_has_changed_is_damaged(name, size, tmp_path, rng):
     for target in ("tar", "zarr"):
         with pytest.raises(iobench.Error, match="does not match the checksum"):
             iobench.convert(out, tmp_path / "again", target, jobs=1)
+
+
+def test_only_a_shard_that_did_not_read_back_is_written_again(listed, tmp_path, monkeypatch):
+    written, out = [], tmp_path / "out"
+
+    def write_shard(items, name, folder, *arguments):
+        written.append(name)
+        record = sharding.write_shard(items, name, folder, *arguments)
+        if len(written) == 2:
+            with open(folder.path(name), "ab") as shard:
+                shard.write(b"damage")
+        return record
+
+    monkeypatch.setattr(tar_job, "write_shard", write_shard)
+    with pytest.raises(iobench.Error, match="did not read back"):
+        iobench.convert(listed, out, "tar", jobs=1)
+    iobench.convert(listed, out, "tar", jobs=1)
+    assert [name[-5] for name in written] == ["0", "1", "2", "1"]
+    assert_same(listed, out)
