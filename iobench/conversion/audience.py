@@ -7,21 +7,28 @@ import operator
 import os
 import stat
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from iobench.core.urls import is_url, is_web, parents
+from iobench.conversion.sidecars import sidecar_files
+from iobench.core.urls import is_url, is_web, join, parent, parents
+from iobench.formats.writing import Target
+from iobench.reading.source import Source
+from iobench.sources import lists
+from iobench.sources.converted import ConvertedCatalog
+from iobench.sources.manifest import SHARD_INDEX
 from iobench.storage.base import FileSystem
 from iobench.storage.remote.file_system import UrlFileSystem
 
 _READ, _ENTER = 0o4, 0o1
 _FILES_AT_ONCE = 512
+_LABEL_ENDINGS = (*lists.SUFFIXES, ".parquet", SHARD_INDEX)
 _OWNER_ENTRY, _OTHERS_ENTRY = 0x01, 0x20
 
 
 @dataclass(frozen=True)
 class Audience:
-    """Everyone, one group, or no one besides the owner. What modes cannot express is rounded down."""
+    """Everyone, one group, or no one besides the owner. Other cases get the stricter choice."""
 
     is_everyone: bool = False
     group: int | None = None
@@ -68,7 +75,7 @@ def readers_of(fs: FileSystem, source: str, files: Iterable[str]) -> Audience:
 
     @functools.cache
     def through(folder: str) -> Audience:
-        """The names in the source are its data too, so its own folders have to be listable."""
+        """File names are data too, so folders inside the source must be listable, not just enterable."""
         is_inside = f"{folder}/".startswith(f"{source}/")
         found = _allowed(folder, _READ | _ENTER if is_inside else _ENTER)
         ways = {folder, os.path.realpath(folder)}
@@ -85,6 +92,25 @@ def readers_of(fs: FileSystem, source: str, files: Iterable[str]) -> Audience:
     while found != OWNER and (block := list(itertools.islice(remaining, _FILES_AT_ONCE))):
         found &= _common(fs.concurrency(source, "status").each(of_file, block))
     return found
+
+
+def _files_of_labels(source: Source) -> Iterator[str]:
+    """Yield the files that keys and labels may have come from, besides those of the items."""
+    fs, catalog = source.fs, source.catalog
+    if isinstance(catalog, ConvertedCatalog):
+        yield catalog.stored.sidecar or catalog.stored.path
+    elif fs.is_remote or not catalog.labels:
+        return
+    elif fs.is_folder(source.path):
+        yield from (file for file in fs.walk(source.path) if file.lower().endswith(_LABEL_ENDINGS))
+    elif catalog.listing and catalog.listing.is_kaldi:
+        yield from (join(parent(source.path), name) for name, _ in fs.entries(parent(source.path)))
+
+
+def readers_of_source(source: Source, target: Target) -> Audience:
+    """Return who can read every file that a conversion to `target` takes data from."""
+    files = itertools.chain(source.files(), sidecar_files(source, target).values(), _files_of_labels(source))
+    return readers_of(source.fs, source.path, files)
 
 
 def may_enter(folder: str) -> Audience:
@@ -107,8 +133,10 @@ def restrict(path: str, audience: Audience) -> None:
 
 
 def restrict_all(path: str, audience: Audience) -> None:
-    """Each file too, as it may be moved out of its folder."""
-    for folder, folders, files in () if audience.is_everyone else os.walk(path):
+    """Restrict every file below `path` too, as one may be moved out of its folder."""
+    if audience.is_everyone:
+        return
+    for folder, folders, files in os.walk(path):
         for name in (*folders, *files):
             restrict(os.path.join(folder, name), audience)
     restrict(path, audience)

@@ -1,6 +1,6 @@
 """Building a result in a bucket, which has no rename and no lock.
 
-The result is written where it belongs. A folder of records inside it keeps it from opening, and goes last.
+The result is written where it belongs. The journal inside it marks it unfinished, and is removed last.
 """
 
 import contextlib
@@ -9,10 +9,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from iobench.conversion.staging import Journal, Staging
+from iobench.conversion.staging import WRITTEN, Journal, Staging
 from iobench.core.errors import Error
 from iobench.core.urls import address
-from iobench.formats.sites import BucketSite
+from iobench.formats.staging_folder import BucketFolder
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
 from iobench.storage.overlap import overlap
 from iobench.storage.remote.file_system import UrlFileSystem
@@ -59,7 +59,7 @@ class BucketStaging(Staging):
         self._fs, self.destination, self._records = fs, destination, f"{destination}/{PARTIAL_SUFFIX}"
         self._lease_name = _LEASE + uuid.uuid4().hex
         self.lease = f"{self._records}/{self._lease_name}"
-        self.site = BucketSite(destination, self.lease, fs)  # its temporaries are named after the lease
+        self.folder = BucketFolder(destination, self.lease, fs)  # its temporaries are named after the lease
         self.journal = _BucketJournal(fs, self._records)
         self._has_finished = self._has_left = False
         self._earlier_leases: list[str] = []
@@ -84,8 +84,8 @@ class BucketStaging(Staging):
             yield True
         finally:  # the workers have ended by now, so nothing appears behind the clean-up
             remove_temporary_folders(f"iobench-{self._lease_name}-")
-            with contextlib.suppress(Error):  # the error that ended the work comes first
-                if self._has_left and not self.journal.has_any("write-"):
+            with contextlib.suppress(Error):  # so as not to hide the error that ended the work
+                if self._has_left and not self.journal.has_any(WRITTEN):
                     self.clear()
                     self.journal.forget(JOB)
                 if self._has_left or self._has_finished:
@@ -105,8 +105,8 @@ class BucketStaging(Staging):
         self.journal.put(self._lease_name, True)
 
     def discard_tasks(self) -> None:
-        self.journal.forget_all("write-")
-        if self.journal.get(JOB):  # without it, what lies there is not ours
+        self.journal.forget_all(WRITTEN)
+        if self.journal.get(JOB):  # otherwise the files there are someone else's
             files = self._fs.files_in(self.destination)
             self._fs.remove([file for file in files if not file.startswith(f"{self._records}/")])
 

@@ -22,7 +22,7 @@ from iobench.core.items import Array, Box, Info, Shape, box_shape, whole
 from iobench.formats.base import Container, open_in
 from iobench.formats.packing import packing_in
 from iobench.formats.unpacking import in_effect
-from iobench.formats.writing import ArrayPlan, Groups
+from iobench.formats.writing import ArrayPlan, ContainerTarget, Groups, Target, folders_above
 from iobench.reading.source import Source
 from iobench.sources.conventions import case_fields
 from iobench.sources.ids import file_stem
@@ -63,7 +63,9 @@ class Block:
 
 
 class Plan:
-    def __init__(self, survey: Survey, settings: Settings, destination: str) -> None:
+    def __init__(
+        self, survey: Survey, settings: Settings, destination: str, full_bytes: int | None = None
+    ) -> None:
         source, target = survey.arrays, settings.target
         self.source_keys = Strings.of(map(source.catalog.keys.at, survey.positions.tolist()))
         stored_dtypes = survey.facts["dtype"]
@@ -71,7 +73,7 @@ class Plan:
         self._check_cast(stored_dtypes)
         self.settings, self.by_rows = settings, survey.source.options.rows
         self.codec = settings.codec or "none"
-        self.full_bytes: int | None = None
+        self.full_bytes = full_bytes
         """The size of the dataset that this is a sample of, which decides the blocks."""
         is_file = destination.lower().endswith(target.suffix)
         if is_file and not target.is_container and source.count > 1:
@@ -81,7 +83,7 @@ class Plan:
         self.is_dataset = self._mirrors and self.has_attribute(DIMENSIONS)
         """Whether the result is for xarray too: a group, with an array for each variable."""
         is_lone = source.count == 1 and not self.is_dataset
-        self.is_bare = is_lone and target.can_be_bare_array and (target.is_container or is_file)
+        self.is_bare = is_lone and not target.is_single_file and (target.is_container or is_file)
         """Whether the result is one array, with nothing around it."""
         self.keeps_files = not target.is_container and not self.is_bare and _holds_cases(source)
         """Whether a trainer expects a file for each item."""
@@ -99,7 +101,8 @@ class Plan:
         for number, items in enumerate(self._packs):
             self.array_numbers[items] = number
             self.starts[items] = np.cumsum(self._elements[items]) - self._elements[items]
-        self.renames = not target.is_container and not self._packs
+        self.is_packed = bool(self._packs)
+        self.renames = not target.is_container and not self.is_packed
         # xarray and nnU-Net find arrays by name, so theirs stay as they are where the system allows that.
         is_found_by_name = (self.is_dataset or self.keeps_files) and sys.platform == "linux"
         self._names = None if target.is_single_file or is_found_by_name else PortableNames([SIDECAR])
@@ -112,7 +115,7 @@ class Plan:
 
     @functools.cached_property
     def groups(self) -> Groups:
-        """Those of a source that is one container, if there is anything in them to keep."""
+        """The attributes of the source's groups, if it is one container and they are worth keeping."""
         if not self._mirrors or self.is_bare:
             return {}
         source = self.survey.arrays
@@ -121,7 +124,9 @@ class Plan:
         arrays, groups = set(self.array_names), {}
         for name in ("", *container.listing().groups):
             stored = self._names.of(name) if self._names else name
-            is_usable = not _UNSAFE_NAME.search(stored) and arrays.isdisjoint([stored, *_folders(stored)])
+            is_usable = not _UNSAFE_NAME.search(stored) and arrays.isdisjoint(
+                [stored, *folders_above(stored)]
+            )
             if not name or (is_usable and file_stem(name) == name):
                 attrs = plain_attrs(container.group_attrs(name), self.survey.lost_metadata)
                 groups[stored] = {key: value for key, value in attrs.items() if name or key != GROUP}
@@ -138,21 +143,18 @@ class Plan:
                 )
 
     def _check_items(self) -> None:
-        survey, source, crop, changes = (
-            self.survey,
-            self.survey.arrays,
-            self.settings.crop,
-            self.settings.changes,
-        )
+        survey, source = self.survey, self.survey.arrays
+        crop, changes = self.settings.crop, self.settings.changes
         if (changes.sample_rate or changes.mono) and not survey.facts["sample_rate"].any():
             raise Error(f"{source.path}: holds no audio to resample or mix down")
+        # Items that agree in all of these pass or fail together, so one of each kind is checked.
         kinds = np.column_stack(
             (
                 survey.facts["ndim"],
                 survey.facts["sample_rate"],
                 survey.facts["pcm_bits"],
                 survey.shapes.min(axis=1) > 0,
-                survey.shapes[:, 0] * (survey.facts["sample_rate"] > 0),
+                np.where(survey.facts["sample_rate"] > 0, survey.shapes[:, 0], 0),  # audio channels
                 np.unique(survey.facts["dtype"], return_inverse=True)[1],
             )
         )
@@ -217,7 +219,7 @@ class Plan:
 
     @functools.cached_property
     def _pack_reads(self) -> list[int]:
-        """The elements of a typical read from each pack."""
+        """The number of elements in a typical read from each pack."""
         reads = []
         for items in self._packs:
             spans = []
@@ -251,7 +253,11 @@ class Plan:
         attrs = json.loads(survey.attrs.at(item) or "{}")
         attrs.pop(PICTURE, None)
         names, background = attrs.pop(DIMENSIONS, None), attrs.pop(BACKGROUND, None)
-        dimensions = tuple(names) if names else () if self.is_dataset and not info.shape else None
+        dimensions = None
+        if names:
+            dimensions = tuple(names)
+        elif self.is_dataset and not info.shape:  # a scalar variable
+            dimensions = ()
         missing = packing_in(attrs.get(PACKING) or attrs).get("_FillValue")
         if dimensions is not None and self.settings.target.holds_datasets:
             attrs.pop(PACKING, None)
@@ -274,25 +280,25 @@ class Plan:
         settings, target = self.settings, self.settings.target
         shape, width = tuple(max(1, size) for size in info.shape), info.dtype.itemsize
         if settings.chunks and _fits(settings.chunks, info):
-            chunks = tuple(map(min, _by_hand(settings.chunks, info), shape))
+            chunks = tuple(map(min, _given_sides(settings.chunks, info), shape))
         elif target.is_chunked:
             chunks = choose_chunks(shape, width, read, target.chunk_overhead_bytes)
         elif target.is_audio:
             chunks = (shape[0], 1)
-        else:  # only the least that is written in one run
+        else:  # the format has no chunks, so these are just the smallest contiguous write
             chunks = (*(1 for _ in shape[1:]), *(min(size, _RUN_ELEMENTS) for size in shape[-1:]))
-        # Whole rows are written front to back, so they are not cut across for a Fortran source's sake.
+        # Follow a Fortran source's order, unless chunks are whole rows, which are written front to back.
         fortran = fortran and chunks[1:] != shape[1:]
         if settings.shards and _fits(settings.shards, info):
-            block = _by_hand(settings.shards, info)
+            block = _given_sides(settings.shards, info)
             block = tuple(
                 -(-min(side, size) // chunk) * chunk for side, size, chunk in zip(block, shape, chunks)
             )
             if settings.chunks and any(
-                s % c for s, c, n in zip(_by_hand(settings.shards, info), chunks, shape) if s < n
+                s % c for s, c, n in zip(_given_sides(settings.shards, info), chunks, shape) if s < n
             ):
                 raise UsageError(f"the shards {settings.shards} are not a multiple of the chunks {chunks}")
-        elif target.splits_arrays:
+        elif _can_split_arrays(target):
             block_bytes = self._block_bytes(math.prod(chunks) * width if target.is_chunked else None)
             block = grow(chunks, shape, width, block_bytes, first_axes_first=fortran)
         else:
@@ -342,26 +348,21 @@ class Plan:
         return boxes if boxes or self.settings.target.is_container else [whole(array.shape)]  # an empty file
 
     def file_count(self) -> int:
-        """Count the files of the arrays and of the groups below the root."""
-        target = self.settings.target
-        names = (
-            (*self.array_names, *(f"{group}/" for group in self.groups if group))
-            if target.group_files
-            else ()
-        )
-        groups = {folder for name in names for folder in _folders(name)}
-        return sum(map(target.file_count, self.arrays())) + target.group_files * len(groups)
+        """Count the result's files, apart from its index and its root."""
+        if isinstance(target := self.settings.target, ContainerTarget):
+            return target.file_count(self.arrays(), self.groups)
+        return len(self.array_names)
 
     def describe(self) -> str:
         """Summarise the layout of the array that holds the largest item."""
         target = self.settings.target
         array = self.array(int(self.array_numbers[self.sizes_bytes.argmax()]))
-        parts = [target.name, "packed"] if self._packs else [target.name]
+        parts = [target.name]
+        if self.is_packed:
+            parts.append("packed")
         if target.is_chunked:
-            parts += [
-                f"chunks {'x'.join(map(str, array.chunks)) or 1}",
-                self.codec.replace("none", "uncompressed"),
-            ]
+            parts.append(f"chunks {'x'.join(map(str, array.chunks)) or 1}")
+            parts.append("uncompressed" if self.codec == "none" else self.codec)
         return ", ".join(parts)
 
 
@@ -376,8 +377,8 @@ def _fits(crop: Crop, info: Info) -> bool:
     return len(crop.lengths) <= len(info.shape) and (crop.seconds is None or info.sample_rate is not None)
 
 
-def _by_hand(sides: Crop, info: Info) -> Shape:
-    """Sizes given by hand apply to the last axes; any axes before them get 1."""
+def _given_sides(sides: Crop, info: Info) -> Shape:
+    """Sizes that the user gave apply to the last axes; any axes before them get 1."""
     given = len(sides.lengths) or (1 if sides.seconds else len(info.shape))
     lengths = sides.lengths_in(info, "")
     return tuple(
@@ -393,12 +394,12 @@ def _first_clash(stems: Sequence[str], suffix: str) -> tuple[int, int] | None:
         if (earlier := places.setdefault(stem + suffix, place)) != place:
             return earlier, place
     for place, stem in enumerate(stems):
-        for folder in _folders(stem):
+        for folder in folders_above(stem):
             if folder in places:
                 return places[folder], place
     return None
 
 
-def _folders(name: str) -> Iterator[str]:
-    while name := name.rpartition("/")[0]:
-        yield name
+def _can_split_arrays(target: Target) -> bool:
+    """Whether several tasks can write one array. A file that a library encodes has one writer."""
+    return target.is_container or not (target.is_chunked or target.is_audio)

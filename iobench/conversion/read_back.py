@@ -14,6 +14,7 @@ from iobench.core.items import Array, Box, box_shape, shift
 from iobench.formats.base import StoredArray
 from iobench.formats.checksums import checksum, file_checksum
 from iobench.formats.targets import TARGETS
+from iobench.formats.writing import ContainerTarget
 from iobench.reading.batching import in_batches
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.manifest import GROUP, OWN_ARRAY
@@ -64,7 +65,7 @@ def _spans(pieces: list[Piece]) -> Iterator[list[Piece]]:
 
 
 def check_pieces(arrays: ResultArrays, pieces: list[Piece], files: list[tuple[str, int]]) -> dict[str, str]:
-    """A task: return what is wrong, by item or file."""
+    """Runs in a worker. Return what is wrong, by item or file."""
     paths = [f"{arrays.path}/{name}" if name else arrays.path for name, _ in files]
     if not arrays.fs.is_remote:
         start_loading(paths, _LOADED_AHEAD_BYTES)  # the disk works while the first pieces are decoded
@@ -115,25 +116,20 @@ def _damaged_items(arrays: ResultArrays, pieces: list[Piece]) -> dict[str, str]:
     return problems
 
 
-def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress) -> dict[int, dict[str, str]]:
+def check_arrays(result: ConvertedCatalog, workers: Workers, progress: Progress) -> dict[int, dict[str, str]]:
     """Return the problems, by the number of the task that wrote the data."""
     column = result.manifest.column
     tasks, items, starts, stops, hashes = (
         column(f"check_{n}") for n in ("task", "item", "start", "stop", "hash")
     )
-    file_tasks, file_hashes, files = (
-        column("file_task"),
-        column("file_hash"),
-        result.manifest.strings("file_names"),
-    )
+    file_tasks, file_hashes = column("file_task"), column("file_hash")
+    files = result.manifest.strings("file_names")
     for name in result.manifest.header.checksums:
         column(name)  # raises if it is damaged
     arrays = result.columns["array"]
     ndims = np.where(result.columns["start"] == OWN_ARRAY, result.columns["ndim"], 1)
-    total_bytes, total_elements = (
-        result.manifest.header.data_bytes,
-        int((stops - starts).prod(axis=1).sum()),
-    )
+    total_bytes = result.manifest.header.data_bytes
+    total_elements = int((stops - starts).prod(axis=1).sum())
 
     def rows_of(numbers: Array, task: int) -> range:
         return range(numbers.searchsorted(task), numbers.searchsorted(task, "right"))
@@ -165,16 +161,13 @@ def check_result(result: ConvertedCatalog, workers: Workers, progress: Progress)
 def check_container(result: ConvertedCatalog) -> dict[str, str]:
     """Check what was written around the manifest, and so has no checksum in it."""
     arrays, header = result.stored, result.manifest.header
+    target = TARGETS[header.request["to"]]
+    if arrays.sidecar or not isinstance(target, ContainerTarget):
+        return {}
     try:
-        if arrays.sidecar is None:
-            columns = ["header", "header_checksum", *header.checksums]
-            TARGETS[header.request["to"]].check_embedded(arrays.fs, arrays.path, GROUP, columns)
+        target.check_embedded(arrays.fs, arrays.path, GROUP, ["header", "header_checksum", *header.checksums])
     except OutageError:
         raise
     except Exception as error:
         return {"the container": str(blame("is damaged or was changed", error))}
     return {}
-
-
-def merged(problems: dict[int, dict[str, str]]) -> dict[str, str]:
-    return {name: reason for task in sorted(problems) for name, reason in problems[task].items()}

@@ -17,8 +17,8 @@ from iobench.core.errors import DamagedError, Error
 from iobench.core.retries import retried
 from iobench.formats import registry
 from iobench.formats.base import FIELD, SAMPLE
-from iobench.formats.bundles.tar import TarTarget
-from iobench.formats.writing import Site
+from iobench.formats.bundles.tar import add_member, end_tar
+from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog
 from iobench.sources.conventions import item_id
@@ -95,6 +95,12 @@ def originals(source: Source, *, checks_headers: bool) -> Iterator[Original | Da
     source.close()
 
 
+def file_checksums(items: Source) -> list[int | str]:
+    """Runs in a worker. Return the checksum of each item's file, or why it cannot be read."""
+    files = originals(items, checks_headers=False)
+    return [file.checksum() if isinstance(file, Original) else f"cannot be read: {file}" for file in files]
+
+
 def _labels_text(catalog: Catalog, position: int) -> bytes:
     row = {
         name: as_json(column[position : position + 1].tolist()[0])
@@ -132,7 +138,7 @@ def _sizes(source: Source) -> Iterator[tuple[str, int]]:
 
 
 def _samples(source: Source) -> tuple[list[list[int]], list[int]]:
-    """Return the items that have to share a shard, those of a file or of a sample, and their most bytes."""
+    """Group the items that must share a shard: those of one file or sample. Bound each group's size."""
     catalog, numbers = source.catalog, dict[Any, int]()
     samples, sizes, counted = list[list[int]](), list[int](), set[str]()
     has_labels = not has_times(catalog.segments)
@@ -158,22 +164,24 @@ def _shard_bytes(total_bytes: int) -> int:
 
 
 def shard_count(total_bytes: int, samples: int) -> int:
-    """Estimate it, without a look at each file."""
+    """Estimate the number of shards without looking at each file."""
     return max(-(-total_bytes // _shard_bytes(total_bytes)), -(-samples // _MOST_MEMBERS))
 
 
-def plan_shards(source: Source, full_bytes: int | None = None) -> tuple[list[list[int]], int]:
-    """Return the positions of each shard's items, and the most bytes that there are in all."""
+def plan_shards(source: Source, full_bytes: int | None = None) -> tuple[list[list[int]], list[int]]:
+    """Return the positions of each shard's items, and an upper bound on each shard's size."""
     samples, sizes = _samples(source)
-    most_bytes, shards = _shard_bytes(full_bytes or sum(sizes)), list[list[int]]()
-    room_bytes = room = 0
+    most_bytes = _shard_bytes(full_bytes or sum(sizes)) - _WRAPPING_BYTES
+    shards, shard_sizes, room = list[list[int]](), list[int](), 0
     for positions, size_bytes in zip(samples, sizes):
-        if size_bytes > room_bytes or not room:
+        if not room or shard_sizes[-1] + size_bytes > most_bytes:
             shards.append([])
-            room_bytes, room = most_bytes - _WRAPPING_BYTES, _MOST_MEMBERS
+            shard_sizes.append(0)
+            room = _MOST_MEMBERS
         shards[-1] += positions
-        room_bytes, room = room_bytes - size_bytes, room - 1
-    return shards, sum(sizes)
+        shard_sizes[-1] += size_bytes
+        room -= 1
+    return shards, shard_sizes
 
 
 class _Shard:
@@ -181,7 +189,7 @@ class _Shard:
 
     def __init__(self, stream: IO[bytes], items: Source) -> None:
         self._stream, self._items, self._labels = stream, items, items.catalog.labels
-        self._has_labels = not has_times(items.catalog.segments)  # those of stretches are in the index alone
+        self._has_labels = not has_times(items.catalog.segments)  # segments' labels go only into the index
         self._stems: dict[str, str] = {}
         self._taken: set[str] = set()
         self._files: dict[str, tuple[str, str, int]] = {}
@@ -191,7 +199,7 @@ class _Shard:
         path = file.blob.path
         if path not in self._files:
             name, digest = self._name(position, file), xxhash.xxh3_64()
-            place = TarTarget.add(self._stream, name, file.blob.size_bytes, file.pieces(digest))
+            place = add_member(self._stream, name, file.blob.size_bytes, file.pieces(digest))
             self._files[path] = name, place, digest.intdigest()
         name, place, checksum = self._files[path]
         return [posixpath.join(name, file.inner).rstrip("/"), place, checksum]
@@ -201,7 +209,7 @@ class _Shard:
         format = registry.by_any_suffix(path) or registry.by_content(file.blob.fs, path)
         assert format is not None
         field = next((s for s in format.suffixes if path.lower().endswith(s)), format.suffixes[0])[1:]
-        field = "zarr.zip" if field == "zip" else field  # in a tar, any other zip is no item
+        field = "zarr.zip" if field == "zip" else field  # the only kind of zip that is read from a tar
         key, sample = catalog.keys.at(position).removesuffix(f"/{file.inner}"), path
         if FIELD in self._labels and catalog.origin(position).format.is_shard:
             field = str(self._labels[FIELD][position]).partition("/")[0] or field
@@ -217,16 +225,18 @@ class _Shard:
 
     def _add_labels(self, position: int, stem: str) -> None:
         if self._has_labels and (text := _labels_text(self._items.catalog, position)):
-            TarTarget.add(self._stream, f"{stem}.json", len(text), [text])
+            add_member(self._stream, f"{stem}.json", len(text), [text])
 
 
-def write_shard(items: Source, name: str, site: Site, lease: str, skips_bad: bool) -> dict[str, Any]:
-    """A task. Its record has a row for each item, which is its error if it was left out.
+def write_shard(
+    items: Source, name: str, folder: StagingFolder, lease: str, skips_bad: bool
+) -> dict[str, Any]:
+    """Runs in a worker. The record has a row for each item, or its error if it was left out.
 
     A shard without a name is the whole result, and is left open for its index.
     """
     rows: list[Any] = []
-    with site.creating(path := site.path(name)) as temporary:
+    with folder.creating(path := folder.path(name)) as temporary:
         with open(temporary, "wb") as stream:
             shard = _Shard(stream, items)
             for position, file in enumerate(originals(items, checks_headers=True)):
@@ -234,11 +244,11 @@ def write_shard(items: Source, name: str, site: Site, lease: str, skips_bad: boo
                     raise BadItemError(str(file))
                 rows.append(shard.add(position, file) if isinstance(file, Original) else str(file))
             if name:
-                TarTarget.end(stream)
-        if not site.fs.is_file(lease):
+                end_tar(stream)
+        if not folder.fs.is_file(lease):
             raise Error("the conversion that this task belongs to has ended")
         size_bytes = os.path.getsize(temporary)
-    site.flush()
-    record = {"rows": rows, "checksum": site.checksum(path), "size_bytes": size_bytes}
-    site.make_durable([path])
+    folder.flush()
+    record = {"rows": rows, "checksum": folder.checksum(path), "size_bytes": size_bytes}
+    folder.make_durable([path])
     return record

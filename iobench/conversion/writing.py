@@ -22,13 +22,13 @@ from iobench.core.grid import tiles
 from iobench.core.items import Array, Box, DType, Info, box_shape, whole
 from iobench.core.retries import retried
 from iobench.formats.checksums import checksum
-from iobench.formats.writing import Site
+from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.batching import in_batches
 from iobench.reading.source import Source
 
 _BATCH_ITEMS = 64
 _OVERSHOOT = 2
-"""Decoders and resamplers pass full scale by less than this, and every player clips that."""
+"""Decoded or resampled audio can exceed full scale by this factor. Clipping it is normal, so no error."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class WriteTask:
     """Their numbers in the plan, in order."""
     infos: list[Info]
     blocks: list[Block]
-    site: Site
+    folder: StagingFolder
     settings: Settings
     skip_bad: bool
     lease: str
@@ -47,6 +47,7 @@ class WriteTask:
 
 
 def _is_one_read(block: Block) -> bool:
+    """Whether the block is a whole item that fits in one slab."""
     array = block.array
     return block.starts is None and 0 not in array.shape and all(map(operator.le, array.shape, array.slab))
 
@@ -90,7 +91,7 @@ class _Writer:
         return self.reader.read(positions, boxes)
 
     def _read(self, items: list[int], boxes: list[Box]) -> list[Array | None]:
-        if not self.task.site.fs.is_file(self.task.lease):
+        if not self.task.folder.fs.is_file(self.task.lease):
             raise Error(
                 f"{self.task.lease}: is gone, so the conversion has ended or this worker cannot see it"
             )
@@ -105,7 +106,7 @@ class _Writer:
             return [self._read([item], [box])[0] for item, box in zip(items, boxes)]
 
     def reading_ahead(self, blocks: list[Block]) -> Iterator[Block]:
-        """Blocks that are one small item each are read together, which far storage needs."""
+        """Blocks that are one small item each are read together, which hides the storage's latency."""
         for batch in in_batches(blocks, lambda block: block.size_bytes):
             small = [b for b in batch if _is_one_read(b)]
             if len(small) > 1:
@@ -152,7 +153,7 @@ class _Writer:
 
 
 def source_checksums(task: WriteTask) -> list[int]:
-    """A task: read the source again, and return what `write_blocks` would take as its checksums now."""
+    """Runs in a worker. Read the source again, and return the checksums that `write_blocks` would now."""
     writer = _Writer(dataclasses.replace(task, skip_bad=True))
     with warnings.catch_warnings(action="ignore", category=DataWarning):
         for block in task.blocks:
@@ -164,13 +165,13 @@ def source_checksums(task: WriteTask) -> list[int]:
 
 def write_blocks(task: WriteTask) -> dict[str, Any]:
     """Return, as plain JSON, the checksums taken from the source and those of the finished files."""
-    writer, site = _Writer(task), dataclasses.replace(task.site)
+    writer, folder = _Writer(task), dataclasses.replace(task.folder)
     touched: list[str] = []
     files = []
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the survey has noted them
         for block in writer.reading_ahead(task.blocks):
             try:
-                written = task.settings.target.write(site, block.array, block.box, writer.slabs(block))
+                written = task.settings.target.write(folder, block.array, block.box, writer.slabs(block))
             except BadItemError:
                 if task.skip_bad:
                     continue
@@ -178,10 +179,11 @@ def write_blocks(task: WriteTask) -> dict[str, Any]:
             touched += written
             finished = [path for path, is_finished in written.items() if is_finished]
             files += [
-                (block.array_number, path[len(site.result) + 1 :], site.checksum(path)) for path in finished
+                (block.array_number, path[len(folder.result) + 1 :], folder.checksum(path))
+                for path in finished
             ]
     task.source.close()
-    site.make_durable(touched)
+    folder.make_durable(touched)
     loss = writer.reader.loss
     return {
         "checks": writer.checks,

@@ -19,7 +19,7 @@ from iobench.sources.manifest import stored_labels, text_column
 from iobench.storage.base import Status
 from iobench.system.limits import is_in_memory
 
-# A write through a mapping moves a file's time only if the page was clean, as all are after this long.
+# A write through mmap updates a file's time only if the page was clean. After this long, all pages are.
 _WRITTEN_BACK_NS = 600 * 10**9
 _FILES_AT_ONCE = 512
 
@@ -60,21 +60,21 @@ def _statuses(source: Source) -> Iterator[tuple[str, Status | None]]:
 
 
 @dataclass(frozen=True)
-class Stamp:
+class Fingerprint:
     contents: str
     """Of the keys, the labels, and each file's size and time. Another source may have the same."""
     identity: str
     """Of each file's inode and time of change, which no tool can copy."""
     is_settled: bool
-    """Whether every later write will change the stamp."""
+    """Whether every later write will change the fingerprint."""
 
     @classmethod
-    def of(cls, source: Source) -> "Stamp":
+    def of(cls, source: Source) -> "Fingerprint":
         contents, identity = xxhash.xxh3_128(_listing_digest(source.catalog)), xxhash.xxh3_128()
         changed_ns, examples = 0, {}
         for file, status in _statuses(source):
             if status is None:
-                contents.update(b"missing")  # the survey names it
+                contents.update(b"missing")  # the survey reports it
                 continue
             contents.update(
                 os.fsencode(f"{os.path.basename(file)} {status.size_bytes} {status.modified_ns}\n")
@@ -85,5 +85,6 @@ class Stamp:
         is_settled = is_old and not any(map(is_in_memory, examples.values()))
         return cls(contents.hexdigest(), identity.hexdigest(), is_settled)
 
-    def vouches_for(self, later: "Stamp") -> bool:
+    def vouches_for(self, later: "Fingerprint") -> bool:
+        """Whether the source is certainly unchanged, so that it need not be read again."""
         return self.is_settled and (self.contents, self.identity) == (later.contents, later.identity)
