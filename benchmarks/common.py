@@ -16,6 +16,7 @@ import psutil
 from PIL import Image
 
 import iobench
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.synthetic import synthesize
@@ -42,7 +43,7 @@ def made(path, make):
     if not marker.exists():
         remove(path)
         make(path)
-        evict(LOCAL.walk(str(path)))
+        evict(walk_files(LOCAL, str(path)))
         marker.touch()
     return path
 

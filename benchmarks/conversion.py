@@ -18,6 +18,7 @@ from zarr.codecs import BloscCodec
 
 import iobench
 from benchmarks import common
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.synthetic import synthesize
@@ -30,7 +31,7 @@ def against(ours, theirs, source, result):
     seconds = {ours: [], theirs: []}
     for number in range(ROUNDS):
         for side in (ours, theirs)[:: 1 if number % 2 else -1]:
-            for path in LOCAL.walk(str(source)):
+            for path in walk_files(LOCAL, str(source)):
                 with open(path, "rb", buffering=0) as stream:
                     while stream.read(2**20):
                         pass
@@ -81,7 +82,7 @@ def speed(folder):
 
 def watched(source, result, *flags):
     """Convert from a cold source. Return the time, and the most private memory that one process had."""
-    evict(LOCAL.walk(str(source)))
+    evict(walk_files(LOCAL, str(source)))
     started_s, peak_bytes = time.perf_counter(), 0
     command = [sys.executable, "-m", "iobench", "convert", source, result, *flags]
     with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:

@@ -15,6 +15,7 @@ import psutil
 
 from benchmarks import device
 from iobench.storage import local
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict, resident_share
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
@@ -56,7 +57,7 @@ class Duel:
     def __post_init__(self):
         self._running = {}
         self._rng = np.random.default_rng(0)
-        self._files = {c.data: list(LOCAL.walk(str(c.data))) for c in self.contenders}
+        self._files = {c.data: list(walk_files(LOCAL, str(c.data))) for c in self.contenders}
         if self.checks_output:
             self._check()
         for paths in self._files.values() if self.cache == "warm" else ():

@@ -23,6 +23,7 @@ import zarr
 import iobench
 from benchmarks import common
 from benchmarks.common import PATCH
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
@@ -67,7 +68,7 @@ def on_threads(count, read):
 
 
 def cold_on(mount, name, pause_s):
-    files = list(LOCAL.walk(f"{mount}/{name}"))
+    files = list(walk_files(LOCAL, f"{mount}/{name}"))
 
     def make_cold():
         DESCRIPTORS.empty(), LIBRARY_HANDLES.empty()

@@ -18,6 +18,7 @@ import soundfile
 
 from benchmarks import common, following
 from iobench.results import Result
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS
@@ -78,7 +79,7 @@ def advised(folder, storage):
                 following.run(step.command)
                 made = Path(re.search(r"Dataset\('(.*?)'", step.code)[1])
                 cleanup.callback(common.remove, made)
-                read = list(LOCAL.walk(str(made)))
+                read = list(walk_files(LOCAL, str(made)))
             after = cold_rate(following.loader_after(step, dataset, result), read)
             error = step.speedup * before / after - 1
             cells.append(

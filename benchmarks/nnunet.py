@@ -18,6 +18,7 @@ import torch
 
 import iobench
 from benchmarks import common, following
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 
@@ -71,7 +72,7 @@ def own_loader(folder, patch, *, augments):
 
 
 def cold_s(loader, folder, seed):
-    evict(LOCAL.walk(str(folder)))
+    evict(walk_files(LOCAL, str(folder)))
     np.random.seed(seed)
     torch.manual_seed(seed)
     started_s = time.perf_counter()

@@ -20,6 +20,7 @@ import psutil
 
 from benchmarks import common, following
 from iobench.results import Result
+from iobench.storage.base import measure_tree, walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.system.ballast import leaving_free
@@ -76,7 +77,7 @@ class Outcomes:
     def time_round(self, result, states):
         for state in sorted(states, key=str):
             fix = self.fixes[state]
-            read = list(LOCAL.walk(str(self.made.get(state and state[0], result.dataset.path))))
+            read = list(walk_files(LOCAL, str(self.made.get(state and state[0], result.dataset.path))))
             if self.is_cached:
                 subprocess.run(
                     ["xargs", "-0", "cat"], input="\0".join(read), text=True, stdout=subprocess.DEVNULL
@@ -111,7 +112,7 @@ def promises(folder, path, flags, dataset, runs, *, is_cached=True):
                 name = fix.after.contender
                 cost = next(contender.quote for contender in result.contenders if contender.name == name)
                 times.append((cost.duration_s, statistics.median(outcomes.converting_s[name])))
-                files.append(cost.files == LOCAL.measure(str(outcomes.made[name]))[1])
+                files.append(cost.files == measure_tree(LOCAL, str(outcomes.made[name]))[1])
         for state, outlook in zip(states, [result.verdict.now, *(fix.after for fix in fixes)]):
             rates = " ".join(f"{rate:.0f}" for rate in outcomes.rates[state])
             print(f"{state or 'today'}: {outlook.samples_per_s:.0f}/s for {rates}", file=sys.stderr)
@@ -152,7 +153,7 @@ def ct(folder, runs, count=12, **options):
 
 
 def ct_beyond(folder, runs):
-    evict(LOCAL.walk(str(common.volumes(folder, 50))))
+    evict(walk_files(LOCAL, str(common.volumes(folder, 50))))
     with leaving_free(2.3e9):
         return ct(folder, runs, 50, is_cached=False)
 

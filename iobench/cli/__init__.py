@@ -1,7 +1,6 @@
 """The `iobench` command. Each module parses one subcommand, calls the library and prints."""
 
 import os
-import re
 import signal
 import sys
 import warnings
@@ -73,8 +72,8 @@ def main() -> None:
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except Error as error:
-        # A closing sentence of advice keeps its own line. Any other line break is part of a name.
-        for line in re.split(r"\n(?=[A-Z][^\n/]*\.$)", f"iobench: {error}"):
+        problem, *advice = error.lines
+        for line in (f"iobench: {problem}", *advice):
             say(line)
         status = 2 if isinstance(error, UsageError) else 1
     except OSError as error:

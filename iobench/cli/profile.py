@@ -128,7 +128,7 @@ def command(
             result = profile_command(words, name, options)
         except Error as error:
             if misplaced:
-                raise Error(f"{error}\n{hint}") from None
+                error.advising(hint)
             raise
         if misplaced:
             say(hint)

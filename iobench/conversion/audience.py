@@ -17,7 +17,7 @@ from iobench.reading.source import Source
 from iobench.sources import lists
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.manifest import SHARD_INDEX
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, walk_files
 from iobench.storage.remote.file_system import UrlFileSystem
 
 _READ, _ENTER = 0o4, 0o1
@@ -102,7 +102,7 @@ def _files_of_labels(source: Source) -> Iterator[str]:
     elif fs.is_remote or not catalog.labels:
         return
     elif fs.is_folder(source.path):
-        yield from (file for file in fs.walk(source.path) if file.lower().endswith(_LABEL_ENDINGS))
+        yield from (file for file in walk_files(fs, source.path) if file.lower().endswith(_LABEL_ENDINGS))
     elif catalog.listing and catalog.listing.is_kaldi:
         yield from (join(parent(source.path), name) for name, _ in fs.entries(parent(source.path)))
 

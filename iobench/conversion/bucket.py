@@ -14,6 +14,7 @@ from iobench.core.errors import Error
 from iobench.core.urls import address
 from iobench.formats.staging_folder import BucketFolder
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX
+from iobench.storage.base import as_file
 from iobench.storage.overlap import overlap
 from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.system.signals import remove_temporary_folders
@@ -30,7 +31,7 @@ class _BucketJournal(Journal):
 
     def load(self) -> None:
         paths = self._fs.files_in(self._prefix[:-1])
-        contents = overlap(lambda path: self._fs.open(path).file().read(), paths)
+        contents = overlap(lambda path: as_file(self._fs.open(path)).read(), paths)
         self.records = {path.removeprefix(self._prefix): content for path, content in zip(paths, contents)}
 
     def get(self, name: str) -> Any:

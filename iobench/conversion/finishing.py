@@ -18,6 +18,7 @@ from iobench.sources import manifest
 from iobench.sources.converted import ConvertedCatalog, ResultArrays
 from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
+from iobench.storage.base import as_file
 from iobench.survey.summary import pad_rows, stack_padded
 
 _METADATA_TASK = 2**31 - 1
@@ -80,7 +81,7 @@ def finish(
         extra = target.describe(folder, map(plan.array, arrays.tolist()), groups)
     for name, original in sidecars.items():
         with folder.creating(folder.path(name)) as temporary, open(temporary, "wb") as copy:
-            shutil.copyfileobj(survey.source.fs.open(original).file(), copy)
+            shutil.copyfileobj(as_file(survey.source.fs.open(original)), copy)
         extra.append(folder.path(name))
     files = [(task, name, digest) for task, number, name, digest in written.files if number not in dropped]
     files += [(_METADATA_TASK, path[len(folder.result) + 1 :], folder.checksum(path)) for path in extra]

@@ -19,7 +19,7 @@ from iobench.conversion.output import Output, Result, Summary, Task, merged
 from iobench.conversion.plan import Plan
 from iobench.conversion.settings import Settings
 from iobench.conversion.staging import FINGERPRINT, SURVEYED, WRITTEN, Staging
-from iobench.conversion.tar_job import TarOutput
+from iobench.conversion.tar_output import TarOutput
 from iobench.conversion.tar_result import TarResult
 from iobench.core.errors import Error, blame
 from iobench.core.retries import retried
@@ -28,7 +28,7 @@ from iobench.core.version import __version__
 from iobench.reading.source import Source
 from iobench.sources.converted import is_listed
 from iobench.sources.manifest import Header
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, measure_tree
 from iobench.storage.local import LOCAL
 from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.system.workers import Workers
@@ -98,13 +98,15 @@ class Job:
             result = None if self._staging.is_free() else self._earlier_result()
             if result is None or self._staging.exists():
                 result = self._run_locked(result)
-            size_bytes, files = self.fs.measure(self.destination)
+            size_bytes, files = measure_tree(self.fs, self.destination)
         except BadItemError as error:
-            raise Error(f"{error}\nMend or remove it, or add --skip-bad to leave it out.") from error
+            raise Error(str(error)).advising(
+                "Mend or remove it, or add --skip-bad to leave it out."
+            ) from error
         except Exception as error:
             failure = blame(self.destination, error)
             if failure is not error and self._staging.exists():
-                raise Error(f"{failure}\nThe same command resumes the conversion.") from error
+                raise Error(str(failure)).advising("The same command resumes the conversion.") from error
             raise failure from failure.__cause__
         header = result.header
         return Conversion(
@@ -249,8 +251,8 @@ class Job:
             self._journal.forget(_journal_key(task_number))
         if problems:
             error = VerificationError(self.destination, merged(problems))
-            raise Error(
-                f"{error}\nWhat was written did not read back; the same command writes those parts again."
+            raise Error(str(error)).advising(
+                "What was written did not read back; the same command writes those parts again."
             )
 
     def _confirm_source(self, before: Fingerprint, result: Result) -> None:

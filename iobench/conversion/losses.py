@@ -8,7 +8,7 @@ import numpy as np
 
 from iobench.conversion.plan import Plan
 from iobench.core.units import format_count
-from iobench.formats.base import Container, open_in
+from iobench.formats.base import HIDDEN, Container, open_in
 from iobench.reading.source import Source
 from iobench.sources.catalog import Skipped
 from iobench.sources.conventions import PICKLE, PICKLE_SUFFIX, conversion_remarks
@@ -51,7 +51,7 @@ def lost_metadata(plan: Plan) -> Iterator[str]:
 
 
 def other_files(source: Source, copied: int) -> Iterator[str]:
-    unsaid = ("hidden", PICKLE) if copied else ("hidden",)
+    unsaid = (HIDDEN, PICKLE) if copied else (HIDDEN,)
     counts = {reason: count for reason, count in source.skipped.counts.items() if reason not in unsaid}
     yield from (f"Not converted: {line}" for line in Skipped(counts, source.skipped.examples).lines())
     if copied:

@@ -20,14 +20,14 @@ from iobench.core.errors import Error, UsageError
 from iobench.core.grid import tiles
 from iobench.core.items import Array, Box, Info, Shape, box_shape, whole
 from iobench.formats.base import Container, open_in
-from iobench.formats.packing import packing_in
-from iobench.formats.unpacking import in_effect
+from iobench.formats.scaled import in_effect
+from iobench.formats.scaling import scaling_in
 from iobench.formats.writing import ArrayPlan, ContainerTarget, Groups, Target, folders_above
 from iobench.reading.source import Source
 from iobench.sources.conventions import case_fields
 from iobench.sources.ids import file_stem
 from iobench.sources.keys import Strings
-from iobench.sources.manifest import BACKGROUND, DIMENSIONS, GROUP, OWN_ARRAY, PACKING, PICTURE, SIDECAR
+from iobench.sources.manifest import BACKGROUND, DIMENSIONS, GROUP, OWN_ARRAY, PICTURE, SCALING, SIDECAR
 from iobench.survey.headers import plain_attrs
 from iobench.survey.summary import Survey
 
@@ -136,7 +136,7 @@ class Plan:
         """A rounded fill value would no longer be known as one, and a scale would magnify the rounding."""
         for item in np.flatnonzero(stored_dtypes != self.survey.facts["dtype"]).tolist():
             attrs = json.loads(self.survey.attrs.at(item) or "{}")
-            if in_effect(attrs.get(PACKING) or packing_in(attrs)):
+            if in_effect(attrs.get(SCALING) or scaling_in(attrs)):
                 raise Error(
                     f"{self.source_keys[item]}: has a scale or a fill value, so its stored values cannot be "
                     "cast; add --unpack to cast those that they stand for"
@@ -258,9 +258,9 @@ class Plan:
             dimensions = tuple(names)
         elif self.is_dataset and not info.shape:  # a scalar variable
             dimensions = ()
-        missing = packing_in(attrs.get(PACKING) or attrs).get("_FillValue")
+        missing = scaling_in(attrs.get(SCALING) or attrs).get("_FillValue")
         if dimensions is not None and self.settings.target.holds_datasets:
-            attrs.pop(PACKING, None)
+            attrs.pop(SCALING, None)
         return ArrayPlan(
             name,
             info.shape,

@@ -20,9 +20,10 @@ from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.ids import file_stem
 from iobench.sources.label_texts import as_json
 from iobench.sources.lists import AUDIO_FOLDERS, PLACEHOLDER, locate
-from iobench.sources.segments import Extent, has_times
-from iobench.sources.stretches import is_edge_column
+from iobench.sources.segment_columns import is_edge_column
+from iobench.sources.segments import LimitKind, has_times
 from iobench.sources.tables import Table, read_table
+from iobench.storage.base import as_file
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _OFFSET = re.compile(r'("offset"\s*:\s*)[-+.\deE]+')
@@ -96,9 +97,9 @@ def _edited(plan: Plan, kept: FileCatalog, files: list[str], destination: str) -
         bare = [line.rstrip("\r\n").removeprefix("\ufeff") for line in lines]
         return read_table(bare, source.options.column, exists, is_scp=listing.is_kaldi)
 
-    if has_segments and kept.segments is not None and (kept.segments[:, 2] != Extent.NEMO_DURATION).any():
+    if has_segments and kept.segments is not None and (kept.segments[:, 2] != LimitKind.NEMO_DURATION).any():
         return None
-    with source.fs.open(source.path).file() as stream:
+    with as_file(source.fs.open(source.path)) as stream:
         data = stream.read()
     lines = _LINE.findall((gzip.decompress(data) if source.path.lower().endswith(".gz") else data).decode())
     places = [(kept.root, folder) for folder in ("", *AUDIO_FOLDERS)]

@@ -95,9 +95,9 @@ def originals(source: Source, *, checks_headers: bool) -> Iterator[Original | Da
     source.close()
 
 
-def file_checksums(items: Source) -> list[int | str]:
+def file_checksums(items: Source, checks_headers: bool = False) -> list[int | str]:
     """Runs in a worker. Return the checksum of each item's file, or why it cannot be read."""
-    files = originals(items, checks_headers=False)
+    files = originals(items, checks_headers=checks_headers)
     return [file.checksum() if isinstance(file, Original) else f"cannot be read: {file}" for file in files]
 
 

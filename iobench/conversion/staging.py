@@ -14,6 +14,7 @@ from iobench.conversion.destination import check_room, is_free
 from iobench.core.errors import Error
 from iobench.formats.staging_folder import StagingFolder
 from iobench.sources.manifest import JOB, PARTIAL_SUFFIX, SIDECAR
+from iobench.storage.base import measure_tree
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.system.descriptors import sync
@@ -76,7 +77,7 @@ class Staging:
         return self._root.exists()
 
     def check_room(self, size_bytes: float, files: int) -> None:
-        used_bytes, used_files = LOCAL.measure(str(self._root))
+        used_bytes, used_files = measure_tree(LOCAL, str(self._root))
         check_room(self.destination, size_bytes - used_bytes, files - used_files)
 
     @contextlib.contextmanager

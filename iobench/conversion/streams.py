@@ -19,7 +19,7 @@ from iobench.reading.source import Source
 from iobench.sources.accounting import refuse_unserved
 from iobench.sources.catalog import Skipped
 from iobench.sources.options import PathLike, SourceArguments, SourceOptions
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, as_file
 from iobench.storage.remote.file_system import locate
 from iobench.system.signals import scratch_folder
 
@@ -31,7 +31,7 @@ def _decompress(fs: FileSystem, file: str, plain: str) -> None:
     """No member is extracted, so no member's name becomes a path."""
     os.makedirs(os.path.dirname(plain), exist_ok=True)
     try:
-        with tarfile.open(fileobj=fs.open(file).file()) as archive, open(plain, "xb") as stream:
+        with tarfile.open(fileobj=as_file(fs.open(file))) as archive, open(plain, "xb") as stream:
             archive.fileobj.seek(0)
             stream.writelines(iter(lambda: archive.fileobj.read(_PIECE_BYTES), b""))
     except Exception as error:

@@ -3,6 +3,7 @@
 import errno
 import importlib
 from types import ModuleType
+from typing import Self
 
 from iobench.core.urls import redacted
 
@@ -14,8 +15,23 @@ _WORTH_RETRYING = {errno.ESTALE, errno.EIO, errno.EAGAIN, errno.ETIMEDOUT, errno
 class Error(Exception):
     """The root of every error that iobench raises on purpose."""
 
+    advice: tuple[str, ...] = ()
+
     def __init__(self, *arguments: object) -> None:
         super().__init__(*(redacted(text) if isinstance(text, str) else text for text in arguments))
+
+    def advising(self, sentence: str) -> Self:
+        """Add what to do about it, which gets a line of its own."""
+        self.advice = (*self.advice, sentence)
+        return self
+
+    @property
+    def lines(self) -> list[str]:
+        """A line break inside the first is a part of a name."""
+        return [Exception.__str__(self), *self.advice]
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
 
 
 class UsageError(Error, ValueError):
@@ -28,9 +44,6 @@ class IndexingError(Error, IndexError):
 
 class MissingKeyError(Error, KeyError):
     """A key that names no item."""
-
-    def __str__(self) -> str:
-        return Exception.__str__(self)  # KeyError would quote the whole message
 
 
 class DamagedError(Error):

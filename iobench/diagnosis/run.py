@@ -44,9 +44,8 @@ def _pointing_to_profile() -> Iterator[None]:
     try:
         yield
     except (DamagedError, NothingToReadError) as error:
-        raise type(error)(
-            f"{error}\nTo time your own loader, on any format: iobench profile train.py ARGS."
-        ) from error
+        error.advising("To time your own loader, on any format: iobench profile python train.py ARGS.")
+        raise
 
 
 def _enter_contenders(

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from typing import IO, Any
 
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 
 _PIECE_BYTES = 2**20
 _UTF8_NAME = 0x800
@@ -17,7 +17,7 @@ class SharedZipFile(zipfile.ZipFile):
 
     def __init__(self, blob: Blob) -> None:
         try:
-            super().__init__(blob.local_path or blob.file())
+            super().__init__(blob.local_path or as_file(blob))
         except zipfile.BadZipFile as error:
             if isinstance(error.__context__, OSError):  # zipfile calls a file that it cannot read "not a zip"
                 raise error from error.__context__

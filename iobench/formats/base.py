@@ -15,9 +15,11 @@ from iobench.storage.plans import ReadPlan
 
 MERGE_GAP_BYTES = 8 * 1024
 """A gap this small costs less to read through than a second request does."""
-PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
+SCALING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned")
 """How netCDF and xarray say that stored values stand for others (the CF conventions)."""
 IMAGES = "images"
+HIDDEN = "hidden"
+"""Why a file or a member is skipped."""
 SAMPLE, FIELD = "__key__", "__field__"
 """The labels that say which items make up one sample, where there are several."""
 MOST_FIELDS = 64
@@ -28,7 +30,7 @@ class Encoding(NamedTuple):
     """How an array's stored values stand for the ones that are read."""
 
     scaling: Mapping[str, Any] = MappingProxyType({})
-    """Those of its attributes that are in `PACKING_ATTRIBUTES`."""
+    """Those of its attributes that are in `SCALING_ATTRIBUTES`."""
     background: Any = None
     """What a chunk that was never written reads as (zarr's fill value), in JSON, unless that is zero."""
     is_bfloat16: bool = False

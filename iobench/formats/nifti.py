@@ -15,7 +15,7 @@ from iobench.formats.base import Format, Library, StoredArray, StoredPath
 from iobench.formats.codecs import DEFLATE_RATIO
 from iobench.formats.contiguous import MOST_PADDING_BYTES, ContiguousArray, check_ends_at, refuse_surplus
 from iobench.formats.guarded import Guarded
-from iobench.storage.base import Blob, FileSystem
+from iobench.storage.base import Blob, FileSystem, as_file
 
 _NIFTI_HEADER_BYTES = (348, 540)
 _TRUNCATED = "is truncated: it is too short for its shape {}"
@@ -30,7 +30,7 @@ def _is_gzipped(blob: Blob) -> bool:
 
 
 def _stream(blob: Blob) -> Any:
-    return gzip.GzipFile(fileobj=blob.file()) if _is_gzipped(blob) else blob.file()
+    return gzip.GzipFile(fileobj=as_file(blob)) if _is_gzipped(blob) else as_file(blob)
 
 
 def _image(header: Blob, voxels: Blob) -> Any:
@@ -40,7 +40,7 @@ def _image(header: Blob, voxels: Blob) -> Any:
     nibabel, start = require("nibabel", "medical"), _stream(header).read(1024)
     streams = {"header": _stream(header), "image": _stream(voxels), "mat": io.BytesIO()}
     if voxels is not header and header.fs.is_file(matrix := f"{header.path[:-4]}.mat"):  # SPM's affine
-        streams["mat"] = header.fs.open(matrix).file()
+        streams["mat"] = as_file(header.fs.open(matrix))
     name = os.path.basename(header.path)
     for kind in nibabel.all_image_classes:
         if kind.path_maybe_image(name, (start, name))[0]:

@@ -13,7 +13,7 @@ from iobench.core.urls import base_name, join
 from iobench.formats.checksums import file_checksum
 from iobench.storage.base import FileSystem
 from iobench.storage.eviction import evict
-from iobench.storage.overlap import Job
+from iobench.storage.overlap import PendingCall
 from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.system.descriptors import sync
 
@@ -87,7 +87,7 @@ class BucketFolder(StagingFolder):
 
     fs: UrlFileSystem
     _checksums: dict[str, int] = field(default_factory=dict, init=False)
-    _uploads: deque[Job[None]] = field(default_factory=deque, init=False)
+    _uploads: deque[PendingCall[None]] = field(default_factory=deque, init=False)
 
     @contextlib.contextmanager
     def creating(self, path: str) -> Iterator[str]:
@@ -98,7 +98,7 @@ class BucketFolder(StagingFolder):
                 self.fs.upload(temporary, path)
                 return
             with open(temporary, "rb") as stream:
-                self._uploads.append(Job(self.fs.write, path, stream.read()))
+                self._uploads.append(PendingCall(self.fs.write, path, stream.read()))
         if len(self._uploads) >= _UPLOADS_IN_FLIGHT:
             self._uploads.popleft().result()
 

@@ -24,7 +24,7 @@ Failure: TypeAlias = Callable[[int, Exception], Exception]
 
 # A window's fetched bytes must still be in the cache when they are decoded.
 _WINDOW_BYTES = 128 * 2**20
-_MOST_THREADS = 4
+_MOST_THREADS = 16
 
 
 def run(plan: ReadPlan, concurrency: Concurrency) -> Array:

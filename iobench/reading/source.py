@@ -29,7 +29,7 @@ from iobench.core.retries import retried
 from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import HeaderFormat, StoredArray
 from iobench.formats.images.colour import in_colour
-from iobench.formats.unpacking import scaled, without_scaling
+from iobench.formats.scaled import scaled, without_scaling
 from iobench.reading import executor
 from iobench.sources.accounting import refuse_unserved
 from iobench.sources.catalog import Catalog, Origin, RowCatalog, Skipped
@@ -41,7 +41,7 @@ from iobench.sources.keys import HashIndex
 from iobench.sources.opening import open_catalog
 from iobench.sources.options import PathLike, SourceOptions
 from iobench.sources.splits import of_split
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, walk_files
 from iobench.storage.overlap import MANNER
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 from iobench.storage.remote.file_system import locate
@@ -81,6 +81,10 @@ class Source:
         self._reading_data, self._gathering = (
             self.fs.concurrency(self.path, name) for name in ("data", "rows")
         )
+
+    @property
+    def batches_at_once(self) -> int:
+        return max(each.batches_at_once for each in (self._opening, self._reading_data, self._gathering))
 
     @classmethod
     def open(cls, path: PathLike, options: SourceOptions, fs: FileSystem | None = None) -> "Source":
@@ -283,7 +287,7 @@ class Source:
         position, (format, path, _) = item
         files: list[str] = []
         try:
-            files += [path] if isinstance(format, HeaderFormat) else self.fs.walk(path)
+            files += [path] if isinstance(format, HeaderFormat) else walk_files(self.fs, path)
             files += sorted(format.linked_files(self.fs, path))
         except Exception as error:
             if kind_of(error) is not DamagedError:

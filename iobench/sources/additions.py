@@ -8,7 +8,7 @@ from iobench.formats import registry
 from iobench.formats.base import Container
 from iobench.formats.npy.reader import RawFormat
 from iobench.sources.manifest import GROUP
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, walk_files
 
 ADDED = "was added after the conversion, and is not in its index (put it in the source, and convert again)"
 
@@ -25,7 +25,7 @@ def _is_data(file: str) -> bool:
 
 def added_files(fs: FileSystem, folder: str, written: Iterable[str]) -> list[str]:
     known = set(written)
-    files = (path[len(folder) + 1 :] for path in fs.walk(folder))
+    files = (path[len(folder) + 1 :] for path in walk_files(fs, folder))
     if not (others := [file for file in files if file not in known and _is_data(file)]):
         return []
     known = {unicodedata.normalize("NFD", file) for file in known}  # as some file systems store names

@@ -223,7 +223,7 @@ class RowCatalog(Catalog):
         return RowCatalog, (self.arrays, self.ends, self.chosen)
 
 
-class CutCatalog(Catalog):
+class ShortenedCatalog(Catalog):
     """Items shortened along one axis each, as a sample of data that is too large to try whole."""
 
     def __init__(self, base: Catalog, axes: Sequence[int], lengths: Sequence[int]) -> None:
@@ -241,7 +241,7 @@ class CutCatalog(Catalog):
         return self._base.origin(position)
 
     def take(self, positions: Array) -> Catalog:
-        return CutCatalog(self._base.take(positions), self._axes[positions], self._lengths[positions])  # type: ignore[arg-type]
+        return ShortenedCatalog(self._base.take(positions), self._axes[positions], self._lengths[positions])  # type: ignore[arg-type]
 
     def close(self) -> None:
         self._base.close()

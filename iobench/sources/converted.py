@@ -16,7 +16,7 @@ from iobench.core.items import Array, Box, whole
 from iobench.core.urls import base_name, join
 from iobench.formats import registry
 from iobench.formats.base import Container, Encoding, Format, StoredArray, open_in
-from iobench.formats.packing import XARRAY_ATTRIBUTES, packing_in
+from iobench.formats.scaling import XARRAY_ATTRIBUTES, scaling_in
 from iobench.formats.targets import TARGETS
 from iobench.formats.views import Stored
 from iobench.formats.zarr import ZarrFormat
@@ -30,14 +30,14 @@ from iobench.sources.manifest import (
     DIMENSIONS,
     GROUP,
     OWN_ARRAY,
-    PACKING,
     PICTURE,
+    SCALING,
     SIDECAR,
     Manifest,
     check_version,
     picture_from,
 )
-from iobench.storage.base import Blob, FileSystem
+from iobench.storage.base import Blob, FileSystem, as_file
 from iobench.storage.overlap import overlap, taking_turns
 
 _ITEM_COLUMNS = ("array", "start", "ndim", "shape", "sample_rate", "pcm_bits")
@@ -93,7 +93,7 @@ class ResultArrays:
 
 
 def sidecar_column(fs: FileSystem, sidecar: str, name: str) -> Array:
-    with NpzFile(fs.open(sidecar).file()) as columns:
+    with NpzFile(as_file(fs.open(sidecar))) as columns:
         return np.asarray(columns[name])
 
 
@@ -192,14 +192,14 @@ class ConvertedCatalog(Catalog):
             item.checksums = self._pieces.get(position) or ((None, hashes.item(position)),)
         if text := self._attrs.at(position):
             attrs = json.loads(text)
-            item.encoding = Encoding(attrs.get(PACKING) or packing_in(attrs), attrs.get(BACKGROUND))
+            item.encoding = Encoding(attrs.get(SCALING) or scaling_in(attrs), attrs.get(BACKGROUND))
             if PICTURE in attrs:
                 item.picture = picture_from(*attrs[PICTURE])
             if DIMENSIONS in attrs:
                 item.dimensions = tuple(attrs[DIMENSIONS])
         if base.encoding.scaling:
             known = json.loads(text or "{}")
-            scaling = {**item.encoding.scaling, **packing_in(self._edits(base, known))}
+            scaling = {**item.encoding.scaling, **scaling_in(self._edits(base, known))}
             item.encoding = Encoding(scaling, item.encoding.background)
         return item
 
@@ -227,7 +227,7 @@ class ConvertedCatalog(Catalog):
         return {
             name: value
             for name, value in attrs.items()
-            if name not in (PACKING, DIMENSIONS, BACKGROUND, PICTURE)
+            if name not in (SCALING, DIMENSIONS, BACKGROUND, PICTURE)
         }
 
     def _edits(self, base: StoredArray, known: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from iobench.core.items import Array
 from iobench.core.urls import base_name
 from iobench.sources.catalog import Skipped
 from iobench.sources.dialects import is_content
-from iobench.sources.segments import Extent, segments_of, whole_files_hint
+from iobench.sources.segments import LimitKind, segments_of, whole_files_hint
 from iobench.sources.tables import Table
 
 RECORDINGS, SEGMENTS = "wav.scp", "segments"
@@ -101,4 +101,4 @@ def _apply_segments(
         for name, cells in (("id", utterances), ("recording", recordings))
     }
     starts, ends, channels = numbers[kept].T
-    table.segments = segments_of(starts, ends, Extent.END, *([channels] if channels.max() >= 0 else []))
+    table.segments = segments_of(starts, ends, LimitKind.END, *([channels] if channels.max() >= 0 else []))

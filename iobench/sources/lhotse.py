@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
-from iobench.sources.segments import Extent, segments_of
+from iobench.sources.segments import LimitKind, segments_of
 
 _SEGMENT = "\0segment"
 _SAVE = "write its audio to files with CutSet.save_audios, and open the cuts that this returns"
@@ -65,4 +65,4 @@ def _row(entry: dict[str, Any]) -> dict[str, Any]:
 
 def take_segments(columns: dict[str, list[Any]]) -> Array:
     starts, durations, *channels = np.array(columns.pop(_SEGMENT), float).T
-    return segments_of(starts, durations, Extent.DURATION, *channels)
+    return segments_of(starts, durations, LimitKind.DURATION, *channels)

@@ -20,9 +20,9 @@ from iobench.sources.folders import format_of
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import label_column
 from iobench.sources.options import SourceOptions
-from iobench.sources.segments import Extent, has_times, segments_of, whole_files_hint
+from iobench.sources.segment_columns import NONE, is_edge_column, list_segments
+from iobench.sources.segments import LimitKind, has_times, segments_of, whole_files_hint
 from iobench.sources.shards import NEMO_COLUMN, expanded, in_tars
-from iobench.sources.stretches import NONE, is_edge_column, list_segments
 from iobench.sources.tables import MAX_LIST_BYTES, Table, read_lines, read_table
 from iobench.storage.base import FileSystem, Kind, kind_at
 from iobench.storage.remote.file_system import UrlFileSystem
@@ -138,7 +138,7 @@ def _take_spans(table: Table) -> None:
             if table.paths[row].lower().endswith(".zip"):
                 raise ValueError(f"names bytes in a zip ({cell}); unpack the zip, and list its files")
     if not np.isnan(spans).all():
-        table.segments = segments_of(spans[:, 0], spans.sum(axis=1), Extent.END_SAMPLE)
+        table.segments = segments_of(spans[:, 0], spans.sum(axis=1), LimitKind.END_SAMPLE)
 
 
 def _lines_beside(fs: FileSystem, path: str, name: str) -> list[str] | None:

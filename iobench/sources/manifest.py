@@ -29,7 +29,7 @@ PARTIAL_SUFFIX = ".iobench-partial"
 JOB = "job"
 """The record in it that is written first and removed last."""
 OWN_ARRAY = -1
-PACKING = "iobench_packing"
+SCALING = "iobench_packing"
 """Among an item's attributes: its scaling, where the source states that in another way than by them."""
 DIMENSIONS, BACKGROUND = "iobench_dimensions", "iobench_fill_value"
 """Likewise: the names of its axes, and zarr's own fill value."""

@@ -25,10 +25,10 @@ from iobench.sources.labels import label_column, typed_column
 from iobench.sources.lists import apply_segments, catalog_of
 from iobench.sources.options import SourceOptions
 from iobench.sources.patterns import is_excluded
+from iobench.sources.segment_columns import list_segments
 from iobench.sources.splits import ALL
-from iobench.sources.stretches import list_segments
 from iobench.sources.tables import Table, json_columns, json_lines, read_lines
-from iobench.storage.base import Blob, FileSystem
+from iobench.storage.base import Blob, FileSystem, as_file
 
 _NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 _FILE_COLUMN = re.compile(r"(?:(.*)_)?file_name", re.IGNORECASE)
@@ -100,7 +100,7 @@ def _read(blob: Blob) -> _Columns:
     if blob.path.endswith(".parquet"):
         require("pyarrow", "tables")
         file = importlib.import_module("pyarrow.parquet").ParquetFile(
-            blob.file(), page_checksum_verification=True
+            as_file(blob), page_checksum_verification=True
         )
         return (
             file.read(use_threads=False).to_pydict()

@@ -12,7 +12,7 @@ from iobench.core.hints import option
 from iobench.core.urls import join, parent, parents
 from iobench.formats import registry
 from iobench.formats.audio import AudioFormat
-from iobench.formats.base import PACKING_ATTRIBUTES
+from iobench.formats.base import SCALING_ATTRIBUTES
 from iobench.formats.targets import TARGETS
 from iobench.sources.additions import ADDED
 from iobench.sources.catalog import Catalog, Labels, Skipped
@@ -92,7 +92,7 @@ class _Result:
         self.changes_values = (
             len(own) < len(whole.keys)
             or (not target.is_audio and whole.columns["sample_rate"].any())
-            or any(f'"{name}": '.encode() in attrs for name in (*PACKING_ATTRIBUTES, PICTURE))
+            or any(f'"{name}": '.encode() in attrs for name in (*SCALING_ATTRIBUTES, PICTURE))
         )
         """Whether a stored array, read without the index, may be other than its item."""
 

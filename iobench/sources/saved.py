@@ -13,7 +13,7 @@ from iobench.formats.base import Format
 from iobench.formats.tables.arrow import ArrowFormat
 from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import FileCatalog
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, as_file
 
 _STATE, _SPLITS = "state.json", "dataset_dict.json"
 
@@ -45,7 +45,7 @@ class SavedDatasets:
         if not self._fs.is_optional_file(path := join(self._root, posixpath.join(folder, name))):
             return {}
         try:
-            value = json.load(self._fs.open(path).file())
+            value = json.load(as_file(self._fs.open(path)))
         except ValueError as error:
             raise ValueError(f"{posixpath.join(folder, name)} is corrupt: {error}") from None
         return value if isinstance(value, dict) else {}

@@ -14,7 +14,7 @@ SLACK_S = 0.05
 """Lists round their times, so a segment may end this long after its file."""
 
 
-class Extent(IntEnum):
+class LimitKind(IntEnum):
     """What the number after a segment's start is. NaN always means the rest of the file."""
 
     NEMO_DURATION = 0
@@ -29,8 +29,8 @@ def whole_files_hint() -> str:
     return f"with {option('segments', 'none')} for whole files"
 
 
-def segments_of(starts: Array, limits: Array, kind: Extent, *channels: Array) -> Array:
-    if kind != Extent.NEMO_DURATION:
+def segments_of(starts: Array, limits: Array, kind: LimitKind, *channels: Array) -> Array:
+    if kind != LimitKind.NEMO_DURATION:
         limits = np.where(limits == -1, np.nan, limits)  # Kaldi's and torchaudio's "to the end"
         starts = np.where(np.isnan(starts) & ~np.isnan(limits), 0, starts)
     return np.column_stack((starts, limits, np.full(len(starts), float(kind)), *channels))
@@ -53,10 +53,10 @@ def segment_of(
         audio = _of_channels(audio, channel, channels)
     total = audio.info.shape[1]
     if math.isnan(start):
-        seconds = limit / rate if kind == Extent.END_SAMPLE else limit
+        seconds = limit / rate if kind == LimitKind.END_SAMPLE else limit
         if not 0 < seconds < total / rate - SLACK_S:
             return audio
-        if kind != Extent.NEMO_DURATION:
+        if kind != LimitKind.NEMO_DURATION:
             raise ValueError(
                 f"is {total / rate:.2f} s long and listed as {seconds:.6g} s, where other files of its "
                 f"list are cut already; cut this one too, or open the list {whole_files_hint()}"
@@ -66,15 +66,17 @@ def segment_of(
         raise ValueError("is listed with an infinite time")
 
     def frame(time: float) -> int:
-        if kind == Extent.NEMO_DURATION:
+        if kind == LimitKind.NEMO_DURATION:
             return round(time * rate)
-        return math.floor(time * (1 if kind == Extent.END_SAMPLE else rate) + 0.50000001)  # as Kaldi, lhotse
+        return math.floor(
+            time * (1 if kind == LimitKind.END_SAMPLE else rate) + 0.50000001
+        )  # as Kaldi, lhotse
 
     first = frame(start)
-    is_open = math.isnan(limit) or (kind == Extent.NEMO_DURATION and limit <= 0)
+    is_open = math.isnan(limit) or (kind == LimitKind.NEMO_DURATION and limit <= 0)
     if is_open:
         last = total
-    elif kind < Extent.END:
+    elif kind < LimitKind.END:
         last = first + frame(limit)
     else:
         last = frame(limit)

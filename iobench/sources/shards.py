@@ -19,7 +19,7 @@ from iobench.sources.converted import sidecar_column
 from iobench.sources.file_catalog import FileCatalog, FileCollector
 from iobench.sources.keys import Strings
 from iobench.sources.manifest import SHARD_INDEX, SHARD_MEMBER, Manifest
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, as_file
 
 NEMO_MANIFEST, NEMO_COLUMN = "tarred_audio_manifest.json", "shard_id"
 _TAIL_BYTES = 2**17
@@ -39,7 +39,7 @@ def _last_member(fs: FileSystem, path: str) -> Manifest | None:
     """A zip is read from its end, so the tar opens as the npz file that it ends with."""
     blob = fs.open(path)
     try:
-        with zipfile.ZipFile(blob.file()) as columns:
+        with zipfile.ZipFile(as_file(blob)) as columns:
             names, start = columns.namelist(), min(entry.header_offset for entry in columns.infolist())
         header = blob.read(max(0, start - tarfile.BLOCKSIZE), tarfile.BLOCKSIZE)
         entry = tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")

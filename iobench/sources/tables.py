@@ -24,7 +24,7 @@ from iobench.sources.dialects import (
     is_content,
     is_data_path,
 )
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 
 MAX_LIST_BYTES = 2**32
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -83,7 +83,7 @@ def read_table(lines: list[str], column: str | None, exists: Exists, *, is_scp: 
 
 def read_lines(blob: Blob) -> list[str]:
     blocks: list[str] = []
-    file: Any = gzip.GzipFile(fileobj=blob.file()) if blob.path.lower().endswith(".gz") else blob.file()
+    file: Any = gzip.GzipFile(fileobj=as_file(blob)) if blob.path.lower().endswith(".gz") else as_file(blob)
     try:
         with io.TextIOWrapper(file, "utf-8-sig") as stream:
             while block := stream.read(_BLOCK_CHARACTERS):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from iobench.core.urls import join
 from iobench.formats import registry
-from iobench.formats.base import Format
+from iobench.formats.base import HIDDEN, Format
 from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import SidecarFormat
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
@@ -68,7 +68,7 @@ def walk(fs: FileSystem, root: str, skipped: Skipped) -> Iterator[tuple[str, For
         links = []
         for name, listed in entries.items():
             if name != PARTIAL_SUFFIX and is_hidden(name):
-                skipped.add(folder + name, "hidden")
+                skipped.add(folder + name, HIDDEN)
             elif name.endswith(PARTIAL_SUFFIX):
                 skipped.add(folder + name, "an unfinished conversion")
             elif f"{name}.{SIDECAR}" in entries:

@@ -90,10 +90,6 @@ class Blob(ABC):
         """Return a buffer as long as the file, for scattered copies. Only fetched ranges need be in it."""
         return self.read(0, self.size_bytes)
 
-    def file(self) -> BinaryIO:
-        """Return a file object for a format's library, with a position of its own."""
-        return io.BufferedReader(_Stream(self))
-
     @property
     def local_path(self) -> str | None:
         """For a library that is faster with a path, or needs one."""
@@ -196,30 +192,37 @@ class FileSystem(ABC):
         status = self.find(path)
         return status is not None and status.kind is Kind.FOLDER
 
-    def walk(self, path: str) -> Iterator[str]:
-        """Yield a file, or every file in a folder and in those that it links to."""
-        if not self.is_folder(path):
-            yield path
-            return
-        self.list_below(path)
-        folders, visited = [path], set()
-        while folders:
-            if (real := self.real_path(folder := folders.pop())) not in visited:
-                visited.add(real)
-                inner = sorted((f"{folder}/{name}", kind) for name, kind in self.entries(folder))
-                kinds = {path: kind_at(self, path) if kind is Kind.LINK else kind for path, kind in inner}
-                yield from (path for path, kind in kinds.items() if kind is not Kind.FOLDER)
-                folders += [path for path, kind in reversed(kinds.items()) if kind is Kind.FOLDER]
-
-    def measure(self, path: str) -> tuple[int, int]:
-        """Return the bytes and the number of files at and below a path."""
-        with self.remembering():
-            sizes = self.concurrency(path, "status").each(
-                lambda file: self.status(file).size_bytes, [*self.walk(path)]
-            )
-        return sum(sizes), len(sizes)
-
 
 def kind_at(fs: FileSystem, path: str) -> Kind | None:
     status = fs.find(path)
     return status.kind if status else None
+
+
+def as_file(blob: Blob) -> BinaryIO:
+    """Return a file object for a format's library, with a position of its own."""
+    return io.BufferedReader(_Stream(blob))
+
+
+def walk_files(fs: FileSystem, path: str) -> Iterator[str]:
+    """Yield a file, or every file in a folder and in those that it links to."""
+    if not fs.is_folder(path):
+        yield path
+        return
+    fs.list_below(path)
+    folders, visited = [path], set()
+    while folders:
+        if (real := fs.real_path(folder := folders.pop())) not in visited:
+            visited.add(real)
+            inner = sorted((f"{folder}/{name}", kind) for name, kind in fs.entries(folder))
+            kinds = {path: kind_at(fs, path) if kind is Kind.LINK else kind for path, kind in inner}
+            yield from (path for path, kind in kinds.items() if kind is not Kind.FOLDER)
+            folders += [path for path, kind in reversed(kinds.items()) if kind is Kind.FOLDER]
+
+
+def measure_tree(fs: FileSystem, path: str) -> tuple[int, int]:
+    """Return the bytes and the number of files at and below a path."""
+    with fs.remembering():
+        sizes = fs.concurrency(path, "status").each(
+            lambda file: fs.status(file).size_bytes, [*walk_files(fs, path)]
+        )
+    return sum(sizes), len(sizes)

@@ -17,6 +17,7 @@ _ENOUGH_SEEN_S, _ENOUGH_SEEN_AGAIN_S = 0.02, 0.003
 _REQUIRED_COST = 0.8
 _PATIENCE_RANGE = (4, 256)
 _COMPARABLE_ITEMS = 4
+BATCHES_WHILE_WAITING = 4
 
 
 @dataclass
@@ -35,6 +36,11 @@ class _Seen:
         return results
 
     @property
+    def waits_for_storage(self) -> bool:
+        """Longer than it could have waited for the GIL, with that many batches under way."""
+        return self.is_slow and self.waited_s > (BATCHES_WHILE_WAITING - 1) * (self.wall_s - self.waited_s)
+
+    @property
     def is_slow(self) -> bool:
         return self.waited_s > max(_LONG_WAIT_S * self.items, self.wall_s / 2)
 
@@ -49,8 +55,14 @@ class Concurrency:
         self._has_gained, self._inline_s = False, 0.0
         self._patience, self._countdown = _PATIENCE_RANGE[0], 0
         """Batches between looks at the other way, and until the next."""
+        self._waits = False
         self._futile_items = 0
         """The size of the largest batch on which threads gained nothing. It says nothing of a larger one."""
+
+    @property
+    def batches_at_once(self) -> int:
+        """For a Loader. Several keep the storage busy while one waits for its slowest request."""
+        return BATCHES_WHILE_WAITING if self._is_high_latency or (self._waits and not self._seeks) else 1
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.map(lambda part: list(map(function, part)), items)
@@ -104,6 +116,7 @@ class Concurrency:
     def _judge_inline(self, seen: _Seen) -> None:
         self._inline_s = seen.wall_s / seen.items
         self._is_quick = self._inline_s < _LONG_WAIT_S and not self._has_gained
+        self._waits = seen.waits_for_storage if self._waits else seen.is_slow
         is_due = self._countdown <= 0
         if seen.is_slow and is_due:
             self._countdown = self._patience

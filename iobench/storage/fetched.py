@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from iobench.storage.base import Blob, Sizes, Starts
-from iobench.storage.overlap import Job
+from iobench.storage.overlap import PendingCall
 from iobench.system.descriptors import after_fork
 
 MOST_AHEAD_BYTES = 256 * 2**20
@@ -51,7 +51,7 @@ class Fetched(Blob):
     local_path = None
 
     def __init__(self, blob: Blob, spans: list[tuple[int, int]], read: Callable[[int, int], bytes]) -> None:
-        self._jobs: dict[int, Job[bytes]] = {}
+        self._jobs: dict[int, PendingCall[bytes]] = {}
         self._blob, self._spans, self._read = blob, spans, read
         self.fs, self.path = blob.fs, blob.path
         self.size_bytes, self.version = blob.size_bytes, blob.version
@@ -59,9 +59,9 @@ class Fetched(Blob):
         self._next = self._held_bytes = 0
         self._start_ahead(0)
 
-    def _start(self, number: int) -> Job[bytes]:
+    def _start(self, number: int) -> PendingCall[bytes]:
         low, high = self._spans[number]
-        self._jobs[number] = job = Job(self._read, low, high - low)
+        self._jobs[number] = job = PendingCall(self._read, low, high - low)
         self._held_bytes += high - low
         _ALLOWANCE.add(low - high)
         return job

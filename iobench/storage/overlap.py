@@ -49,7 +49,7 @@ def is_given_up() -> bool:
     return _patron() in _GIVEN_UP
 
 
-class Job(Generic[R]):
+class PendingCall(Generic[R]):
     """Starts when a thread is free. Whoever needs it first runs it instead, so no job waits for a thread."""
 
     __slots__ = ("_call", "_error", "_patron", "_result", "_running", "_unclaimed")
@@ -98,12 +98,12 @@ class _Pool:
         after_fork(self._restart)
 
     def _restart(self) -> None:
-        self._jobs: queue.SimpleQueue[Job[Any] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[PendingCall[Any] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
         self._unfinished = 0
 
-    def submit(self, job: Job[Any]) -> None:
+    def submit(self, job: PendingCall[Any]) -> None:
         with self._lock:
             self._unfinished += 1
             if len(self._threads) < min(self._unfinished, MOST_THREADS):
@@ -142,7 +142,7 @@ _POOL = _Pool()
 dismiss_threads = _POOL.dismiss
 
 
-def _end(helpers: list[Job[None]]) -> None:
+def _end(helpers: list[PendingCall[None]]) -> None:
     for helper in helpers:
         helper.cancel()
     for helper in helpers:  # none may write into a result later
@@ -175,10 +175,10 @@ def overlap(function: Callable[[T], R], items: Sequence[T], *, on_cores: int = 0
         finally:
             MANNER.overlaps = before
 
-    helpers: list[Job[None]] = []
+    helpers: list[PendingCall[None]] = []
     try:
         while len(helpers) < min(len(items), on_cores or MOST_THREADS + 1) - 1 and waiting:
-            helpers.append(Job(work))
+            helpers.append(PendingCall(work))
         work()
         _end(helpers)
     except BaseException:  # such as Ctrl-C

@@ -11,10 +11,10 @@ from iobench.core.errors import Error, OutageError, TruncatedWarning
 from iobench.core.items import Shape
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
-from iobench.formats.unpacking import in_effect
+from iobench.formats.scaled import in_effect
 from iobench.formats.views import pcm_bits_of
 from iobench.reading.source import Source
-from iobench.sources.manifest import BACKGROUND, DIMENSIONS, PACKING, PICTURE, picture_facts
+from iobench.sources.manifest import BACKGROUND, DIMENSIONS, PICTURE, SCALING, picture_facts
 from iobench.system.forks import READING
 
 
@@ -62,7 +62,7 @@ def attrs_as_json(source: Source, position: int, lost: list[str], array: StoredA
     if any(
         np.ravel(kept.get(name, ())).tolist() != np.ravel(value).tolist() for name, value in scaling.items()
     ):
-        kept[PACKING] = scaling
+        kept[SCALING] = scaling
     return json.dumps(kept, sort_keys=True) if kept else ""
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from iobench.core.crops import Crop
 from iobench.core.items import Info
 from iobench.reading.source import Source
-from iobench.sources.catalog import CutCatalog
+from iobench.sources.catalog import ShortenedCatalog
 from iobench.survey.summary import Survey
 
 
@@ -44,7 +44,7 @@ def take_sample(
                 length * array.info.shape[axis] // max(1, survey.shape(item)[axis]) if array.info.shape else 0
                 for item, axis, length, array in zip(items, axes, lengths, stored)
             ]
-        catalog = CutCatalog(catalog, np.array(axes)[order].tolist(), np.array(lengths)[order].tolist())
+        catalog = ShortenedCatalog(catalog, np.array(axes)[order].tolist(), np.array(lengths)[order].tolist())
     return dataclasses.replace(arrays, catalog=catalog), total_bytes
 
 

@@ -9,7 +9,7 @@ from accelerate import accelerator, data_loader, utils
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
 from iobench.training import samplers
-from iobench.training.batch_samplers import Batches, OwnSampler, batches_of
+from iobench.training.batch_samplers import LoaderBatchSampler, OwnSampler, batches_of
 from iobench.training.loader import WORKER_OPTIONS, Loader
 from iobench.training.own_schedule import OwnSchedule
 from iobench.training.sampler_schedule import SamplerSchedule
@@ -25,7 +25,7 @@ def unsharded_batches(loader: Loader) -> Any:
 
 def _unsharded(loader: Loader) -> Any:
     batches = loader._batch_sampler
-    if not isinstance(batches, Batches):
+    if not isinstance(batches, LoaderBatchSampler):
         return batches
     schedule = loader._schedule
     if isinstance(schedule, SamplerSchedule):
@@ -34,7 +34,7 @@ def _unsharded(loader: Loader) -> Any:
     if schedule.is_seed_given or schedule.order.lengths is not None:
         seed, alone = schedule.agreed_seed(batches), Sharing("", wanted=False)
         whole = OwnSchedule(loader.dataset, seed, None, alone, schedule.order_for, schedule.batch_length)
-        return Batches(OwnSampler(whole), batches.batch_size, batches.drop_last)
+        return LoaderBatchSampler(OwnSampler(whole), batches.batch_size, batches.drop_last)
     dataset: Any = loader.dataset
     order = (
         RandomSampler(dataset, generator=loader.generator) if loader.shuffle else SequentialSampler(dataset)
@@ -142,7 +142,7 @@ def _prepare(prepare: Callable[..., Any], loader: Any, *arguments: Any, **option
     unsharded = vars(loader).pop("_unsharded", None)
     if type(shard) is not data_loader.DataLoaderShard or loader._is_streamed or shard.batch_sampler is None:
         return shard
-    is_own = isinstance(unsharded, Batches)
+    is_own = isinstance(unsharded, LoaderBatchSampler)
     base = Loader(
         loader.dataset,
         seed=unsharded.sampler.schedule.seed if is_own else loader.seed,

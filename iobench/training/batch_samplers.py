@@ -107,7 +107,7 @@ class UnusedSampler(SequentialSampler):
         self.set_epoch = schedule.note_epoch
 
 
-class Batches(BatchSampler):
+class LoaderBatchSampler(BatchSampler):
     """Lightning makes this class again around a sampler of its own, and then it is a plain BatchSampler."""
 
     def __init__(self, sampler: Any, batch_size: int | None, drop_last: bool) -> None:

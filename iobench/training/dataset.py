@@ -167,8 +167,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return varying
 
     @property
-    def _is_remote(self) -> bool:
-        return any(source.fs.is_remote for source in self._table.sources.values())
+    def _batches_at_once(self) -> int:
+        return max(source.batches_at_once for source in self._table.sources.values())
 
     def __len__(self) -> int:
         return self._length or len(self._table.keys)

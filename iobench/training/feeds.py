@@ -11,7 +11,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from iobench.training.batches import size_bytes
-from iobench.training.concurrency import Concurrency
 from iobench.training.devices import Sent
 from iobench.training.draws import Seeds
 from iobench.training.epochs import Epoch, Task
@@ -56,13 +55,13 @@ class OnThreads(Feed):
         epoch: Epoch,
         fetcher: Fetcher,
         send: Send,
-        concurrency: Concurrency,
+        threads: Callable[[], int],
         drawn_ahead: int,
         *,
         runs_their_code: bool,
     ) -> None:
         super().__init__(epoch, fetcher, send)
-        self._prefetcher = Prefetcher(concurrency)
+        self._prefetcher = Prefetcher(threads)
         # A fixed number, or what a sampler draws from a generator would depend on timing.
         self._drawn_ahead = drawn_ahead
         self._load = _Whole(fetcher, send).load if runs_their_code or fetcher.loads_alone else None

@@ -10,7 +10,7 @@ from iobench.core.retries import retried
 from iobench.reading.source import Source
 from iobench.sources.catalog import RowCatalog
 from iobench.sources.converted import ConvertedCatalog
-from iobench.sources.segments import SLACK_S, Extent
+from iobench.sources.segments import SLACK_S, LimitKind
 
 _PROBES, _AT_ONCE = 8, 256
 
@@ -47,7 +47,7 @@ def _from_manifest(source: Source, catalog: ConvertedCatalog, positions: Array) 
 def _columns(source: Source) -> Iterator[Array]:
     if (segments := source.catalog.segments) is not None:
         starts, limits = np.nan_to_num(segments[:, 0]), segments[:, 1]
-        yield np.where(segments[:, 2] >= Extent.END, limits - starts, limits)
+        yield np.where(segments[:, 2] >= LimitKind.END, limits - starts, limits)
     columns = source.catalog.labels.values()
     yield from (column for column in columns if column.dtype.kind in "iuf" and column.ndim == 1)
 

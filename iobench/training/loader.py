@@ -14,9 +14,8 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 from iobench.core.errors import UsageError
 from iobench.core.items import Array
 from iobench.training import samplers
-from iobench.training.batch_samplers import Batches, OwnSampler, TheirSampler, UnusedSampler
+from iobench.training.batch_samplers import LoaderBatchSampler, OwnSampler, TheirSampler, UnusedSampler
 from iobench.training.collation import collate, pad_in_kind
-from iobench.training.concurrency import MOST_THREADS, Concurrency
 from iobench.training.dataset import Dataset
 from iobench.training.devices import Transfer, can_pin
 from iobench.training.epochs import Epoch
@@ -31,7 +30,8 @@ from iobench.training.schedule import Batching, Schedule, Start
 from iobench.training.sharing import Sharing
 from iobench.training.state import State
 
-REMOTE_THREADS = 4
+_DRAWN_AHEAD = 16
+"""Batches, unless `threads` is given."""
 WORKER_OPTIONS = (
     "num_workers",
     "timeout",
@@ -62,6 +62,10 @@ def _order_of(dataset: Any, shuffle: bool, bucket: Any, size: int) -> Order:
     if lengths.shape != (size,):
         raise UsageError(f"there are {lengths.size:,} lengths for {size:,} samples")
     return Order(shuffle, lengths)
+
+
+def _batches_at_once(datasets: list[Dataset], threads: int | None) -> int:
+    return threads or max(dataset._batches_at_once for dataset in datasets)
 
 
 def _check_numbers(**values: tuple[Any, int]) -> None:
@@ -119,9 +123,7 @@ class Loader(DataLoader[Any]):
         self.shuffle, self.seed, self.device, self.threads, self.shard = shuffle, seed, device, threads, shard
         self._transfer: tuple[Any, Transfer] | None = None
         self._workers: Workers | None = None
-        self._concurrency: Concurrency | None = None
         self._streamed = State(0)
-        self._trusts_dataset_on_threads = False
         options |= {"drop_last": drop_last, "collate_fn": collate_fn or default_convert}
         if is_streamed:
             super().__init__(dataset, batch_size, sampler=sampler, batch_sampler=batch_sampler, **options)
@@ -141,7 +143,9 @@ class Loader(DataLoader[Any]):
         if batch_sampler is not None:
             sampler = UnusedSampler(self._schedule)
         elif is_batched:
-            batch_sampler = self._batching = Batches(heard, None if batch_length else batch_size, drop_last)
+            batch_sampler = self._batching = LoaderBatchSampler(
+                heard, None if batch_length else batch_size, drop_last
+            )
         super().__init__(dataset, batch_size and int(batch_size), sampler=sampler, **options)
         self._batch_sampler = batch_sampler
         self._scheduled = self._samplers()
@@ -155,7 +159,7 @@ class Loader(DataLoader[Any]):
 
     def _samplers(self) -> tuple[Any, Any]:
         batches = self._batch_sampler
-        return batches, batches.sampler if isinstance(batches, Batches) else None
+        return batches, batches.sampler if isinstance(batches, LoaderBatchSampler) else None
 
     def _follow_replaced_sampler(self) -> None:
         """torch reads its batch sampler at each epoch, and some scripts put another in its place."""
@@ -242,7 +246,7 @@ class Loader(DataLoader[Any]):
         epoch = schedule.begin(
             self._batching, Start(not are_running, self.num_workers > 0 and not are_running)
         )
-        on_threads = not self.num_workers and (self._trusts_dataset_on_threads or (self.threads or 0) > 1)
+        on_threads = not self.num_workers and (self.threads or 0) > 1
         fetcher = Fetcher(
             self.dataset,
             self.collate_fn,
@@ -254,12 +258,9 @@ class Loader(DataLoader[Any]):
         send = functools.partial(transfer.send, pins=pins)
         if not (on_threads or (fetcher.reads_alone and epoch.is_settled)):
             return epoch, InTurn(epoch, fetcher, send)
-        if self._concurrency is None:
-            is_remote = any(isinstance(part, Dataset) and part._is_remote for part in parts_of(self.dataset))
-            first = self.threads or (REMOTE_THREADS if is_remote else 1)
-            self._concurrency = Concurrency(first, may_grow=not self.threads)
-        ahead = (self.threads or MOST_THREADS) + SPARE_BATCHES
-        return epoch, OnThreads(epoch, fetcher, send, self._concurrency, ahead, runs_their_code=on_threads)
+        ahead = (self.threads or _DRAWN_AHEAD) + SPARE_BATCHES
+        threads = functools.partial(_batches_at_once, parts_of(self.dataset), self.threads)
+        return epoch, OnThreads(epoch, fetcher, send, threads, ahead, runs_their_code=on_threads)
 
     def _in_workers(self, epoch: Epoch, fetcher: Fetcher, transfer: Transfer, *, pins: bool) -> Feed:
         if self._workers is None or not self.persistent_workers:
@@ -270,4 +271,4 @@ class Loader(DataLoader[Any]):
         return InWorkers(epoch, fetcher, functools.partial(transfer.send, pins=False), self._workers)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None, "_concurrency": None, "_transfer": None}
+        return {**vars(self), "_workers": None, "_transfer": None}

@@ -17,8 +17,8 @@ from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.ids import file_stem, pair, shared_id
 from iobench.sources.keys import Strings, distinct
 from iobench.sources.labels import paths_in
+from iobench.sources.segment_columns import ASIDE
 from iobench.sources.segments import has_times
-from iobench.sources.stretches import ASIDE
 from iobench.sources.times import own_words
 
 _START = re.compile(r"@\d[\d.e+-]*$")

@@ -3,14 +3,12 @@
 import os
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from iobench.storage.overlap import dismiss_threads, giving_up
-from iobench.training.concurrency import Concurrency
 
 MOST_AHEAD_BYTES = 256 * 2**20
 """For all that waits or is being decoded. The batch that is needed next may take two pieces beyond it."""
@@ -38,17 +36,16 @@ class _Job:
     is_done: bool = False
     is_abandoned: bool = False
     failure: BaseException | None = None
-    cpu_s: float = 0
 
 
 class Prefetcher:
-    def __init__(self, concurrency: Concurrency) -> None:
-        self._concurrency, self._changed = concurrency, threading.Condition()
+    def __init__(self, wanted_threads: Callable[[], int]) -> None:
+        """`wanted_threads` is asked at each batch."""
+        self._wanted_threads, self._lanes, self._changed = wanted_threads, 1, threading.Condition()
         self._jobs: deque[_Job] = deque()
         self._started = 0
         self._threads: list[threading.Thread] = []
         self._has_ended, self._process = False, os.getpid()
-        concurrency.restart()
 
     def submit(self, load: Load) -> None:
         with self._changed:
@@ -58,20 +55,19 @@ class Prefetcher:
 
     def take(self) -> Generator[Any, None, None]:
         """Yield the pieces of the oldest batch. Its failure is raised here, and leaves the others alone."""
-        while len(self._threads) < self._concurrency.threads:
+        self._lanes = self._wanted_threads()
+        while len(self._threads) < self._lanes:
             lane = (len(self._threads),)
             self._threads.append(threading.Thread(None, self._work, "iobench-loader", lane, daemon=True))
             self._threads[-1].start()
-        job, waited_s, used_bytes = self._jobs[0], 0.0, None
+        job, used_bytes = self._jobs[0], None
         try:
             while True:
-                asked_s = time.perf_counter()
                 with self._changed:
                     if used_bytes is not None:
                         job.held_pieces, job.held_bytes = job.held_pieces - 1, job.held_bytes - used_bytes
                         self._changed.notify_all()
                     self._changed.wait_for(lambda: job.pieces or job.is_done)
-                waited_s += time.perf_counter() - asked_s
                 if not job.pieces:
                     break
                 used_bytes = job.pieces[0][1]
@@ -82,18 +78,17 @@ class Prefetcher:
                 if self._jobs:
                     self._jobs.popleft()
                 self._started = max(0, self._started - 1)
-                self._concurrency.note(waited_s, job.cpu_s)
                 self._changed.notify_all()
         if job.failure:
             raise job.failure
 
     def _may_start(self) -> bool:
-        return self._started < min(len(self._jobs), self._concurrency.threads + SPARE_BATCHES)
+        return self._started < min(len(self._jobs), self._lanes + SPARE_BATCHES)
 
     def _work(self, lane: int) -> None:
         while True:
             with self._changed:
-                while not (self._has_ended or (lane < self._concurrency.threads and self._may_start())):
+                while not (self._has_ended or (lane < self._lanes and self._may_start())):
                     self._changed.wait()
                 if self._has_ended:
                     return
@@ -102,7 +97,6 @@ class Prefetcher:
             del job
 
     def _run(self, job: _Job) -> None:
-        before_s = time.thread_time()
         try:
             for piece in job.load(lambda size_bytes: self._reserve(job, size_bytes)):
                 with self._changed:
@@ -117,7 +111,7 @@ class Prefetcher:
         except BaseException as error:
             job.failure = error
         with self._changed:
-            job.is_done, job.cpu_s = True, time.thread_time() - before_s
+            job.is_done = True
             job.unfinished_bytes = job.working_bytes = 0
             self._changed.notify_all()
 

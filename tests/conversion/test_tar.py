@@ -10,7 +10,7 @@ import soundfile
 import torch
 
 import iobench
-from iobench.conversion import sharding, tar_job
+from iobench.conversion import sharding, tar_output
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_it_resumes_and_leaves_out_bad_files_on_request(listed, tmp_path, monkey
             raise KeyboardInterrupt
         return sharding.write_shard(items, name, *arguments)
 
-    monkeypatch.setattr(tar_job, "write_shard", write_shard)
+    monkeypatch.setattr(tar_output, "write_shard", write_shard)
     with pytest.raises(KeyboardInterrupt):
         iobench.convert(listed, out, "tar", jobs=1)
     assert not out.exists()
@@ -187,9 +187,17 @@ def test_only_a_shard_that_did_not_read_back_is_written_again(listed, tmp_path, 
                 shard.write(b"damage")
         return record
 
-    monkeypatch.setattr(tar_job, "write_shard", write_shard)
+    monkeypatch.setattr(tar_output, "write_shard", write_shard)
     with pytest.raises(iobench.Error, match="did not read back"):
         iobench.convert(listed, out, "tar", jobs=1)
     iobench.convert(listed, out, "tar", jobs=1)
     assert [name[-5] for name in written] == ["0", "1", "2", "1"]
     assert_same(listed, out)
+
+
+def test_a_bad_file_among_fresh_arrays_is_left_out_and_is_no_change(tmp_path):
+    (folder := tmp_path / "arrays").mkdir()
+    for name in "abc":
+        np.save(folder / f"{name}.npy", np.arange(9))
+    (folder / "b.npy").write_bytes(b"\x93NUMPY broken")
+    assert list(iobench.convert(folder, tmp_path / "out", "tar", skip_bad=True, jobs=1).skipped) == ["b.npy"]

@@ -98,7 +98,7 @@ def test_what_killed_workers_have_left_is_removed(bucket, volumes, tmp_path, mon
     unfinished = []
     for key in ("out/shard-000000.tar", "outside"):
         bucket.direct.call_s3("create_multipart_upload", Bucket=name, Key=key)
-    monkeypatch.setattr("iobench.conversion.tar_job.write_shard", die)
+    monkeypatch.setattr("iobench.conversion.tar_output.write_shard", die)
     with pytest.raises(KeyboardInterrupt):
         iobench.convert(volumes, url, "tar", jobs=1)
     assert unfinished and not list(temporary.iterdir()) and not bucket.names()

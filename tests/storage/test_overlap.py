@@ -65,6 +65,17 @@ def test_threads_come_with_the_latency_and_go_with_it(monkeypatch):
     assert storage.batches(20) == {"inline": 1}
 
 
+@pytest.mark.parametrize(
+    ("wait_s", "lanes", "size", "batches"),
+    [(1e-5, 32, 32, 1), (5e-3, 32, 32, 4), (5e-3, 1, 1, 4), (8e-3, 1, 32, 1)],
+)
+def test_several_batches_load_at_once_where_reads_wait_but_do_not_seek(
+    wait_s, lanes, size, batches, monkeypatch
+):
+    (storage := Simulation(monkeypatch, wait_s, lanes)).batches(3, size)
+    assert storage._concurrency.batches_at_once == batches
+
+
 @pytest.mark.parametrize("wait_s", [5e-4, 1e-3, 5e-3, 0.1])
 @pytest.mark.parametrize("lanes", [2, 4, 16])
 def test_threads_that_gain_are_kept(wait_s, lanes, monkeypatch):

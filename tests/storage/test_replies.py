@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import iobench
+from iobench.storage.base import as_file
 from iobench.storage.remote import replies
 from iobench.storage.remote.file_system import locate
 
@@ -52,7 +53,7 @@ def test_a_files_own_compression_stays(name, encoding, sent, has_ranges, web, tm
     (tmp_path / name).write_bytes(sent)
     web.stated, web.has_ranges = {"Content-Encoding": encoding}, has_ranges
     store, path = locate(f"{web.put(tmp_path)}/{name}")
-    assert store.open(path).file().read() == PACKED
+    assert as_file(store.open(path)).read() == PACKED
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from iobench.formats import Format
 from iobench.formats.base import open_in
 from iobench.reading.source import Source
 from iobench.sources.options import SourceOptions
+from iobench.storage.base import as_file, walk_files
 from iobench.storage.local import LOCAL
 from iobench.storage.memory import MemoryBlob, MemoryFileSystem
 
@@ -21,9 +22,9 @@ class RecordingFileSystem(MemoryFileSystem):
     """Logs each request that does not wait as "ask", and each read as "wait"."""
 
     def __init__(self, folder):
-        paths = LOCAL.walk(str(folder))
+        paths = walk_files(LOCAL, str(folder))
         super().__init__(
-            {path.replace(str(folder), "/far"): LOCAL.open(path).file().read() for path in paths}
+            {path.replace(str(folder), "/far"): as_file(LOCAL.open(path)).read() for path in paths}
         )
         self.log = []
 

@@ -22,8 +22,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 import iobench
 from iobench.reading.source import Source
-from iobench.training import concurrency, prefetch
 from iobench.training import dataset as dataset_module
+from iobench.training import prefetch
 from tests.training.test_resuming import group
 
 
@@ -264,7 +264,7 @@ def test_large_samples_are_read_ahead_of_their_transform_within_a_bound(threads,
         return sample[0].clone()
 
     loader = iobench.Loader(iobench.Dataset(tmp_path, transform=shrink), 16, shuffle=False)
-    loader._concurrency = concurrency.Concurrency(threads, may_grow=False)
+    monkeypatch.setattr(Source, "batches_at_once", threads)
     assert torch.cat(list(loader)).tolist() == list(range(48))
     assert max(ahead) <= 8 + 2 * 2
 
@@ -372,41 +372,12 @@ def test_a_ready_batch_does_not_wait_for_later_ones():
     assert torch.cat([*ready, *batches]).tolist() == [0, 1, 2, 3]
 
 
-def simulated_widths(monkeypatch, costs_s, may_grow=True):
-    """Return the threads after each batch. `costs_s(batch, threads)` gives its wait and its CPU time."""
-    now_s, widths = [0.0], []
-    monkeypatch.setattr(concurrency, "time", type("Clock", (), {"perf_counter": lambda: now_s[0]}))
-    width = concurrency.Concurrency(1, may_grow=may_grow)
-    for batch in range(3000):
-        wait_s, cpu_s = costs_s(batch, width.threads)
-        now_s[0] += wait_s
-        width.note(wait_s, cpu_s)
-        widths.append(width.threads)
-    return widths
-
-
-@pytest.mark.parametrize(
-    ("useful", "may_grow", "wanted"), [(1, True, 1), (4, True, 4), (99, True, 16), (4, False, 1)]
-)
-def test_threads_are_added_while_they_help(useful, may_grow, wanted, monkeypatch):
-    widths = simulated_widths(monkeypatch, lambda _, threads: (0.05 / min(useful, threads), 0), may_grow)
-    assert widths.count(wanted) > 0.95 * len(widths)
-
-
-def test_noise_does_not_pass_for_a_gain_of_threads(monkeypatch):
-    rng = np.random.default_rng(0)
-    widths = simulated_widths(monkeypatch, lambda *_: (0.05 * rng.uniform(0.75, 1.25), 0))
-    assert widths.count(1) > 0.95 * len(widths)
-
-
-@pytest.mark.parametrize("cores", [1, 4])
-def test_work_that_computes_gets_threads_for_its_cores_while_the_machine_speeds_up(cores, monkeypatch):
-    def costs_s(batch, threads):
-        cpu_s = 0.2 * max(0.9**batch, 0.05)
-        return cpu_s / min(cores, threads), cpu_s
-
-    widths = simulated_widths(monkeypatch, costs_s)
-    assert widths.count(cores) > 0.9 * len(widths)
+@pytest.mark.parametrize("wanted", [1, 4])
+def test_as_many_batches_load_at_once_as_the_storage_calls_for(wanted, clips, monkeypatch):
+    monkeypatch.setattr(Source, "batches_at_once", wanted)
+    batches = iter(iobench.Loader(iobench.Dataset(clips, "0.1s"), 1))
+    next(batches)
+    assert sum(thread.name == "iobench-loader" for thread in threading.enumerate()) == wanted
 
 
 def test_samplers_devices_and_what_is_refused(clips):

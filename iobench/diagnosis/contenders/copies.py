@@ -18,6 +18,7 @@ from iobench.formats.targets import target_that
 from iobench.reading.source import Source
 from iobench.results import Caveat, CostEstimate
 from iobench.sources.segments import has_times
+from iobench.storage.base import measure_tree
 from iobench.storage.local import LOCAL
 
 _DOWNLOAD = "import sys, fsspec; fsspec.url_to_fs(sys.argv[1])[0].get(*sys.argv[1:], recursive=True)"
@@ -26,7 +27,7 @@ _DOWNLOAD = "import sys, fsspec; fsspec.url_to_fs(sys.argv[1])[0].get(*sys.argv[
 def _copied_sample(contenders: Contenders, folder: str, paths: list[str]) -> tuple[Source, float]:
     """Return it, and the seconds that a byte takes."""
     sample, fs = contenders.sample, contenders.source.fs
-    size_bytes = sum(fs.concurrency(sample.path, "sizes").each(lambda path: fs.measure(path)[0], paths))
+    size_bytes = sum(fs.concurrency(sample.path, "sizes").each(lambda path: measure_tree(fs, path)[0], paths))
     if size_bytes <= 2 * contenders.sample_bytes and not has_times(sample.catalog.segments):
         seconds = copy_files(sample, folder)
         return samples_of(open_copies(contenders.source, folder)).source, seconds / max(1, size_bytes)
@@ -61,7 +62,7 @@ def add_copy(contenders: Contenders, place: str, folder: str) -> None:
     contenders.add(
         "a copy on the scratch disk",
         "copy",
-        Entrant(contenders.form_of(copied, LOCAL.measure(folder)[0], files)),
+        Entrant(contenders.form_of(copied, measure_tree(LOCAL, folder)[0], files)),
         code=contenders.code(path, options),
         quote=CostEstimate(
             command=shlex.join([*program, original, destination]),

@@ -19,6 +19,7 @@ from iobench.formats.views import View
 from iobench.reading.reader import Reader
 from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.splits import ALL
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES, READ_AHEAD_BYTES, ROW_GROUPS
 from iobench.system.limits import is_in_memory
@@ -150,9 +151,11 @@ class Form:
     def _files_of(self, arrays: Source, position: int) -> list[str]:
         origin, fs = arrays.catalog.origin(position), arrays.fs
         if not isinstance(origin.format, HeaderFormat) and fs.is_folder(str(origin)):
-            listed = list(itertools.islice(fs.walk(str(origin)), _MOST_LISTED_FILES + 1))
+            listed = list(itertools.islice(walk_files(fs, str(origin)), _MOST_LISTED_FILES + 1))
             is_many = len(listed) > _MOST_LISTED_FILES
-            return (_chunk_files(arrays, position) or list(fs.walk(str(origin)))) if is_many else listed
+            return (
+                (_chunk_files(arrays, position) or list(walk_files(fs, str(origin)))) if is_many else listed
+            )
         if origin.path not in self._listed:
             self._listed[origin.path] = list(filter(fs.find, arrays.files([position])))
         return self._listed[origin.path]

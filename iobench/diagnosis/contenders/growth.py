@@ -8,6 +8,7 @@ import time
 
 from iobench.diagnosis.contenders.samples import part_of, samples_of
 from iobench.reading.source import Source
+from iobench.storage.base import as_file, walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 
@@ -28,7 +29,7 @@ def copy_files(source: Source, folder: str) -> float:
             shutil.copyfile(local_path, target)
             return
         with open(target, "wb") as stream:
-            shutil.copyfileobj(fs.open(path).file(), stream, 2**24)
+            shutil.copyfileobj(as_file(fs.open(path)), stream, 2**24)
 
     started_s, timed = time.perf_counter(), 0
     while timed < len(paths) and (timed < 2 or time.perf_counter() - started_s < _TIMED_S):
@@ -36,7 +37,7 @@ def copy_files(source: Source, folder: str) -> float:
         timed += 1
     each_s = (time.perf_counter() - started_s) / timed
     fs.concurrency(source.path, "copying").each(copy, paths[timed:])
-    evict(LOCAL.walk(folder))
+    evict(walk_files(LOCAL, folder))
     return each_s * len(paths)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from iobench.core.crops import Crop
 from iobench.core.errors import blame
 from iobench.reading.source import Source
-from iobench.sources.catalog import CutCatalog
+from iobench.sources.catalog import ShortenedCatalog
 from iobench.sources.conventions import case_fields, member_fields, raw_case_fields
 from iobench.sources.nnunet import Plans, find_plans
 from iobench.system.limits import usable_cpus
@@ -125,4 +125,4 @@ def part_of(source: Source, fields: int, share: float) -> Source:
     infos = [array.info for array in source.describe(range(source.count))]
     axes = [next((axis for axis, size in enumerate(i.shape) if size > _SHORT_AXIS), 0) for i in infos]
     lengths = [math.ceil(info.shape[axis] * share) for info, axis in zip(infos, axes)]
-    return dataclasses.replace(source, catalog=CutCatalog(source.catalog, axes, lengths))
+    return dataclasses.replace(source, catalog=ShortenedCatalog(source.catalog, axes, lengths))

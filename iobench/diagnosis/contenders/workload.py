@@ -9,6 +9,7 @@ from typing import Literal, cast, get_args
 from iobench.conversion.settings import Changes
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
+from iobench.core.hints import option
 from iobench.core.items import FLOAT32, DType, Info, Shape
 from iobench.diagnosis.contenders.samples import Samples
 from iobench.results import Sampler, Workload
@@ -129,7 +130,9 @@ def settle(
     except Error as error:
         if fields == 1:
             raise
-        raise Error(f"{error}. The crop applies to every field; choose one field with pattern=") from None
+        raise Error(
+            f"{error}. The crop applies to every field; choose one field with {option('pattern')}"
+        ) from None
     widths = [4 if info.sample_rate else info.dtype.itemsize for info in infos]
     sample_bytes = math.ceil(
         fields * statistics.mean(math.prod(shape) * width for shape, width in zip(shapes, widths))

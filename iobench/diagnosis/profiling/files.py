@@ -12,6 +12,7 @@ from typing import Any
 from iobench.core.errors import Error
 from iobench.diagnosis.cold import cold_check
 from iobench.results.profile import Files, Pipeline
+from iobench.storage.base import walk_files
 from iobench.storage.eviction import can_evict
 from iobench.storage.local import LOCAL
 from iobench.system.limits import is_in_memory
@@ -40,7 +41,7 @@ def _dataset_bytes(inspected: dict[str, Any], folder: str, samples_share: float 
     suffixes, deadline_s = set(map(_suffix_of, opened)), time.perf_counter() + _LISTING_S
     listed_bytes, is_whole = 0, True
     try:
-        for path in LOCAL.walk(folder):
+        for path in walk_files(LOCAL, folder):
             listed_bytes += _size_bytes(path) if _suffix_of(path) in suffixes else 0
             if not (is_whole := time.perf_counter() < deadline_s):
                 break

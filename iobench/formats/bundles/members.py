@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from iobench.formats.base import (
     FIELD,
+    HIDDEN,
     SAMPLE,
     Container,
     Format,
@@ -76,7 +77,7 @@ class Archive(IndexedFile):
         listing, members = Listing(), list(self.members())
         samples, shown = visible_samples([member.name for member in members], is_tar=self.is_tar)
         for position in sorted(set(range(len(members))).difference(shown)):
-            listing.skipped[members[position].name] = "hidden"
+            listing.skipped[members[position].name] = HIDDEN
         grouped = [
             (
                 sample.key,

@@ -17,7 +17,7 @@ from iobench.formats.bundles.roles import is_label
 from iobench.formats.crcs import ConvertedMembers
 from iobench.formats.indexed import REPLACED
 from iobench.formats.writing import Target
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.parts import Part
 
 _BLOCK = tarfile.BLOCKSIZE
@@ -55,7 +55,7 @@ class _Bounded(io.BufferedReader):
     """tarfile asks for as many bytes as a header claims, and Python would allocate them."""
 
     def __init__(self, blob: Blob) -> None:
-        super().__init__(blob.file().detach())  # type: ignore[attr-defined]
+        super().__init__(as_file(blob).detach())  # type: ignore[attr-defined]
         self._size_bytes = blob.size_bytes
 
     def read(self, size: int | None = -1) -> bytes:

@@ -12,7 +12,7 @@ from iobench.formats.base import Container, Format, Library, StoredArray, Stored
 from iobench.formats.bundles.baselines import by_name, library
 from iobench.formats.bundles.members import Archive, Member
 from iobench.formats.crcs import MISMATCH, SMALL_BYTES, StoredMembers
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.parts import Extracted, Part
 
 _HEADER_BYTES, _MOST_INFLATED_BYTES = 4096, 2**32
@@ -85,7 +85,7 @@ class _Zip(Archive):
 
     def _read(self, name: str, place: str) -> bytes:
         try:
-            return self._stored.tested(self._member_in(self.blob, place, name)).file().read()
+            return as_file(self._stored.tested(self._member_in(self.blob, place, name))).read()
         except ValueError as error:
             raise ValueError(f"{name} {error}") from None
 

@@ -26,7 +26,7 @@ from iobench.formats.hdf5.datasets import (
 )
 from iobench.formats.hdf5.virtual import VirtualArray, parts_of, source_path
 from iobench.formats.listings import Revisits, despite_damage
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 _MATLAB_INTERNALS = (b"#refs#", b"#subsystem#")
@@ -49,12 +49,12 @@ def _look_up(owner: "weakref.ref[Hdf5File]", blob: Blob, name: str) -> Any:
     """Arrays do not keep their file open in h5py, where it would block a later writer."""
     blob.check()  # offsets from a newer file must never meet the bytes of the old one
     container = owner()
-    return (container.h5.get() if container else open_with_h5py(blob.local_path or blob.file()))[name]
+    return (container.h5.get() if container else open_with_h5py(blob.local_path or as_file(blob)))[name]
 
 
 def _open_unchanged(blob: Blob) -> Any:
     blob.check()
-    h5 = open_with_h5py(blob.local_path or blob.file())
+    h5 = open_with_h5py(blob.local_path or as_file(blob))
     # HDF5 checks this only if the process does not have the file open yet, and reads zeros past the end.
     if h5.id.get_filesize() > blob.size_bytes + h5.userblock_size and h5.mode == "r":
         raise EOFError("is truncated: it is shorter than its header states")

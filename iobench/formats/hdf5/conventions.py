@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from iobench.core.items import DType, array_info
-from iobench.formats.base import PACKING_ATTRIBUTES
+from iobench.formats.base import SCALING_ATTRIBUTES
 from iobench.formats.listings import holds_numbers
-from iobench.formats.packing import packing_in
+from iobench.formats.scaling import scaling_in
 
 _TELLING = frozenset(
-    name.encode() for name in (*PACKING_ATTRIBUTES, "NAME", "MATLAB_class", "CLASS", "DIMENSION_LIST")
+    name.encode() for name in (*SCALING_ATTRIBUTES, "NAME", "MATLAB_class", "CLASS", "DIMENSION_LIST")
 )
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _MATLAB_NUMBERS = {
@@ -133,7 +133,7 @@ def meaning_of(dataset: Any) -> Meaning:
             raise ValueError(f"holds a MATLAB {kind}, not numbers")
         if b"MATLAB_empty" in names and h5py.AttributeManager(h5py.HLObject(dataset))["MATLAB_empty"]:
             return Meaning(empty_dtype=_MATLAB_NUMBERS[kind])
-    present = [name for name in PACKING_ATTRIBUTES if name.encode() in names]
+    present = [name for name in SCALING_ATTRIBUTES if name.encode() in names]
     attrs = h5py.AttributeManager(h5py.HLObject(dataset))
     values = {name: value for name in present if not isinstance(value := attrs[name], h5py.Empty)}
-    return Meaning(packing_in(values), dimensions=_dimensions(dataset, attrs, names))
+    return Meaning(scaling_in(values), dimensions=_dimensions(dataset, attrs, names))

@@ -17,7 +17,7 @@ from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
 from iobench.formats.staging_folder import StagingFolder
 from iobench.formats.writing import ArrayPlan, Columns, ContainerTarget, Groups, Slabs
-from iobench.storage.base import FileSystem
+from iobench.storage.base import FileSystem, as_file
 
 # From 1.10 on, HDF5's own structures carry checksums.
 _LIBRARY_VERSIONS = ("v110", "v110")
@@ -141,12 +141,12 @@ class Hdf5Target(ContainerTarget):
         return [folder.result]
 
     def check_embedded(self, fs: FileSystem, path: str, group: str, columns: Iterable[str]) -> None:
-        with open_with_h5py(fs.local_path(path) or fs.open(path).file()) as file:
+        with open_with_h5py(fs.local_path(path) or as_file(fs.open(path))) as file:
             if _FILE_CHECKSUM not in file[group]:  # it is optional in layout version 1
                 return
             stored = file[group][_FILE_CHECKSUM]
             offset, expected = stored.id.get_offset(), int(stored[0])
-        with fs.open(path).file() as stream:
+        with as_file(fs.open(path)) as stream:
             if _checksum_without(stream, offset) != expected:
                 raise ValueError("does not match its checksum")
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from iobench.formats.base import IMAGES, HeaderFormat, Library, StoredArray, StoredPath
 from iobench.formats.images import pillow, tiff
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 
 _TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -36,7 +36,7 @@ class _RareImageFormat(ImageFormat):
 
     def claims(self, path: StoredPath) -> bool:
         try:
-            pillow.open_image(path.open().file())
+            pillow.open_image(as_file(path.open()))
         except (ImportError, ValueError):
             return False
         except OSError:

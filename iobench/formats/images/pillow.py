@@ -17,7 +17,7 @@ from iobench.formats.base import Picture, PlannedArray
 from iobench.formats.codecs import DEFLATE_RATIO
 from iobench.formats.images import png
 from iobench.formats.images.orientation import ORIENTATION_TAG, upright, upright_shape, valid_orientation
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.plans import ReadPlan
 
 # Pillow recognises these, and leaves them to a further program or to nobody.
@@ -68,7 +68,7 @@ def _header(blob: Blob, head: bytes) -> Any:
             return open_image(io.BytesIO(head), ("JPEG",))
         except (OSError, ValueError):
             pass
-    return open_image(blob.file())
+    return open_image(as_file(blob))
 
 
 def _orientation(image: Any) -> int:
@@ -131,7 +131,7 @@ def _open_page(file: Any, formats: tuple[str, ...], page: int | None) -> Any:
 
 
 def _palette(blob: Blob, formats: tuple[str, ...], page: int | None) -> Array:
-    colours = np.array(_open_page(blob.file(), formats, page).getpalette("RGB"), np.uint8).reshape(-1, 3)
+    colours = np.array(_open_page(as_file(blob), formats, page).getpalette("RGB"), np.uint8).reshape(-1, 3)
     return np.pad(colours, ((0, 256 - len(colours)), (0, 0)))
 
 

@@ -20,7 +20,7 @@ from iobench.formats.images import pillow
 from iobench.formats.images.orientation import stored_box, upright, upright_shape, valid_orientation
 from iobench.formats.images.tiff_pages import SEVERAL, Stack, stack_of
 from iobench.formats.views import Rearranged, View
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.plans import ReadPlan
 
 _PAGE_AXES = 5  # planes, depth, height, width, and the samples of a pixel
@@ -229,7 +229,7 @@ def _open(file: Any, **options: Any) -> Any:
 
 
 def describe(blob: Blob) -> StoredArray:
-    with _open(blob.file(), name=blob.path, _multifile=False) as file:
+    with _open(as_file(blob), name=blob.path, _multifile=False) as file:
         stack = stack_of(file)
         if stack.first.dtype is None:
             raise ValueError("is a TIFF with a kind of sample that tifffile does not read")

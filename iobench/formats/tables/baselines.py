@@ -9,6 +9,7 @@ from iobench.core.items import Array, Box
 from iobench.formats.bundles.baselines import decoded
 from iobench.formats.tables import cells, columns
 from iobench.formats.tables.spans import layout
+from iobench.storage.base import as_file
 from iobench.storage.local import LOCAL
 
 Table: TypeAlias = tuple[columns.Columns, dict[str, Any]]
@@ -63,7 +64,7 @@ def cell_as_array(loaded: Table, row: int) -> Any:
     chosen, table = loaded
     cell = table[chosen.items][row]
     if chosen.holds_files:
-        data = cell.as_py() or LOCAL.open(table[chosen.file_paths or ""][row].as_py()).file().read()
+        data = cell.as_py() or as_file(LOCAL.open(table[chosen.file_paths or ""][row].as_py())).read()
         return _file_as_array(data, chosen.feature(chosen.items))
     values = getattr(cell, "value", cell).values
     shape = [len(values)]

@@ -15,7 +15,7 @@ from iobench.formats.tables.baselines import as_table, cell_as_array, needed
 from iobench.formats.tables.row_groups import SHORT, stream_of
 from iobench.formats.tables.spans import Spans, spans_of
 from iobench.formats.tables.table import TableFile, TableFormat, holds_files
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.overlap import taking_turns
 from iobench.storage.parts import Extracted
 from iobench.storage.pools import ROW_GROUPS, Held
@@ -46,7 +46,7 @@ def _first_rows(metadata: Any) -> Any:
 class _ParquetFile(TableFile):
     def __init__(self, blob: Blob, column: str | None) -> None:
         super().__init__(blob)
-        file = _parquet_file(blob.file())
+        file = _parquet_file(as_file(blob))
         self._metadata, self._firsts = file.metadata, _first_rows(file.metadata)
         self._counts = np.diff(self._firsts).tolist()
         count = int(self._firsts[-1])
@@ -63,7 +63,7 @@ class _ParquetFile(TableFile):
         self._paths: tuple[int, Any] = (-1, None)
 
     def _file_with(self, **options: Any) -> Any:
-        stream = self.blob.apart().file()
+        stream = as_file(self.blob.apart())
         return _parquet_file(stream, metadata=self._metadata, page_checksum_verification=True, **options)
 
     def _read(self, group: int, names: list[str]) -> list[dict[str, Any]]:

@@ -35,7 +35,7 @@ from iobench.formats.tensors.placed import (
     place_of,
     tensor_at,
 )
-from iobench.storage.base import Blob
+from iobench.storage.base import Blob, as_file
 from iobench.storage.parts import OneFile, Part
 
 # Before it, a crafted file could run code in spite of weights_only: CVE-2025-32434, CVE-2026-24747.
@@ -74,14 +74,14 @@ class _LoadedWhole(StoredArray):
 
     def __init__(self, blob: Blob, name: str) -> None:
         self._blob, self._name = blob, name
-        values = as_numpy(tensor := _load_one(blob.file(), name))
+        values = as_numpy(tensor := _load_one(as_file(blob), name))
         self.info = array_info(values.shape, values.dtype)
         if BFLOAT16 in str(tensor.dtype):
             self.encoding, self.other_metadata = AS_BFLOAT16, WIDENED
 
     def read(self, box: Box, out: Array) -> None:
         self._blob.check()
-        out[...] = as_numpy(_load_one(self._blob.file(), self._name))[box]
+        out[...] = as_numpy(_load_one(as_file(self._blob), self._name))[box]
 
 
 def _record_of(tensor: Any, records: Mapping[int, zipfile.ZipInfo]) -> int | None:
@@ -152,8 +152,8 @@ class _TorchFile(IndexedFile):
     def _contents(self, records: Mapping[int, zipfile.ZipInfo]) -> Any:
         if records:
             with contextlib.suppress(NotImplementedError):  # quantised and nested tensors need their values
-                return _load(self.blob.file(), "meta")
-        return _load(self.blob.file(), "cpu")
+                return _load(as_file(self.blob), "meta")
+        return _load(as_file(self.blob), "cpu")
 
     def scan(self) -> Listing:
         import torch

@@ -11,7 +11,7 @@ import numpy as np
 from iobench.core.urls import base_name, join, parent
 from iobench.formats.base import Container, Encoding, Listing, StoredArray
 from iobench.formats.listings import Revisits, despite_damage
-from iobench.formats.packing import packing_in, plain_number
+from iobench.formats.scaling import plain_number, scaling_in
 from iobench.formats.zarr.entries import MAX_DOCUMENT_BYTES, METADATA_FILES, Entries
 from iobench.formats.zarr.metadata import recognise
 from iobench.formats.zarr.planned import PlannedZarrArray
@@ -198,7 +198,7 @@ class ZarrContainer(Container):
                 raise ValueError('has nested chunks; add "dimension_separator": "/" to its .zarray')
             layout = dataclasses.replace(layout, separator="/")
         attrs = self._attrs_of(name, metadata)
-        scaling = packing_in({"_FillValue": self._xarray_fill_value(name, metadata, attrs), **attrs})
+        scaling = scaling_in({"_FillValue": self._xarray_fill_value(name, metadata, attrs), **attrs})
         if (fill_value := scaling.get("_FillValue")) is not None and fill_value == fill_value:
             attrs["_FillValue"] = fill_value  # so that a conversion keeps it; NaN stands for itself
         if layout:

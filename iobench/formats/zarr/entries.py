@@ -5,7 +5,7 @@ from typing import IO
 
 from iobench.formats.archives import SharedZipFile
 from iobench.formats.zarr.completeness import refuse_broken_link
-from iobench.storage.base import Blob, FileSystem
+from iobench.storage.base import Blob, FileSystem, as_file
 from iobench.storage.pools import LIBRARY_HANDLES, Held
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
@@ -50,7 +50,7 @@ class Entries:
             if not self.archive:
                 refuse_broken_link(self.fs, self.path, key)
             return None
-        return blob.file(), blob.size_bytes, blob
+        return as_file(blob), blob.size_bytes, blob
 
     def read(self, key: str, most_bytes: int) -> tuple[bytes, Blob] | None:
         if (found := self.open(key)) is None:

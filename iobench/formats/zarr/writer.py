@@ -13,7 +13,7 @@ from iobench.core.grid import grid_shape
 from iobench.core.items import Box, DType
 from iobench.formats.chunk_files import encoded_chunks, grid_position, write_shard
 from iobench.formats.codecs import BLOSC_LEVELS
-from iobench.formats.packing import XARRAY_ATTRIBUTES
+from iobench.formats.scaling import XARRAY_ATTRIBUTES
 from iobench.formats.staging_folder import StagingFolder
 from iobench.formats.writing import ArrayPlan, Columns, ContainerTarget, Groups, Slabs, folders_above
 from iobench.formats.zarr.completeness import COMPLETE_ATTRIBUTE

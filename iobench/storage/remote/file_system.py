@@ -12,7 +12,7 @@ from typing import Any
 
 from iobench.core.errors import FileChangedError, UnavailableError, UsageError
 from iobench.core.urls import absolute, address, is_url, parents, public, split_query, without_dots
-from iobench.storage.base import Blob, FileSystem, Kind, Sizes, Starts, Status
+from iobench.storage.base import Blob, FileSystem, Kind, Sizes, Starts, Status, walk_files
 from iobench.storage.fetched import Fetched, pieces
 from iobench.storage.local import LOCAL
 from iobench.storage.overlap import overlap, taking_turns
@@ -263,7 +263,7 @@ class UrlFileSystem(FileSystem):
 
     def files_in(self, folder: str) -> list[str]:
         with self.remembering():
-            return list(self.walk(folder)) if self.is_folder(folder) else []
+            return list(walk_files(self, folder)) if self.is_folder(folder) else []
 
     def for_library(self, path: str) -> tuple[Any, str]:
         """Return an fsspec file system and the URL in it, as a library would be given them."""

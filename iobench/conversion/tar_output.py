@@ -46,10 +46,12 @@ class TarOutput(Output[list[int]]):
         return iter(self._tasks)
 
     def reread(self, tasks: Iterable[_ShardTask], workers: Workers) -> Iterator[tuple[_ShardTask, list[Any]]]:
-        return workers.run(file_checksums, ((task, (self._source.take(task.part),)) for task in tasks))
+        work = ((task, (self._source.take(task.part), self._skip_bad)) for task in tasks)
+        for task, checksums in workers.run(file_checksums, work):
+            yield task, [None if isinstance(found, str) else found for found in checksums]
 
     def checksums_in(self, record: Record) -> list[Any]:
-        return [row[-1] for row in record["rows"]]
+        return [None if isinstance(row, str) else row[-1] for row in record["rows"]]
 
     def write(self, tasks: Iterable[_ShardTask], workers: Workers) -> Iterator[tuple[_ShardTask, Record]]:
         shared = self._staging.folder, self._staging.lease, self._skip_bad

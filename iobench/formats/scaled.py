@@ -7,7 +7,7 @@ import numpy as np
 
 from iobench.core.hints import option
 from iobench.core.items import FLOAT32, Array, Box, DType, Info
-from iobench.formats.base import PACKING_ATTRIBUTES, StoredArray
+from iobench.formats.base import SCALING_ATTRIBUTES, StoredArray
 from iobench.formats.views import View
 from iobench.storage.base import Blob
 from iobench.storage.plans import ReadPlan
@@ -92,4 +92,4 @@ class _Scaled(View):
 
 
 def without_scaling(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attrs.items() if name not in PACKING_ATTRIBUTES}
+    return {name: value for name, value in attrs.items() if name not in SCALING_ATTRIBUTES}

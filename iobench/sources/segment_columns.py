@@ -15,7 +15,7 @@ from iobench.sources import times
 from iobench.sources.channels import channels_of, refuse_other_channels, varies_within
 from iobench.sources.dialects import holds_paths
 from iobench.sources.file_catalog import FileCatalog
-from iobench.sources.segments import SLACK_S, Extent, segments_of, whole_files_hint
+from iobench.sources.segments import SLACK_S, LimitKind, segments_of, whole_files_hint
 from iobench.sources.tables import Table
 from iobench.sources.times import EDGES, Column
 
@@ -66,7 +66,7 @@ def list_segments(table: Table, catalog: FileCatalog, chosen: str | None) -> Arr
     if (segments is None or segments.shape[1] == 3) and (
         picked := channels_of(channels, files, is_chosen=bool(named_channels))
     ):
-        whole = np.tile([np.nan, np.nan, Extent.NEMO_DURATION], (len(files), 1))
+        whole = np.tile([np.nan, np.nan, LimitKind.NEMO_DURATION], (len(files), 1))
         segments = np.column_stack((whole if segments is None else segments, *picked))
     return segments
 
@@ -207,7 +207,7 @@ def _units(table: Table, start: Column, other: Column) -> tuple[str, ...]:
 def _measured(table: Table, start: Column, other: Column, units: tuple[str, ...]) -> Array:
     starts, limits = times.values_of(start), times.values_of(other)
     if _is_nemos(start, other) and units == ("s", "s"):
-        return segments_of(starts, limits, Extent.NEMO_DURATION)
+        return segments_of(starts, limits, LimitKind.NEMO_DURATION)
     if len(lacking := np.flatnonzero(np.isnan(starts) & (limits > 0))):
         raise ValueError(
             f"its row for {table.paths[lacking[0]]} has {other.name!r} but no {start.name!r}; write 0 "
@@ -218,21 +218,21 @@ def _measured(table: Table, start: Column, other: Column, units: tuple[str, ...]
     limits = np.where(is_open, np.nan, limits)
     if units[0] == "sample":
         ends = np.nan_to_num(starts) + limits if is_length else limits
-        return segments_of(starts, ends, Extent.END_SAMPLE)
+        return segments_of(starts, ends, LimitKind.END_SAMPLE)
     starts, limits = (values / (1000 if unit == "ms" else 1) for values, unit in zip((starts, limits), units))
-    return segments_of(starts, limits, Extent.DURATION if is_length else Extent.END)
+    return segments_of(starts, limits, LimitKind.DURATION if is_length else LimitKind.END)
 
 
 def _edges(segments: Array) -> Array:
     starts = np.nan_to_num(segments[:, 0])
-    ends = np.where(segments[:, 2] < Extent.END, starts + segments[:, 1], segments[:, 1])
+    ends = np.where(segments[:, 2] < LimitKind.END, starts + segments[:, 1], segments[:, 1])
     return np.column_stack((starts, ends))
 
 
 def _agree(first: Array, second: Array) -> bool:
     edges = [np.nan_to_num(_edges(reading)) for reading in (first, second)]
-    if (first[0, 2] == Extent.END_SAMPLE) != (second[0, 2] == Extent.END_SAMPLE):  # by some sample rate
-        in_seconds, in_samples = edges[::-1] if first[0, 2] == Extent.END_SAMPLE else edges
+    if (first[0, 2] == LimitKind.END_SAMPLE) != (second[0, 2] == LimitKind.END_SAMPLE):  # by some sample rate
+        in_seconds, in_samples = edges[::-1] if first[0, 2] == LimitKind.END_SAMPLE else edges
         edges = [in_seconds, in_samples * in_seconds.max() / max(in_samples.max(), 1)]
     return bool(np.allclose(edges[0], edges[1], 0, SLACK_S))
 
@@ -240,7 +240,7 @@ def _agree(first: Array, second: Array) -> bool:
 def _unless_files_are_segments(segments: Array, catalog: FileCatalog) -> Array:
     """Files may be the segments already, as in UrbanSound8K and AudioSet. Each read checks the choice."""
     starts, ends = _edges(segments).T
-    row, is_samples = int(starts.argmax()), segments[0, 2] == Extent.END_SAMPLE
+    row, is_samples = int(starts.argmax()), segments[0, 2] == LimitKind.END_SAMPLE
     try:
         info = catalog.open(row).info
     except Exception as error:
@@ -256,7 +256,7 @@ def _unless_files_are_segments(segments: Array, catalog: FileCatalog) -> Array:
         return segments
     if np.isnan(ends[starts > 0]).any():
         return segments
-    kind = Extent.END_SAMPLE if is_samples else Extent.DURATION
+    kind = LimitKind.END_SAMPLE if is_samples else LimitKind.DURATION
     return np.column_stack((np.full(len(starts), np.nan), ends - starts, np.full(len(starts), kind)))
 
 
@@ -265,7 +265,7 @@ def _nemo_durations(table: Table, columns: list[Column]) -> Array | None:
     for column in columns if table.path_name.endswith("_filepath") else ():
         if _is_called(column, "duration"):
             return segments_of(
-                np.full(len(table.paths), np.nan), times.values_of(column), Extent.NEMO_DURATION
+                np.full(len(table.paths), np.nan), times.values_of(column), LimitKind.NEMO_DURATION
             )
     return None
 

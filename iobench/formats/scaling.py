@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from iobench.formats.base import PACKING_ATTRIBUTES
+from iobench.formats.base import SCALING_ATTRIBUTES
 
 XARRAY_ATTRIBUTES = ("_ARRAY_DIMENSIONS", "_FillValue")
 """What xarray spells differently in zarr v2 and v3."""
@@ -29,7 +29,7 @@ def plain_number(value: Any) -> Any:
     return value
 
 
-def packing_in(attrs: Mapping[str, Any]) -> dict[str, Any]:
+def scaling_in(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """Several values give a list. Text that is no number, as in `_Unsigned`, stays text."""
-    found = {name: attrs[name] for name in PACKING_ATTRIBUTES if name in attrs}
+    found = {name: attrs[name] for name in SCALING_ATTRIBUTES if name in attrs}
     return {name: plain_number(value) for name, value in found.items() if value is not None}
