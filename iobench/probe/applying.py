@@ -9,6 +9,7 @@ from typing import Any
 
 from .feeds import Feed, FunctionFeed, feeds, function_facts
 from .replacing import find
+from .variants import Setup
 
 
 def _say(text: str) -> None:
@@ -19,6 +20,13 @@ def _say(text: str) -> None:
 def _differences(facts: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     names = ("dataset", "batch_size", "is_iterable", "is_shuffled", "start_method", "setup")
     return [name for name in names if name in facts and facts[name] != wanted[name]]
+
+
+def _shifts_changes(today: Setup, setup: Setup) -> bool:
+    """Whether the batches would show a change to the dataset sooner or later than they do today."""
+    if today["workers"]:
+        return not setup["workers"]
+    return bool(setup["workers"] or setup["on_thread"])
 
 
 class Applying:
@@ -37,11 +45,21 @@ class Applying:
             return
         if not (differences := _differences(facts, wanted)):
             if facts.get("samples") == wanted["samples"] and self._is_same_code():
-                feed.use(self._plan["setup"])
                 self._has_met = True
-                _say(self._plan["description"])
+                self._use(feed, self._plan["setup"])
         elif not self._has_met:
             self._plan["differences"] = differences
+
+    def _use(self, feed: Feed, setup: dict[str, Any]) -> None:
+        # A stream has no indices from which the script's own loader could take over in mid-epoch.
+        if feed.facts.get("is_iterable") and _shifts_changes(feed.today, setup):
+            _say(
+                "nothing is changed, as the fix could not follow a change to your IterableDataset during an "
+                "epoch. If your loop makes none, edit the script, or let iobench profile --patch do it"
+            )
+        else:
+            feed.use(setup)
+            _say(self._plan["description"])
 
     def _is_same_code(self) -> bool:
         """The checks that a fix leaves the samples alone were made on the code as it was."""

@@ -72,6 +72,10 @@ class Ahead:
     def is_running(self) -> bool:
         return self._coming is not None
 
+    def wait(self) -> None:
+        if self._coming is not None:
+            self._coming.exception()
+
     def discard(self) -> bool:
         """Return whether a batch was thrown away."""
         coming, self._coming = self._coming, None

@@ -20,7 +20,7 @@ from .randomness import own_states, random_states, seed_all
 from .repeated_work import Calls, cacheable
 from .sampling import io_bytes
 from .settings import Settings
-from .variants import alone, is_iterable, setup_of, some_indices, variant_of
+from .variants import alone, has_default_collate, is_iterable, setup_of, some_indices, variant_of
 
 _FEW_SAMPLES, _MOST_BATCHES, _MOST_PATHS = 4, 64, 2000
 _MANY_WORKERS = 4
@@ -61,7 +61,7 @@ def _reuses_memory(first: Any, second: Any) -> bool:
 
 
 def _gives_whole_batches(loader: Any, own_iter: Callable[[Any], Any], batch: Any) -> bool:
-    if type(batch) is not list or getattr(loader.collate_fn, "__name__", "") != "default_collate":
+    if type(batch) is not list or not has_default_collate(loader):
         return False
     try:
         whole = {**setup_of(loader), "workers": 0, "pins": False, "whole_batches": True}

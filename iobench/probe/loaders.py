@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
 import json
 import os
@@ -16,11 +18,23 @@ from .feeds import Ahead, Feed, feeds
 from .places import calling_site, module_of, outwards
 from .replacing import cached_call
 from .settings import Settings
-from .variants import Indices, is_iterable, need_other_loaders, remainder_of, setup_of, variant_of
+from .variants import (
+    Indices,
+    batches_ahead,
+    has_default_collate,
+    is_iterable,
+    need_other_loaders,
+    remainder_of,
+    setup_of,
+    variant_of,
+)
 
 sites: dict[int, dict[str, Any]] = {}
 """Where each dataset got its first loader. Lightning and Accelerate make further ones."""
 passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+_HELD_BY_WORKERS = ("collate_fn", "worker_init_fn")
+"""An iterator keeps those that its loader had when the epoch began."""
+_TORCHS_STATE = ("_iterator", "_IterableDataset_len_called")
 
 
 def _length(sized: Any) -> int | None:
@@ -66,8 +80,11 @@ class LoaderFeed(Feed):
         self.current: Callable[[], Pass | None] = lambda: None
         self.own_iter: Callable[[Any], Any] = iter
         self.kept: Iterator[Any] | None = None
-        self._variant: tuple[Any, Any, Any] = (None, None, None)
+        self._persistent: Any = None
+        """The variant whose workers go on from epoch to epoch."""
         self._epoch_settings = Settings()
+        self._attributes: dict[str, Any] = {}
+        """The loader's, when its latest epoch began."""
         self._changed: set[tuple[str, str]] = set()
 
     @classmethod
@@ -83,14 +100,25 @@ class LoaderFeed(Feed):
             main = next(([os.path.abspath(f.f_code.co_filename), f.f_lineno] for f in outermost), None)
             details = {"batches": _length(loader) if channel.folder else None, "taken": taken, "main": main}
             feed = feeds.add(cls(facts), details)
-        feed.loader = weakref.ref(loader)
+        if feed.loader() is not loader:
+            feed.loader, feed._attributes = weakref.ref(loader), {}
+            feed.restart()
         return feed
 
     def variant(self, loader: Any) -> Any:
-        """It is kept only for its persistent workers, as a copy misses what the loop sets on the loader."""
-        if not self.setup["persistent"] or self._variant[0] is not loader or self._variant[1] != self.setup:
-            self._variant = loader, self.setup, variant_of(loader, self.setup)
-        return self._variant[2]
+        if not self.setup["persistent"]:
+            return variant_of(loader, self.setup)
+        if self._persistent is None:
+            self._persistent = variant_of(loader, self.setup)
+        elif not self.today["persistent"]:
+            # A new iterator would draw a seed for its workers, and the shuffling draws after it.
+            torch = sys.modules["torch"]
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        return self._persistent
+
+    def restart(self) -> None:
+        """Let go of the workers and the iterator that outlast an epoch."""
+        self._persistent = self.kept = None
 
     def start_workers(self, loader: Any) -> Any:
         """The variable tells each worker whose it is, however it is started."""
@@ -103,7 +131,7 @@ class LoaderFeed(Feed):
 
     def use(self, setup: dict[str, Any]) -> None:
         super().use(setup)
-        self._variant, self.kept = (None, None, None), None
+        self.restart()
 
     def note_change(self, name: str, when: str) -> None:
         """The loop has changed something that workers which are running do not see."""
@@ -111,11 +139,28 @@ class LoaderFeed(Feed):
             self._changed.add((name, when))
             emit("changed", self.number, name, when)
 
-    def compare_with_last_epoch(self, loader: Any) -> None:
-        if name := self._epoch_settings.changed():
-            self.note_change(name, "epoch")
-            self._variant = None, None, None  # workers that were made persistent start again
-        self._epoch_settings = Settings(loader.dataset, loader.collate_fn)
+    def follow_changes(self, loader: Any) -> None:
+        """Call before each epoch, as a new iterator of torch's would see all that the loop has changed."""
+        before = self._attributes
+        self._attributes = {name: value for name, value in vars(loader).items() if name not in _TORCHS_STATE}
+        assigned = [name for name, value in self._attributes.items() if before.get(name, value) is not value]
+        if self.setup["whole_batches"] and not has_default_collate(loader):
+            self.give_up("the loop set collate_fn, which one lookup for the whole batch would leave out")
+        if "worker_init_fn" in assigned and bool(self.setup["workers"]) != bool(self.today["workers"]):
+            self.give_up("the loop set worker_init_fn, which runs only where there are workers")
+        made_persistent = self.setup["persistent"] and not self.today["persistent"]
+        if not (channel.folder or made_persistent or self.setup["keeps_iterator"]):
+            return
+        changed = self._epoch_settings.changed() or next((n for n in assigned if n in _HELD_BY_WORKERS), "")
+        if changed:
+            self.note_change(changed, "epoch")
+        if (changed or assigned) and (self.kept or not self.today["persistent"]):
+            self.restart()
+        if self.kept is None:
+            owners = [loader.dataset, *(getattr(loader, name, None) for name in _HELD_BY_WORKERS)]
+            if self.setup["keeps_iterator"]:  # which does not go back to the sampler either
+                owners.append(loader._index_sampler)
+            self._epoch_settings = Settings(*owners)
 
 
 class Pass:
@@ -129,10 +174,10 @@ class Pass:
         self._rest: Iterator[Any] | None = None
         self._ahead = Ahead()
         self._version, self._is_fresh = feed.version, True
-        is_watched = not feed.today["workers"] and (channel.folder or setup["workers"] or setup["on_thread"])
+        self._functions = {name: getattr(loader, name, None) for name in _HELD_BY_WORKERS}
+        is_watched = channel.folder or batches_ahead(setup) != batches_ahead(feed.today)
         self._settings = Settings(loader.dataset, loader.collate_fn) if is_watched else None
         self._changes_itself = False
-        self._last_indices: Any = None
         self.thread = threading.get_ident()
         feed.current = weakref.ref(self)
         passes.add(self)
@@ -163,16 +208,15 @@ class Pass:
         feed = self.feed
         feeds.reach_boundary()
         self.thread = threading.get_ident()
-        is_unclear = self._changes_itself and self._ahead.is_running
-        if self._settings and (name := self._settings.changed()) and not is_unclear:
-            self._follow_change(name)
+        asked_s = now()
+        self._ahead.wait()
+        self._follow_changes()
         if self._version != feed.version and feed.swaps_at_once and not self._ahead.is_running:
             self._version = feed.version
             if self.can_swap:
                 self._detach()
             else:
                 self.setup, self._is_fresh = {**self.setup, "on_thread": feed.setup["on_thread"]}, True
-        asked_s = now()
         try:
             is_ahead = self.setup["on_thread"] and (self._version == feed.version or not feed.swaps_at_once)
             batch = self._ahead.next(self._fetch, goes_on=is_ahead)
@@ -184,19 +228,51 @@ class Pass:
         self._is_fresh = False
         return batch
 
-    def _follow_change(self, name: str) -> None:
-        """Today's loader sees at once what the loop changes, so batches made ahead are stale."""
-        self.feed.note_change(name, "step")
-        if not (self.setup["workers"] or self._ahead.is_running):
+    @property
+    def _indices(self) -> Indices | None:
+        """None while the iterator is the script's own, and for a stream."""
+        indices = getattr(self.iterator, "_index_sampler", None)
+        return indices if isinstance(indices, Indices) else None
+
+    def _follow_changes(self) -> None:
+        """Go back to today's loader if it would see a change sooner or later than this one."""
+        today, indices = self.feed.today, self._indices
+        if self._settings is None:
             return
-        self.feed.give_up(f"the loop changed {name}, which a batch that is loaded ahead misses")
-        if self.can_swap:
-            made = [self._last_indices] if self._ahead.discard() else []
-            if isinstance(indices := self.iterator._index_sampler, Indices):
-                self._go_on(itertools.chain(made, indices.unused(), self._rest or ()))
+        name = self._settings.changed()
+        if self._changes_itself and self._ahead.is_running:  # the thread may have made the change
+            name = ""
+        if name and not today["workers"]:
+            self.feed.note_change(name, "step")
+        if indices is not None and indices.changed() and batches_ahead(self.setup) != batches_ahead(today):
+            self._go_back(f"the loop changed the sampler's {indices.changed()} during an epoch")
+        elif name and today["workers"] and not self.setup["workers"]:
+            self._go_back(f"the loop changed {name} during an epoch, which your workers would not see")
+        elif name and not today["workers"] and (self.setup["workers"] or self._ahead.is_running):
+            self._go_back(f"the loop changed {name}, which a batch that is loaded ahead misses")
+
+    def _go_back(self, reason: str) -> None:
+        """Throw away the batches that were loaded ahead, and go on as today's loader would."""
+        feed, indices = self.feed, self._indices
+        if indices is None:  # only in a trial, as `apply` leaves such a stream alone
+            feed.give_up(f"{reason}; a stream cannot be taken over before its epoch ends")
+            self.setup, self._settings = {**self.setup, "on_thread": False}, None
+            return
+        if self._ahead.discard():
+            indices.take_back()
+        rest = None
+        if indices.changed():
+            rest = indices.drawn_again(batches_ahead(feed.today))
+            if rest is None:
+                reason += f"; the next {len(indices.pending)} batches were drawn before that"
+        feed.give_up(reason)
+        with contextlib.ExitStack() as stack:
+            if self._settings and feed.today["workers"]:  # they would have copied the dataset at the start
+                stack.enter_context(self._settings.as_at_first())
+            self._go_on(rest or indices.unused())
 
     def _fetch(self) -> Any:
-        indices = getattr(self.iterator, "_index_sampler", None)
+        indices = self._indices
         if self.setup["cached"]:  # a validation loader may have been started meanwhile
             cached_call.serve(self.setup["cached"], feeds.cache_folder)
         try:
@@ -207,13 +283,13 @@ class Pass:
             self._go_on(self._rest)
         except Exception as error:
             # Other settings must not cost the script a batch. If the dataset is at fault, it fails again.
-            if not isinstance(indices, Indices) or not need_other_loaders(self.setup, self.feed.today):
+            if indices is None or not need_other_loaders(self.setup, self.feed.today):
                 raise
             self.feed.give_up(_reason(error))
-            self._go_on(itertools.chain(indices.unused(), self._rest or ()))
+            self._go_on(indices.unused())
         else:
-            if isinstance(indices, Indices) and indices.given:
-                self._last_indices = indices.given.popleft()
+            if indices is not None:
+                indices.hand_out()
             if self._settings and not self.setup["workers"] and threading.get_ident() == self.thread:
                 self._changes_itself |= bool(self._settings.changed())
             return batch
@@ -222,7 +298,11 @@ class Pass:
     def _go_on(self, rest: Iterator[Any]) -> None:
         feed = self.feed
         self.setup, self._version, self._rest, self._is_fresh = feed.setup, feed.version, None, True
-        variant = variant_of(self.loader, {**self.setup, "persistent": False}, rest)
+        loader = copy.copy(self.loader)
+        # With a generator of its own, so that the script's random numbers stay as they would have been.
+        seed = self.iterator._base_seed + self.iterator._num_yielded + 1
+        vars(loader).update(self._functions, generator=sys.modules["torch"].Generator().manual_seed(seed))
+        variant = variant_of(loader, {**self.setup, "persistent": False}, rest)
         try:
             self._inner = feed.start_workers(variant)
         except Exception as error:
@@ -254,8 +334,7 @@ def begin(loader: Any, own_iter: Callable[[Any], Any], advance: Any, caller: Fra
     feeds.reach_boundary()
     feed = LoaderFeed.of(loader, caller)
     feed.own_iter = own_iter
-    if channel.folder or feed.setup["persistent"] > feed.today["persistent"]:
-        feed.compare_with_last_epoch(loader)
+    feed.follow_changes(loader)
     asked_s = now()
     if feed.setup["keeps_iterator"] and calling_site(caller)["line"] == feed.details["taken"]["line"]:
         feed.kept = feed.kept or _Endless(lambda: _start(feed, loader, advance))

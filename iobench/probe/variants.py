@@ -10,6 +10,9 @@ import time
 from collections import deque
 from typing import Any, Callable, Iterable, Iterator, Mapping
 
+from .randomness import RandomStates
+from .settings import Settings, reachable
+
 Setup = Mapping[str, Any]
 """The fields of iobench's `LoaderSetup`."""
 _OF_THE_LOADER = (
@@ -22,6 +25,7 @@ _OF_THE_LOADER = (
     "cached",
     "on_thread",
 )
+_COMPARED_BATCHES = 8
 
 
 def setup_of(loader: Any) -> dict[str, Any]:
@@ -42,8 +46,17 @@ def need_other_loaders(first: Setup, second: Setup) -> bool:
     return any(first[name] != second[name] for name in _OF_THE_LOADER)
 
 
+def batches_ahead(setup: Setup) -> int:
+    """How many batches' indices are drawn before the loop asks for them."""
+    return int(setup["workers"] * setup["prefetch"] + setup["on_thread"])
+
+
 def is_iterable(loader: Any) -> bool:
     return isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
+
+
+def has_default_collate(loader: Any) -> bool:
+    return loader.collate_fn is sys.modules["torch.utils.data._utils.collate"].default_collate
 
 
 def _with_one_thread(own: Callable[[int], None] | None, worker: int) -> None:
@@ -57,27 +70,81 @@ def _with_one_thread(own: Callable[[int], None] | None, worker: int) -> None:
 
 
 class Indices:
-    """Remembers what it has given out, so that no batch is lost if the loader that asked for it fails."""
+    """Stands in for a loader's sampler, so that another loader can take over in mid-epoch.
 
-    def __init__(self, source: Iterable[Any], sized: Any) -> None:
-        self._source, self._sized = source, sized
+    It remembers the indices of batches that the loop has yet to get, and notices changes to the sampler.
+    """
+
+    def __init__(self, source: Iterable[Any], loader: Any) -> None:
+        self._source, self._sampler, self._dataset = source, loader._index_sampler, loader.dataset
         self._rest: Iterator[Any] = iter(())
-        self.given: deque[Any] = deque()
+        self.pending: deque[Any] = deque()
+        self._drawn = 0
+        self._latest: deque[Any] = deque(maxlen=_COMPARED_BATCHES)
+        self._settings, self._change = Settings(), ""
+        self._random_states: RandomStates | None = None
 
     def __len__(self) -> int:
-        return len(self._sized)
+        return len(self._sampler)
 
     def __iter__(self) -> Indices:
-        self._rest = iter(self._source)
-        self.given.clear()
+        self._rest, self._drawn, self._change = iter(self._source), 0, ""
+        self._settings = Settings()
+        self.pending.clear()
+        self._latest.clear()
         return self
 
     def __next__(self) -> Any:
-        self.given.append(next(self._rest))
-        return self.given[-1]
+        if self._drawn:
+            self.changed()
+        else:
+            self._settings = Settings(self._sampler, without=self._dataset)
+            self._random_states = RandomStates(self._sampler, without=self._dataset)
+        try:
+            indices = next(self._rest)
+        finally:
+            self._settings.changed()  # what the sampler does to itself is not the loop's change
+        self._drawn += 1
+        self.pending.append(indices)
+        return indices
+
+    def hand_out(self) -> None:
+        if self.pending:
+            self._latest.append(self.pending.popleft())
+
+    def take_back(self) -> None:
+        """The latest batch was loaded, but the loop will not get it."""
+        self.pending.appendleft(self._latest.pop())
+
+    def changed(self) -> str:
+        """Return the name of something in the sampler that the loop has changed during this epoch."""
+        self._change = self._change or self._settings.changed()
+        return self._change
 
     def unused(self) -> Iterator[Any]:
-        return itertools.chain(list(self.given), remainder_of(self._rest))
+        return itertools.chain(list(self.pending), remainder_of(self._rest))
+
+    def drawn_again(self, ahead: int) -> Iterator[Any] | None:
+        """Return the unused indices as they would be had only `ahead` batches been drawn before the change.
+
+        A sampler cannot go back, so the epoch is drawn again from its start, with the values and random
+        states of that time. Return None if that gives other indices than the first time.
+        """
+        from .cache_values import digest_of
+
+        if self._source is not self._sampler or self._random_states is None:
+            return None
+        parts = [self._sampler, *(part for _, part in reachable(self._sampler, self._dataset))]
+        if any(hasattr(type(part), "__next__") for part in parts):  # drawing again would use it up
+            return None
+        used = self._drawn - len(self.pending)
+        with self._settings.as_at_first(), self._random_states.restored():
+            rest = remainder_of(iter(self._sampler))
+            latest = deque(itertools.islice(rest, used), maxlen=len(self._latest))
+            early = list(itertools.islice(rest, ahead))
+        if digest_of(latest) != digest_of(self._latest):
+            return None
+        return itertools.chain(early, rest)
 
 
 def remainder_of(iterator: Iterator[Any]) -> Iterator[Any]:
@@ -100,7 +167,7 @@ def variant_of(loader: Any, setup: Setup, indices: Iterable[Any] | None = None) 
     if setup["one_thread"]:
         changed["worker_init_fn"] = functools.partial(_with_one_thread, loader.worker_init_fn)
     if not is_iterable(loader):
-        sampler = Indices(loader._index_sampler if indices is None else indices, loader._index_sampler)
+        sampler = Indices(loader._index_sampler if indices is None else indices, loader)
         if setup["whole_batches"]:
             convert = sys.modules["torch.utils.data._utils.collate"].default_convert
             changed.update(sampler=sampler, batch_sampler=None, batch_size=None, collate_fn=convert)

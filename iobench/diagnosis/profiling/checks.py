@@ -183,9 +183,9 @@ class Checks:
             yield f"{text} If you save that in a checkpoint, count the batches in the loop instead.", ""
         if setup.workers != today.workers:
             yield from self._against_workers(setup)
-        changed = self._changed("epoch") or ("epoch" if inspected["has_set_epoch"] else "")
+        changed = self._changed("epoch") or ("the dataset's epoch" if inspected["has_set_epoch"] else "")
         if setup.persistent and not today.persistent and changed:
-            text = f"Persistent workers would not see the dataset's {changed} change between epochs."
+            text = f"Persistent workers would not see {changed} change between epochs."
             yield f"{text} Keep that in shared memory.", remedies.SHARE_EPOCH
         if setup.keeps_iterator and not self._facts.is_shuffled:
             yield "The loader does not shuffle, so a kept iterator would give other samples.", ""
