@@ -1,7 +1,7 @@
 """`watch`: how much of a real training loop is spent waiting for data.
 
 This file stands alone. It needs Python 3.8 and the standard library, so it can be copied into a trainer.
-It uses torch only if the trainer has imported it.
+It uses torch only if the trainer has imported it. iobench's probe takes its `Clock` from here too.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from functools import partial
 from glob import glob
 from logging import Logger
 from math import inf
-from time import perf_counter, sleep
+from time import perf_counter, sleep, time
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Callable, Generic, Iterable, Iterator, Tuple, TypeVar
 
@@ -31,14 +31,17 @@ Batch = TypeVar("Batch")
 # A moment: the host's clock and, with CUDA in use, an event queued behind the device's work.
 _Mark = Tuple[float, Any]
 
-_STARVED_SHARE = 0.1  # MLPerf Storage calls an accelerator fed when it is 90% busy
+# From this share of the time on, waiting is a problem. MLPerf Storage asks for an accelerator 90% busy.
+WAITING_SHARE = 0.1
 _SLOW_FORWARD_RATIO = 1.2
 _RESTARTS_SEEN = 5
 _FIRST_CHORES_S, _CHORES_S = 0.1, 5.0
 _STORE_TIMEOUT_S, _STRAGGLER_S = 2.0, 1.0
+# Only on Linux does `perf_counter` start from the same moment in every process and version of Python.
+_ORIGIN_S = 0.0 if sys.platform == "linux" else time() - perf_counter()
 _HOST_CLOCK = "CUDA cannot be timed, so queued work on the device may count as waiting"
-_NEXT_STEP = "To find the slow lines of the loader: iobench profile train.py ARGS."
-# Whoever reads both is building a loader of its own.
+_ADVICE = "To find the slow lines of the loader: iobench profile train.py ARGS."
+# Code that reads both of these attributes is building a loader of its own from this one's settings.
 _REBUILDERS_READ = frozenset({"collate_fn", "timeout"})
 _REBUILT = (
     "The watched loader's settings were copied, as Accelerate's prepare and skip_first_batches do. "
@@ -101,8 +104,10 @@ class Result:
         return times[-1][1] if times and times[-1][0] >= _SLOW_FORWARD_RATIO * times[0][0] else None
 
     def __str__(self) -> str:
-        advice = [_NEXT_STEP] if self.wait_share >= _STARVED_SHARE else []
-        return " ".join([self._conclusion(), *advice, *self._notes])
+        sentences = [self._conclusion()]
+        if self.wait_share >= WAITING_SHARE:
+            sentences.append(_ADVICE)
+        return " ".join([*sentences, *self._notes])
 
     def _conclusion(self) -> str:
         timed = [row for row in self.ranks if row.step_s]
@@ -111,7 +116,9 @@ class Result:
         worst = max(timed, key=lambda row: row.wait_share)
         parts = [self._on_waiting(worst), f"no loader could gain more than {self.max_speedup:.2f}x"]
         first_batch = f"an epoch's first batch takes {_duration(worst.first_batch_s)}"
-        parts.append(first_batch + (" (try persistent workers)" if self._restarts_dominate() else ""))
+        if self._restarts_dominate():
+            first_batch += " (try persistent workers)"
+        parts.append(first_batch)
         if worst.disk_bytes is not None:
             parts.append(f"{sum(row.disk_bytes or 0 for row in self.ranks) / 1e6:,.0f} MB read from disk")
         if self.world_size > 1:
@@ -133,12 +140,12 @@ class Result:
 
     def _restarts_dominate(self) -> bool:
         return any(
-            row.step_s and row.restart_s >= max(row.wait_s, _STARVED_SHARE * (row.step_s + row.restart_s))
+            row.step_s and row.restart_s >= max(row.wait_s, WAITING_SHARE * (row.step_s + row.restart_s))
             for row in self.ranks
         )
 
     def _on_waiting(self, worst: Row) -> str:
-        starved = [row.rank for row in self.ranks if row.wait_share >= _STARVED_SHARE]
+        starved = [row.rank for row in self.ranks if row.wait_share >= WAITING_SHARE]
         if starved and self.world_size > 1:
             headline = f"Data holds up {_name_ranks(starved)}"
         elif starved:
@@ -172,12 +179,18 @@ class Result:
 def _name_ranks(ranks: list[int]) -> str:
     if len(ranks) > 8:
         return f"{len(ranks)} ranks"
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    return f"ranks {', '.join(map(str, ranks))}"
 
 
 def _duration(seconds: float) -> str:
     value, unit = (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms")
-    return f"{value:.0f} {unit}" if value >= 10 else f"{value:.{1 if value >= 1 else 2}f} {unit}"
+    if value >= 10:
+        return f"{value:.0f} {unit}"
+    if value >= 1:
+        return f"{value:.1f} {unit}"
+    return f"{value:.2f} {unit}"
 
 
 def _to_stderr(line: str) -> None:
@@ -232,7 +245,10 @@ def _meter_for(loader: object, line: str) -> _Meter:
 
 
 def _poses_as(loader: object) -> bool:
-    """Trainers go by a loader's class. Others are not posed as: C code would take a tensor at its word."""
+    """Whether the wrapper claims to be of the loader's class, which trainers check with `isinstance`.
+
+    It does so only for loaders: C code would crash on a wrapper that claimed to be a tensor.
+    """
     return any("Loader" in kind.__name__ for kind in type(loader).__mro__)
 
 
@@ -424,7 +440,7 @@ class _Loop:
 
     def leave_cuda(self) -> None:
         """Call while handling an error from CUDA's events."""
-        self.meter.device, self.meter.has_left_cuda = None, True
+        self.meter.clock.device, self.meter.has_left_cuda = None, True
         self.meter.queued.clear()
         with self.trying(_HOST_CLOCK):
             raise
@@ -463,7 +479,7 @@ class _Loop:
         meter = self.meter
         if not meter.has_left_cuda:
             with self.trying(f"{_HOST_CLOCK}; model= would name the device"):
-                meter.device = _cuda_device(self.model)
+                meter.clock.find_device(self.model)
         meter.on_other_thread = threading.get_ident() != self.thread
         with self.trying("No conclusion could be drawn"):
             due = perf_counter() - meter.reported_at >= self.every_s
@@ -602,7 +618,10 @@ class _ForwardTimer:
                 vars(hooks).pop("__reduce_ex__", None)
 
     def __call__(self, module: object, inputs: object, *output: object) -> None:
-        if _is_compiling() or self.loop.meter.is_capturing():
+        if _is_compiling():
+            return
+        clock = self.loop.meter.clock
+        if clock.device is not None and clock.is_capturing():
             return
         if not output:
             self.start = self.loop.mark()
@@ -622,16 +641,67 @@ def _is_compiling() -> bool:
     return compiler is not None and hasattr(compiler, "is_compiling") and bool(compiler.is_compiling())
 
 
-def _cuda_device(model: Any) -> int | None:
-    """Find the device that the loop computes on, without creating a context on any other."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not cuda.is_initialized():
-        return None
-    parameter = None if model is None else next(iter(model.parameters()), None)
-    if parameter is not None and parameter.device.type == "cuda":
-        return int(parameter.device.index)
-    devices = (cuda.current_device(), *range(cuda.device_count()))
-    return next((device for device in devices if cuda.memory_reserved(device)), None)
+class Clock:
+    """The host's time, and that of the CUDA device that the loop computes on.
+
+    The host runs ahead of the device, so its wait for a batch costs nothing while the device still has work.
+    There are two ways to leave that work out. A `mark` is timed on the device, and does not slow the loop.
+    `drain` waits for the device, so that the host's clock and stack are right afterwards.
+    """
+
+    def __init__(self) -> None:
+        self.device: int | None = None
+
+    @staticmethod
+    def now() -> float:
+        """The host's seconds, which can be compared between processes."""
+        return _ORIGIN_S + perf_counter()
+
+    @staticmethod
+    def uses_cuda() -> bool:
+        cuda = sys.modules.get("torch.cuda")
+        return cuda is not None and bool(cuda.is_initialized())
+
+    @classmethod
+    def devices_in_use(cls) -> list[int]:
+        """Those on which torch has memory, the current one first. No context is created on any other."""
+        if not cls.uses_cuda():
+            return []
+        cuda = sys.modules["torch.cuda"]
+        devices = dict.fromkeys([cuda.current_device(), *range(cuda.device_count())])
+        return [device for device in devices if cuda.memory_reserved(device)]
+
+    def find_device(self, model: Any = None) -> None:
+        """Take marks on the model's device from now on, or else on the first that is in use."""
+        parameter = None
+        if model is not None and self.uses_cuda():
+            parameter = next(iter(model.parameters()), None)
+        if parameter is not None and parameter.device.type == "cuda":
+            self.device = int(parameter.device.index)
+        else:
+            self.device = next(iter(self.devices_in_use()), None)
+
+    def mark(self) -> _Mark:
+        if self.device is None:
+            return perf_counter(), None
+        cuda = sys.modules["torch.cuda"]
+        event = cuda.Event(enable_timing=True)
+        event.record(cuda.current_stream(self.device))
+        return perf_counter(), event
+
+    @staticmethod
+    def is_capturing() -> bool:
+        """While a CUDA graph is captured, an event cannot be timed and the device cannot be waited for."""
+        return bool(getattr(sys.modules["torch.cuda"], "is_current_stream_capturing", bool)())
+
+    @classmethod
+    def drain(cls, devices: Iterable[int | None]) -> None:
+        """Wait until the devices have done their queued work. None is the current one."""
+        with suppress(AttributeError, RuntimeError):  # a build of torch that cannot capture
+            if cls.is_capturing():
+                return
+        for device in devices:
+            sys.modules["torch.cuda"].synchronize(device)
 
 
 class _Total:
@@ -644,15 +714,12 @@ class _Total:
 
 
 class _Meter:
-    """The running totals of one loader.
-
-    With CUDA the host runs ahead, and its wait for a batch costs nothing while the device still has work. So
-    spans are timed between events on the device's stream, and are added once the device has passed them.
-    """
+    """The running totals of one loader. A span on the device is added once the device has passed it."""
 
     def __init__(self, name: str) -> None:
         self.peers = _Peers(name)
-        self.device: int | None = None
+        self.clock = Clock()
+        self.mark = self.clock.mark
         self.wait, self.step, self.forward, self.first_batch, self.restart = (_Total() for _ in range(5))
         self.queued: deque[tuple[_Total, Any, Any, int]] = deque()
         self.epochs = self.batches = 0
@@ -667,20 +734,6 @@ class _Meter:
     def begin(self) -> None:
         self.began_at = self.reported_at = perf_counter()
         self.disk_start_bytes = _disk_bytes(os.getpid())
-
-    def mark(self) -> _Mark:
-        if self.device is None:
-            return perf_counter(), None
-        cuda = sys.modules["torch.cuda"]
-        event = cuda.Event(enable_timing=True)
-        event.record(cuda.current_stream(self.device))
-        return perf_counter(), event
-
-    def is_capturing(self) -> bool:
-        """An event recorded into a CUDA graph cannot be timed."""
-        if self.device is None:
-            return False
-        return bool(getattr(sys.modules["torch.cuda"], "is_current_stream_capturing", bool)())
 
     def add(self, total: _Total, start: _Mark, end: _Mark, count: int = 1) -> None:
         if start[1] is None or end[1] is None:
@@ -726,7 +779,7 @@ class _Meter:
             restart_s=self.restart.seconds / max(1, self.batches - 1),
             forward_s=self.forward.seconds / max(1, self.step.count) or None,
             disk_bytes=self.disk_bytes,
-            clock="host" if self.device is None else "cuda",
+            clock="host" if self.clock.device is None else "cuda",
             on_other_thread=self.on_other_thread,
         )
 
@@ -740,12 +793,19 @@ class _Meter:
             self.disk_bytes = max(self.disk_bytes or 0, read_bytes)
 
 
-def _disk_bytes(pid: int) -> int | None:
-    """What a process and its descendants read from disk. Linux adds reaped ones to their parent."""
+def io_counters(pid: int) -> dict[str, int]:
+    """Linux's counters of a process, such as `rchar` and `read_bytes`. Other systems give none."""
     try:
         with open(f"/proc/{pid}/io") as file:
-            total = int(dict(line.split(":") for line in file)["read_bytes"])
-    except (OSError, KeyError, ValueError):
+            return {name: int(count) for name, count in (line.split(":") for line in file)}
+    except (OSError, ValueError):
+        return {}
+
+
+def _disk_bytes(pid: int) -> int | None:
+    """What a process and its descendants read from disk. Linux adds reaped ones to their parent."""
+    total = io_counters(pid).get("read_bytes")
+    if total is None:
         return None
     for path in glob(f"/proc/{pid}/task/*/children"):
         with suppress(OSError), open(path) as file:
@@ -766,9 +826,7 @@ class _Peers:
 
     def locate(self) -> int:
         """Return this process's rank, which outlasts the group."""
-        distributed = _distributed()
-        if distributed is not None:
-            self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
+        self.rank, self.world_size = rank_and_world_size() or (self.rank, self.world_size)
         return self.rank
 
     def exchange(self, row: Row, epoch_ended: bool, gather: bool, patient: bool) -> tuple[Row, ...]:
@@ -780,7 +838,7 @@ class _Peers:
             if linger:
                 self.awaited_epoch = row.epochs
             # In a thread, because even a plain `set` can block while the store's host is frozen.
-            arguments = (distributed, row, epoch_ended, gather, _STRAGGLER_S * linger)
+            arguments = (distributed, row, epoch_ended, gather, _STRAGGLER_S if linger else 0.0)
             self.thread = threading.Thread(target=self._talk, args=arguments, daemon=True)
             self.thread.start()
             self.thread.join(_STORE_TIMEOUT_S)
@@ -810,6 +868,12 @@ class _Peers:
         fields, epoch_ended = json.loads(text)
         self.others[rank] = Row(**fields)
         return fields["epochs"], epoch_ended
+
+
+def rank_and_world_size() -> tuple[int, int] | None:
+    """None without a process group."""
+    distributed = _distributed()
+    return None if distributed is None else (distributed.get_rank(), distributed.get_world_size())
 
 
 def _distributed() -> Any:

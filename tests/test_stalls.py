@@ -285,6 +285,17 @@ def test_with_cuda_the_forward_pass_is_timed_on_the_device_and_events_do_not_pil
     assert (row.forward_s, row.step_s) == pytest.approx((0.001, 0.003), rel=0.01)
 
 
+def test_the_clock_drains_only_the_devices_in_use_and_none_while_a_graph_is_captured(cuda):
+    drained = []
+    cuda.synchronize = drained.append
+    assert stalls.Clock.devices_in_use() == []
+    cuda.launch(1)
+    stalls.Clock.drain(stalls.Clock.devices_in_use())
+    cuda.is_current_stream_capturing = lambda: True
+    stalls.Clock.drain(stalls.Clock.devices_in_use())
+    assert drained == [1]
+
+
 def test_a_frozen_store_does_not_hold_the_loop(monkeypatch):
     thaw = threading.Event()
     store = SimpleNamespace(set=lambda key, value: thaw.wait(60))
@@ -535,9 +546,9 @@ def test_a_log_that_raises_gives_way_to_stderr(clock, capsys):
     assert "The loader keeps up" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["_disk_bytes", "_distributed", "_cuda_device"])
+@pytest.mark.parametrize("name", ["_disk_bytes", "_distributed", "Clock.find_device"])
 def test_a_chore_that_raises_is_named_and_the_rest_is_measured(name, clock, monkeypatch):
-    monkeypatch.setattr(stalls, name, fail)
+    monkeypatch.setattr(f"iobench.stalls.{name}", fail)
     lines = []
     result = train(watch(Loader(clock, wait_s=3), log=lines.append), clock.spend, 1, epochs=2)
     assert (result.ranks[0].batches, result.wait_share) == (10, 0.75)

@@ -9,15 +9,15 @@ import _thread
 import json
 import os
 import sys
-import time
 from collections import deque
 from typing import Any
+
+from ..stalls import Clock
 
 FOLDER_VARIABLE, APPLY_VARIABLE, LOADER_VARIABLE = "IOBENCH_PROBE", "IOBENCH_APPLY", "IOBENCH_PROBE_LOADER"
 ORDERS, EVENTS_SUFFIX = "orders.json", ".events"
 
-now = time.perf_counter if sys.platform == "linux" else time.time
-"""A clock that all processes share."""
+now = Clock.now
 
 
 class Channel:

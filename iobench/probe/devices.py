@@ -5,26 +5,16 @@ The host runs ahead of the device, so its time collects at whichever line synchr
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from types import FrameType
 from typing import Any
 
+from ..stalls import Clock
 from .places import is_own, is_probe
 
 _BLOCKING = ("item", "cpu", "tolist", "to", "cuda", "numpy", "copy_", "__bool__", "__float__")
-
-
-def in_use() -> list[int | None]:
-    """Return the devices that the script has memory on, without making a context on any other."""
-    cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not cuda.is_initialized():
-        return []
-    try:
-        used: list[int | None] = [n for n in range(cuda.device_count()) if cuda.memory_reserved(n)]
-    except (AssertionError, AttributeError, RuntimeError):
-        used = []
-    return used or [None]
 
 
 def debug_switches() -> list[str]:
@@ -39,10 +29,13 @@ def debug_switches() -> list[str]:
 
 
 class Draining:
-    """A profile function. Samples inside `drain` are the device's time."""
+    """A profile function. Samples inside `Clock.drain` are the device's time."""
 
     def __init__(self, feed_codes: set[Any], *, everywhere: bool) -> None:
-        self._feed_codes, self._everywhere, self._devices = feed_codes, everywhere, in_use()
+        self._feed_codes, self._everywhere = feed_codes, everywhere
+        self._devices: list[int | None] = [None]
+        with contextlib.suppress(AssertionError, AttributeError, RuntimeError):  # the allocator may not tell
+            self._devices = [*Clock.devices_in_use()] or [None]
 
     def __call__(self, frame: FrameType, event: str, value: Any) -> None:
         if event == "call":
@@ -50,18 +43,8 @@ class Draining:
             is_users = caller is not None and is_own(caller.f_code.co_filename)
             is_feed = frame.f_code in self._feed_codes or (frame.f_code.co_name == "take" and is_probe(frame))
             if is_feed or (self._everywhere and is_users):
-                self.drain()
+                Clock.drain(self._devices)
         elif event == "c_call" and self._everywhere:
             may_block = getattr(value, "__name__", "") in _BLOCKING
             if may_block or is_own(frame.f_code.co_filename):
-                self.drain()
-
-    def drain(self) -> None:
-        cuda = sys.modules["torch.cuda"]
-        try:
-            if cuda.is_current_stream_capturing():
-                return
-        except (AttributeError, RuntimeError):
-            pass
-        for device in self._devices:
-            cuda.synchronize(device)
+                Clock.drain(self._devices)

@@ -1,6 +1,6 @@
 """A training loop for a Dataset or a loader that comes without one. Its step is a sleep.
 
-python -m _iobench_probe.driver MODULE NAME SECONDS
+python -m _iobench.probe.driver MODULE NAME SECONDS
 """
 
 from __future__ import annotations

@@ -11,6 +11,7 @@ import threading
 import time
 from typing import Any, Callable, Iterator
 
+from ..stalls import io_counters
 from . import side
 from .caching import digest_of, size_of
 from .discovery import address_of, arrays_in
@@ -18,7 +19,6 @@ from .files import held_files, watch
 from .places import package_of
 from .randomness import own_states, random_states, seed_all
 from .repeated_work import Calls, cacheable
-from .sampling import io_bytes
 from .settings import Settings
 from .variants import alone, has_default_collate, is_iterable, setup_of, some_indices, variant_of
 
@@ -97,16 +97,18 @@ def _decodes_all(worker: _Worker, stream: Callable[[], Iterator[Any]]) -> bool:
 def _replay(batches: Iterator[Any], count: int) -> dict[str, float]:
     """With the same seeds, the same files are read."""
     seed_all()
-    (read, disk), started_s, cpu_s = io_bytes(), time.perf_counter(), time.thread_time()
-    others_s = time.process_time() - cpu_s
+    before, started_s = io_counters(os.getpid()), time.perf_counter()
+    other_threads_s = time.process_time() - time.thread_time()
     for _ in itertools.islice(batches, count):
         pass
-    seconds, cpu_s, counters = time.perf_counter() - started_s, time.thread_time(), io_bytes()
+    seconds = time.perf_counter() - started_s
+    other_threads_s = time.process_time() - time.thread_time() - other_threads_s
+    grown = {name: value - before[name] for name, value in io_counters(os.getpid()).items()}
     return {
         "batch_s": seconds / count,
-        "read_bytes": (counters[0] - read) / count,
-        "disk_bytes": (counters[1] - disk) / count,
-        "helper_threads": (time.process_time() - cpu_s - others_s) / seconds,
+        "read_bytes": grown.get("rchar", 0) / count,
+        "disk_bytes": grown.get("read_bytes", 0) / count,
+        "helper_threads": other_threads_s / seconds,
     }
 
 

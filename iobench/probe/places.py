@@ -9,15 +9,17 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Iterator, Sequence
 
+from ..stalls import Clock
 from .channel import emit
 
-PACKAGE = __name__.rpartition(".")[0]
+PROBE, DRAINING = "probe", "probe.draining"
+"""In place of a module: the probe's own code, and its wait for a device."""
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _NOT_OWN = tuple(
     os.path.join(folder, "")
     for folder in (os.path.dirname(os.__file__), os.path.dirname(_HERE), os.path.dirname(sys.executable))
 )
-_PLUMBING = ("torch", "iobench", "functools", "threading", "contextlib", PACKAGE)
+_PLUMBING = ("torch", "iobench", "functools", "threading", "contextlib", "_iobench")
 _CALLING = ("__call__", "forward", "__getitem__", "__iter__", "__next__")
 _MOST_MEMBERS = 64
 
@@ -120,7 +122,9 @@ class Stacks:
         code = frame.f_code
         number = next(self._numbers)
         self._codes.append(code)
-        module = "probe" if is_probe(frame) else module_of(frame)
+        module = PROBE if is_probe(frame) else module_of(frame)
+        if code is Clock.drain.__code__:
+            module = DRAINING
         file, is_users = code.co_filename, is_own(code.co_filename)
         file = os.path.abspath(file) if is_users and not file.startswith("<") else file
         lines = code.co_firstlineno, _line_of(code, instruction), *_end_of(code, instruction)

@@ -65,12 +65,6 @@ def wake_on_time() -> None:
         slack.write("1")
 
 
-def io_bytes() -> list[int]:
-    """Return what this process has read through system calls, and from a disk."""
-    counters = dict(line.split(b": ") for line in _read("/proc/self/io").splitlines())
-    return [int(counters.get(name, 0)) for name in (b"rchar", b"read_bytes")]
-
-
 def is_idle(frame: FrameType) -> bool:
     """Waiting for a decoder's output is part of loading."""
     return module_of(frame) in _IDLE_MODULES and module_of(frame.f_back or frame) != "subprocess"

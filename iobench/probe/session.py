@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 
+from ..stalls import Clock, rank_and_world_size
 from . import devices, ending, side
 from .channel import channel, emit, now
 from .feeds import Feed, feeds
@@ -27,9 +28,8 @@ _WITHOUT_BOUNDARY_S = 3
 
 
 def _rank() -> int:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
+    if group := rank_and_world_size():
+        return group[0]
     return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
 
 
@@ -141,7 +141,7 @@ class Session:
         channel.read_orders()
         if channel.orders.get("samples"):
             children_s = sum(os.times()[2:4])
-            emit("usage", now(), children_s, delay_s(self._native_thread), bool(devices.in_use()))
+            emit("usage", now(), children_s, delay_s(self._native_thread), Clock.uses_cuda())
         if "stop_at" in channel.orders or channel.orders.get("asks_where"):
             self._report_whereabouts()
         channel.flush()

@@ -55,7 +55,7 @@ def _attributes_of(value: Any) -> list[Slot]:
         if type(member) is FunctionType:
             slots += _globals_of(member)
         elif (member is None or type(member) in _PLAIN) and name not in own and not name.startswith("__"):
-            slots.append((ChainMap(own, of_class), name))  # type: ignore[arg-type]
+            slots.append((ChainMap(own, of_class), name))
     return slots
 
 

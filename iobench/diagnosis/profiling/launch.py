@@ -15,6 +15,8 @@ from iobench.core.errors import Error, UsageError, blame
 from iobench.probe.channel import APPLY_VARIABLE, FOLDER_VARIABLE
 
 STARTUP = os.path.join(os.path.dirname(probe.__file__), "startup")
+DRIVER = "_iobench.probe.driver"
+"""For `python -m`, in a command that has the probe."""
 
 
 class Launched(Protocol):

@@ -14,11 +14,12 @@ from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from iobench.diagnosis.profiling.events import FileEvent, Place, Sample, Stack
+from iobench.probe.places import DRAINING, PROBE
 from iobench.results.profile import Work
 
 StepKind = Literal["model", "device", "host", "saving", "sleep", "ranks"]
 
-_PLUMBING = {"torch", "probe", "iobench", "__main__", "__mp_main__", "", *sys.stdlib_module_names}
+_PLUMBING = {"torch", PROBE, "iobench", "__main__", "__mp_main__", "", *sys.stdlib_module_names}
 _ONE_OFF = ("importlib._bootstrap", "_frozen_importlib", "numba.core.compiler", "torch._dynamo.convert_frame")
 _READING = (
     *("soundfile", "audioread", "av", "wave", "pydub", "decord", "torchcodec", "tifffile", "imageio"),
@@ -97,7 +98,7 @@ def _library_name(below: Sequence[Place]) -> str:
     """Return the outermost public function. A transform goes by its class."""
     for place in below:
         *owners, name = place.name.split(".")
-        if place.module == "probe" or "<locals>" in owners or name.startswith("<"):
+        if place.module == PROBE or "<locals>" in owners or name.startswith("<"):
             continue
         if owners and name in ("__call__", "forward", "__init__"):
             return owners[-1]
@@ -243,7 +244,7 @@ class Lines:
         return not is_saving and self.finding(stack).work in ("decode", "list")
 
     def _step_line(self, stack: Stack) -> tuple[Line | None, StepKind]:
-        if any(place.name == "Draining.drain" for place in stack.places):
+        if any(place.module == DRAINING for place in stack.places):
             return None, "device"
         place, below = _split(stack.places, self._spine)
         if place is None:

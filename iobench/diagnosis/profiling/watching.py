@@ -8,11 +8,11 @@ from iobench.diagnosis.profiling.observation import Observation
 from iobench.diagnosis.profiling.timeline import Timeline, step_times
 from iobench.diagnosis.profiling.trainer import Finished, Trainer
 from iobench.probe.channel import now
+from iobench.stalls import WAITING_SHARE
 
 _WATCHED_SHARE, _CALM_SHARE, _DRAINED_SHARE = 0.12, 0.4, 0.06
 """Of the budget: at first; if nothing waits; and for each look at a device."""
 _WANTED_STEPS, _LEAST_STEPS = 12, 3
-_WAITING_SHARE = 0.1
 _FLUSH_S, _SLOW_STEP_S = 0.25, 1
 
 
@@ -62,7 +62,7 @@ def observe(trainer: Trainer, since_s: float) -> Observation | None:
 def _watch_on(trainer: Trainer, seen: Observation, since_s: float) -> None:
     """An epoch's end may bring what takes most of the time, so it is awaited if the budget allows."""
     timeline, budget_s = seen.timeline, trainer.budget_s
-    is_calm = sum(timeline.waits_s.values()) < _WAITING_SHARE * timeline.wall_s
+    is_calm = sum(timeline.waits_s.values()) < WAITING_SHARE * timeline.wall_s
     spare_s = (0 if is_calm else 0.55) * budget_s
     steps = len(step_times(seen.process))
     if timeline.epoch_steps and not timeline.boundaries:

@@ -1,6 +1,7 @@
 """Python runs this in each process of a command under `iobench profile` or `iobench apply`.
 
-It loads the probe under a private name, and then the installation's own `sitecustomize`, which it has hidden.
+It loads the probe, and then the installation's own `sitecustomize`, which it has hidden. The trainer may have
+no iobench, or another version, so ours goes by the name `_iobench`, and its `__init__.py` is not run.
 """
 
 import os
@@ -14,17 +15,15 @@ def _start():  # type: () -> None
         if "IOBENCH_PROBE" in os.environ:
             open(os.path.join(os.environ["IOBENCH_PROBE"], "too-old"), "w").close()
         return
+    import importlib.machinery
     import importlib.util
 
     ours = sys.modules.pop(__name__)
     try:
-        spec = importlib.util.spec_from_file_location(
-            "_iobench_probe", os.path.join(here, "..", "__init__.py")
-        )
-        assert spec and spec.loader
-        spec.submodule_search_locations = [os.path.dirname(here)]
+        spec = importlib.machinery.ModuleSpec("_iobench", None, is_package=True)
+        spec.submodule_search_locations = [os.path.dirname(os.path.dirname(here))]
         sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        importlib.import_module("_iobench_probe.starting").start_from_environment()
+        importlib.import_module("_iobench.probe.starting").start_from_environment()
         if importlib.util.find_spec(__name__):
             importlib.import_module(__name__)
     finally:
