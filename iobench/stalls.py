@@ -40,6 +40,7 @@ _STORE_TIMEOUT_S, _STRAGGLER_S = 2.0, 1.0
 # Only on Linux does `perf_counter` start from the same moment in every process and version of Python.
 _ORIGIN_S = 0.0 if sys.platform == "linux" else time() - perf_counter()
 _HOST_CLOCK = "CUDA cannot be timed, so queued work on the device may count as waiting"
+_NO_MODEL = "model= did not survive pickling, so no forward pass is timed"
 _ADVICE = "To find the slow lines of the loader: iobench profile train.py ARGS."
 # Code that reads both of these attributes is building a loader of its own from this one's settings.
 _REBUILDERS_READ = frozenset({"collate_fn", "timeout"})
@@ -299,7 +300,7 @@ def _wrap(loader: Iterable[Batch], loop: _Loop) -> Watched[Batch]:
 def _unpickle(loader: Any, name: str, every_s: float, log: Any, had_model: bool) -> Watched[Any]:
     loop = _Loop(_meter_for(loader, f"{name}/copy"), None, every_s, log)
     if had_model:
-        loop.meter.notes.append("model= did not survive pickling, so no forward pass is timed.")
+        loop.meter.notes[_NO_MODEL] = f"{_NO_MODEL}."
     return _wrap(loader, loop)
 
 
@@ -424,19 +425,18 @@ class _Loop:
             with suppress(Exception):
                 _to_stderr(f"{line} (log= raised {error!r})")
 
-    def note(self, text: str) -> None:
+    def note(self, topic: str, cause: str = "") -> None:
         """Say, once and then in each conclusion, what cannot be measured."""
-        if f"{text}." not in self.meter.notes:
-            self.meter.notes.append(f"{text}.")
-            self.say(f"{text}.")
+        if topic not in self.meter.notes:
+            self.meter.notes[topic] = f"{topic} ({cause})." if cause else f"{topic}."
+            self.say(self.meter.notes[topic])
 
     @contextmanager
     def trying(self, otherwise: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not any(note.startswith(otherwise) for note in self.meter.notes):
-                self.note(f"{otherwise} ({type(error).__name__}: {' '.join(str(error).split())[:200]})")
+            self.note(otherwise, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
 
     def leave_cuda(self) -> None:
         """Call while handling an error from CUDA's events."""
@@ -472,10 +472,10 @@ class _Loop:
         with self.trying("The other ranks could not be asked"):
             meter.peers.locate()
             rows = meter.peers.exchange(meter.row(), meter.closing is not None, gather, patient)
-        return Result(rows, meter.peers.world_size, tuple(meter.notes))
+        return Result(rows, meter.peers.world_size, tuple(meter.notes.values()))
 
     def chores(self, epoch_ended: bool = False) -> None:
-        """Do all that is too slow for every step. The caller keeps it out of both clocks."""
+        """Do all that is too slow for every step. The caller counts it neither as waiting nor as work."""
         meter = self.meter
         if not meter.has_left_cuda:
             with self.trying(f"{_HOST_CLOCK}; model= would name the device"):
@@ -547,7 +547,7 @@ class _Pass(Generic[Batch]):
         meter.closing = (asked, self._loop.mark())
         self._at_start = True
         self._forward.detach()
-        # Very short epochs cannot each afford the chores.
+        # The chores would slow a loop of very short epochs if they came after each.
         if (
             meter.epochs == 1
             or (not meter.has_reported and self._loop.every_s < inf and meter.step.count)
@@ -724,7 +724,7 @@ class _Meter:
         self.queued: deque[tuple[_Total, Any, Any, int]] = deque()
         self.epochs = self.batches = 0
         self.warmed_up = self.has_reported = self.on_other_thread = self.has_left_cuda = False
-        self.notes: list[str] = []
+        self.notes: dict[str, str] = {}  # by their topic
         self.closing: tuple[_Mark, _Mark] | None = None
         self.began_at = self.reported_at = self.chores_done_at = self.chores_due_at = inf
         self.disk_start_bytes: int | None = None
@@ -756,7 +756,9 @@ class _Meter:
             self.add(self.first_batch, *span, count=int(index == 0))
         # The run's own start and end happen once, so only what lies between two epochs is a loss.
         if self.epochs:
-            for span in spans if self.closing is None else [self.closing, *spans]:
+            if self.closing is not None:
+                self.add(self.restart, *self.closing)
+            for span in spans:
                 self.add(self.restart, *span)
         self.closing = None
         self.epochs += 1

@@ -14,9 +14,9 @@ from iobench.probe.channel import APPLY_VARIABLE
 from iobench.results.profile import Profile
 
 
-def _plan(result: Profile) -> dict[str, str]:
+def _environment(result: Profile) -> dict[str, str]:
     if result.advised is None:
-        return {}
+        return dict(os.environ)
     facts = result.loader
     place = f"{os.path.basename(facts.file)}:{facts.line}"
     plan = {
@@ -26,12 +26,12 @@ def _plan(result: Profile) -> dict[str, str]:
         "sources": result.sources,
         "description": f"using {in_words(facts.setup, result.advised)} at {place}",
     }
-    return {APPLY_VARIABLE: json.dumps(plan)}
+    return launch.environment({APPLY_VARIABLE: json.dumps(plan)})
 
 
 def apply(result: Profile, words: Sequence[str]) -> NoReturn:
     """Become the command, so that its signals, its output and its exit status are its own."""
-    variables = launch.environment(plan) if (plan := _plan(result)) else dict(os.environ)
+    variables = _environment(result)
     try:
         if os.name == "nt":  # where `exec` returns to the shell at once
             signal.signal(signal.SIGINT, lambda *_: None)

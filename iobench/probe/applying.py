@@ -88,7 +88,7 @@ class Applying:
             self._report_miss(is_final=False)
 
     def _report_miss(self, is_final: bool = True) -> None:
-        """A validation loader may come much later."""
+        """A loader that has not been seen at all is reported only at the end: it may be validation's."""
         differences = self._plan.get("differences")
         if self._has_met or not self._steps or os.getpid() != self._process or not (is_final or differences):
             return

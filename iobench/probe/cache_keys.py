@@ -85,7 +85,7 @@ def _is_installed(path: str) -> bool:
     return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
 
 
-def _stamp(path: str | None) -> str:
+def _file_fingerprint(path: str | None) -> str:
     try:
         status = os.stat(path or "")
     except OSError:
@@ -103,8 +103,8 @@ def _library(module_name: str) -> str | None:
     if top == "__main__" or not isinstance(path, str):
         return None
     if not _is_installed(path):
-        return f"{top} {_stamp(path)}" if path.endswith((".so", ".pyd")) else None
-    return f"{top} {getattr(sys.modules.get(top), '__version__', None) or _stamp(path)}"
+        return f"{top} {_file_fingerprint(path)}" if path.endswith((".so", ".pyd")) else None
+    return f"{top} {getattr(sys.modules.get(top), '__version__', None) or _file_fingerprint(path)}"
 
 
 def find(module: str, qualname: str) -> Any:
@@ -213,9 +213,8 @@ class Fingerprint:
         elif isinstance(value, property):
             self._follow("property", (value.fget,))
         elif isinstance(value, ModuleType):
-            self._parts.append(
-                f"{value.__name__} {_library(value.__name__) or _stamp(vars(value).get('__file__'))}"
-            )
+            version = _library(value.__name__) or _file_fingerprint(vars(value).get("__file__"))
+            self._parts.append(f"{value.__name__} {version}")
         elif isinstance(value, type):
             self._add_class(value)
         elif (
@@ -315,7 +314,7 @@ class Fingerprint:
             if spec is None or top in (*sys.builtin_module_names, "iobench") or spec.origin == "frozen":
                 return
             if _is_installed(spec.origin or "".join(spec.submodule_search_locations or ())):
-                self._parts.append(f"{name} {_stamp(spec.origin)}")
+                self._parts.append(f"{name} {_file_fingerprint(spec.origin)}")
                 return
             module = importlib.import_module(name)
         except (ImportError, ValueError):

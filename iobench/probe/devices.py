@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from ..stalls import Clock
-from .places import is_own, is_probe
+from .places import is_own, waiting_codes
 
 _BLOCKING = ("item", "cpu", "tolist", "to", "cuda", "numpy", "copy_", "__bool__", "__float__")
 
@@ -41,7 +41,7 @@ class Draining:
         if event == "call":
             caller = frame.f_back
             is_users = caller is not None and is_own(caller.f_code.co_filename)
-            is_feed = frame.f_code in self._feed_codes or (frame.f_code.co_name == "take" and is_probe(frame))
+            is_feed = frame.f_code in self._feed_codes or frame.f_code in waiting_codes
             if is_feed or (self._everywhere and is_users):
                 Clock.drain(self._devices)
         elif event == "c_call" and self._everywhere:

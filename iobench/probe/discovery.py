@@ -9,18 +9,19 @@ import os
 import sys
 import weakref
 from dataclasses import dataclass, field
+from inspect import CO_GENERATOR, CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType, FrameType
 from typing import Any, Iterator
 
-from .cache_values import is_plain
-from .places import is_probe, module_of, outwards, package_of, qualified_name
+from .feeds import comparable
+from .places import is_probe, module_of, outwards, package_of, qualified_name, waiting_codes
 from .replacing import function_with
 from .settings import Settings
 
 _MODEL_MODULES = ("torch.nn.modules.module", "torch.optim", "torch.autograd", "keras.src.layers")
+_MODEL_FUNCTIONS = ("_call_impl", "backward", "step", "__call__")
 _NEVER_FEEDS = ("torch", "numpy", "copy", "contextlib", "logging", "importlib")
 RESEEDING = ("set_rng_state", "manual_seed", "seed", "set_state", "setstate")
-_GENERATOR = 0x20
 _DEEPEST, _MOST_PARTS = 16, 32
 
 
@@ -28,10 +29,12 @@ def arrays_in(value: Any, depth: int = 3) -> Iterator[Any]:
     if hasattr(type(value), "shape") and hasattr(type(value), "dtype"):
         yield value
     elif depth and type(value) not in (str, int, float, bool, bytes):
-        parts = getattr(value, "__dict__", None) if not isinstance(value, (dict, list, tuple)) else value
-        parts = list(parts.values()) if isinstance(parts, dict) else parts or ()
-        for part in parts[:_MOST_PARTS] if isinstance(parts, (list, tuple)) else ():
-            yield from arrays_in(part, depth - 1)
+        parts = value if isinstance(value, (dict, list, tuple)) else getattr(value, "__dict__", ())
+        if isinstance(parts, dict):
+            parts = list(parts.values())
+        if isinstance(parts, (list, tuple)):
+            for part in parts[:_MOST_PARTS]:
+                yield from arrays_in(part, depth - 1)
 
 
 def _rows(array: Any) -> int | None:
@@ -39,6 +42,14 @@ def _rows(array: Any) -> int | None:
         return int(array.shape[0]) if len(array.shape) else None
     except (TypeError, RuntimeError):
         return None
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    """A generator is entered again for each batch, and gets no arguments then."""
+    if code.co_flags & CO_GENERATOR:
+        return ()
+    starred = [flag for flag in (CO_VARARGS, CO_VARKEYWORDS) if code.co_flags & flag]
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + len(starred)]
 
 
 def address_of(array: Any) -> int:
@@ -106,30 +117,26 @@ class Discovery:
         if calls and code.co_name in RESEEDING:
             calls[-1].reseeds = True
         if is_probe(frame):
-            if code.co_name in ("take", "begin"):
+            if code in waiting_codes:
                 self._loading = frame
                 for call in calls:
                     call.uses_loader = True
             return
-        is_model = module.startswith(_MODEL_MODULES) and code.co_name in (
-            "_call_impl",
-            "backward",
-            "step",
-            "__call__",
-        )
+        is_model = module.startswith(_MODEL_MODULES) and code.co_name in _MODEL_FUNCTIONS
         if len(calls) > _DEEPEST or (package_of(module) in _NEVER_FEEDS and not is_model):
             return
         if calls and calls[-1].runs_model and module_of(calls[-1].frame).startswith(_MODEL_MODULES):
             return
-        count = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & 4) + bool(code.co_flags & 8)
-        names = () if code.co_flags & _GENERATOR else code.co_varnames[:count]
+        names = _parameters(code)
         arguments = [frame.f_locals.get(name) for name in names]
-        # What an object holds is its own state, unless it is passed as a batch is.
+        # The arrays that `self` holds are its state, and not a batch that it was given.
         arrays = list(arrays_in([value for name, value in zip(names, arguments) if name != "self"]))
         line = frame.f_back.f_lineno if frame.f_back else 0
-        calls.append(_Call(frame, line, arguments, any([self._is_new(array) for array in arrays])))  # noqa: C419
-        for call in calls if is_model else ():
-            call.runs_model = True
+        new_arrays = [array for array in arrays if self._is_new(array)]
+        calls.append(_Call(frame, line, arguments, bool(new_arrays)))
+        if is_model:
+            for call in calls:
+                call.runs_model = True
 
     def _leave(self, frame: FrameType, value: Any) -> None:
         if not self._calls or self._calls[-1].frame is not frame:
@@ -163,7 +170,7 @@ class Discovery:
             facts = {
                 "taken": taken,
                 "code": [os.path.abspath(code.co_filename), code.co_firstlineno],
-                "is_generator": bool(code.co_flags & _GENERATOR),
+                "is_generator": bool(code.co_flags & CO_GENERATOR),
                 "uses_loader": False,
                 "unsafe_ahead": "",
             }
@@ -176,7 +183,7 @@ class Discovery:
     def _compare_with_last(self, source: Source, call: _Call, arrays: list[Any]) -> None:
         """Note why the next call could not be made during the step. The last arrays are kept for that."""
         code = call.frame.f_code
-        inputs = [value if is_plain(value) else id(value) for value in call.arguments]
+        inputs = comparable(call.arguments)
         changed = source.last[1].changed() if source.last else ""
         if call.reseeds:
             source.facts["unsafe_ahead"] = "it sets a random state that the step draws from too"

@@ -65,7 +65,7 @@ def leave() -> None:
 
 
 def is_saving(frame: FrameType) -> bool:
-    """Only ever a reason to wait longer, so here a name is evidence enough."""
+    """Going by names is safe here, as a wrong guess only makes iobench wait longer."""
     return not is_idle(frame) and any(
         module_of(outer).startswith(_WRITING_MODULES)
         or (outer.f_code.co_name in _WRITING_FUNCTIONS and not module_of(outer).startswith("multiprocessing"))

@@ -7,6 +7,7 @@ import threading
 from typing import Any, Callable, Mapping, TypeVar
 
 from .channel import emit, now
+from .places import waits_for_feed
 from .replacing import replace
 from .settings import Settings
 
@@ -17,9 +18,13 @@ AnyFeed = TypeVar("AnyFeed", bound="Feed")
 
 class Feed:
     def __init__(self, facts: dict[str, Any]) -> None:
-        self.facts, self.details, self.number = facts, {}, 0  # type: dict[str, Any], dict[str, Any], int
+        self.facts, self.number = facts, 0
+        self.details: dict[str, Any] = {}
         self.today = self.setup = facts.get("setup", PLAIN_SETUP)
-        self.version, self.swaps_at_once = 0, True
+        self.version = 0
+        """The number of the task that put the setup in force."""
+        self.swaps_at_once = True
+        """Whether a new setup takes over in mid-epoch."""
 
     def use(self, setup: dict[str, Any]) -> None:
         self.setup = setup
@@ -46,10 +51,11 @@ class Feeds:
         self.on_failure: Callable[[Feed, str], None] = lambda feed, reason: None
 
     def find(self, facts: Mapping[str, Any]) -> Feed | None:
-        same = (
-            feed for feed in self.all if all(feed.facts.get(name) == facts.get(name) for name in IDENTITY)
-        )
-        return next((feed for feed in same if feed.today == facts.get("setup", PLAIN_SETUP)), None)
+        for feed in self.all:
+            is_same = all(feed.facts.get(name) == facts.get(name) for name in IDENTITY)
+            if is_same and feed.today == facts.get("setup", PLAIN_SETUP):
+                return feed
+        return None
 
     def add(self, feed: AnyFeed, details: dict[str, Any]) -> AnyFeed:
         feed.number, feed.details = len(self.all), details
@@ -72,9 +78,12 @@ class Ahead:
     def is_running(self) -> bool:
         return self._coming is not None
 
-    def wait(self) -> None:
+    def wait(self) -> float:
+        """Let the call that is under way end, and return the seconds that this took."""
+        began_s = now()
         if self._coming is not None:
             self._coming.exception()
+        return now() - began_s
 
     def discard(self) -> bool:
         """Return whether a batch was thrown away."""
@@ -92,6 +101,13 @@ class Ahead:
         return batch
 
 
+def comparable(arguments: list[Any]) -> list[Any]:
+    """Plain values are compared by value, and all others by identity."""
+    from .cache_values import is_plain
+
+    return [value if is_plain(value) else id(value) for value in arguments]
+
+
 class FunctionFeed(Feed):
     """A function such as `get_batch`, for the calls from one line."""
 
@@ -102,13 +118,12 @@ class FunctionFeed(Feed):
         self._settings = Settings()
         replace(function, call, self.take)
 
+    @waits_for_feed
     def take(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         feeds.reach_boundary()
         asked_s, is_fresh, self._version = now(), self._version != self.version, self.version
         if self.setup["on_thread"] or self._ahead.is_running:
-            from .cache_values import is_plain
-
-            inputs = [value if is_plain(value) else id(value) for value in (*arguments, *options.values())]
+            inputs = comparable([*arguments, *options.values()])
             if inputs != self._inputs or self._settings.changed():  # the batch that was loaded ahead is stale
                 self._ahead.discard()
                 self._inputs, self._settings = inputs, Settings(function, arguments, options)

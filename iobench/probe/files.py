@@ -69,13 +69,17 @@ class FileWatch:
 
     def _is_flooded(self) -> bool:
         second = int(now())
-        self._second, self._count = second, self._count + 1 if second == self._second else 1
+        if second != self._second:
+            self._second, self._count = second, 0
+        self._count += 1
         return self._count > _MOST_EACH_S
 
 
 def open_descriptors() -> dict[int, str]:
+    if not os.path.isdir("/proc/self/fd"):
+        return {}
     paths = {}
-    for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
+    for name in os.listdir("/proc/self/fd"):
         try:
             paths[int(name)] = os.readlink(f"/proc/self/fd/{name}")
         except OSError:

@@ -14,7 +14,7 @@ from typing import Any, Callable, Protocol
 from . import loaders, side
 from .channel import channel, emit, now
 from .feeds import Feed, feeds
-from .places import calling_site
+from .places import calling_site, waits_for_feed
 from .replacing import cached_call
 
 
@@ -39,9 +39,9 @@ def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
 
         @functools.wraps(original)
         def hooked(*arguments: Any, **options: Any) -> Any:
-            return (
-                original(*arguments, **options) if side.is_inside else hook(original, *arguments, **options)
-            )
+            if side.is_inside:
+                return original(*arguments, **options)
+            return hook(original, *arguments, **options)
 
         setattr(owner, name, hooked)
 
@@ -76,16 +76,19 @@ def _hook_torch(torch: Any) -> None:
         if id(loader.dataset) not in loaders.sites or not site["trainer"]:
             loaders.sites[id(loader.dataset)] = site
 
+    is_in_backward = False
+
     @_around(torch.autograd, "backward")
-    def backward(own: Any, *arguments: Any, **options: Any) -> None:
-        if _depth[0]:  # checkpointing makes backward passes inside one
-            return own(*arguments, **options)  # type: ignore[no-any-return]
+    def backward(own: Any, *arguments: Any, **options: Any) -> Any:
+        nonlocal is_in_backward
+        if is_in_backward:  # checkpointing makes backward passes inside one
+            return own(*arguments, **options)
         listener[0].before_step()
-        began_s, _depth[0] = now(), 1
+        began_s, is_in_backward = now(), True
         try:
             own(*arguments, **options)
         finally:
-            _depth[0] = 0
+            is_in_backward = False
         return listener[0].step(began_s)
 
     fetching = torch.utils.data._utils.fetch
@@ -96,12 +99,9 @@ def _hook_torch(torch: Any) -> None:
 
     @_around(torch.nn.Module, "train")
     def train(own: Any, module: Any, mode: bool = True) -> Any:
-        if sys._getframe(2).f_code.co_name != "train":
+        if sys._getframe(2).f_code.co_name != "train":  # a module passes the call on to its children
             emit("mode", now(), mode)
         return own(module, mode)
-
-
-_depth = [0]
 
 
 def _fetch(own: Any, fetcher: Any, indices: Any) -> Any:
@@ -147,6 +147,7 @@ def _hook_keras(keras: Any) -> None:
 
 def _hook_tensorflow(module: Any) -> None:
     @_around(module.OwnedIterator, "__next__")
+    @waits_for_feed
     def take(own: Any, iterator: Any) -> Any:
         is_fresh = "_iobench_feed" not in vars(iterator)
         if is_fresh:

@@ -15,7 +15,7 @@ from typing import Any, Callable, Iterator
 
 from .channel import LOADER_VARIABLE, channel, emit, now
 from .feeds import Ahead, Feed, feeds
-from .places import calling_site, module_of, outwards
+from .places import calling_site, module_of, outwards, waits_for_feed
 from .replacing import cached_call
 from .settings import Settings
 from .variants import (
@@ -71,6 +71,14 @@ def facts_of(loader: Any) -> dict[str, Any]:
     }
 
 
+def _script_line(caller: FrameType) -> tuple[str, int] | None:
+    """Return the line at the script's top level from which the loop was entered."""
+    for frame in outwards(caller):
+        if module_of(frame) == "__main__" and frame.f_code.co_name == "<module>":
+            return os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+    return None
+
+
 class LoaderFeed(Feed):
     """A loader that is made anew for each epoch stays the same feed."""
 
@@ -94,11 +102,11 @@ class LoaderFeed(Feed):
         if not isinstance(feed, cls):
             site = calling_site(caller)
             taken = {"file": site["file"], "line": site["line"], "module": "", "name": "DataLoader"}
-            outermost = (
-                f for f in outwards(caller) if module_of(f) == "__main__" and f.f_code.co_name == "<module>"
-            )
-            main = next(([os.path.abspath(f.f_code.co_filename), f.f_lineno] for f in outermost), None)
-            details = {"batches": _length(loader) if channel.folder else None, "taken": taken, "main": main}
+            details = {
+                "batches": _length(loader) if channel.folder else None,
+                "taken": taken,
+                "main": _script_line(caller),
+            }
             feed = feeds.add(cls(facts), details)
         if feed.loader() is not loader:
             feed.loader, feed._attributes = weakref.ref(loader), {}
@@ -121,7 +129,7 @@ class LoaderFeed(Feed):
         self._persistent = self.kept = None
 
     def start_workers(self, loader: Any) -> Any:
-        """The variable tells each worker whose it is, however it is started."""
+        """An environment variable tells each worker its feed, whether it is forked or spawned."""
         cached_call.serve(self.setup["cached"], feeds.cache_folder)
         os.environ[LOADER_VARIABLE] = json.dumps([self.number, self.setup["cached"], feeds.cache_folder])
         try:
@@ -164,7 +172,10 @@ class LoaderFeed(Feed):
 
 
 class Pass:
-    """One of the script's iterators. Another may give its batches, from the indices that it has left."""
+    """One of the script's iterators over a loader.
+
+    To change the setup in mid-epoch, an iterator with the new one takes over the indices that are left.
+    """
 
     def __init__(
         self, feed: LoaderFeed, loader: Any, iterator: Any, setup: dict[str, Any], advance: Any
@@ -204,12 +215,12 @@ class Pass:
             self._rest, self.iterator._sampler_iter = remainder_of(self.iterator._sampler_iter), iter(())
         return self._rest
 
+    @waits_for_feed
     def take(self) -> Any:
         feed = self.feed
         feeds.reach_boundary()
         self.thread = threading.get_ident()
-        asked_s = now()
-        self._ahead.wait()
+        waited_s = self._ahead.wait()
         self._follow_changes()
         if self._version != feed.version and feed.swaps_at_once and not self._ahead.is_running:
             self._version = feed.version
@@ -217,6 +228,7 @@ class Pass:
                 self._detach()
             else:
                 self.setup, self._is_fresh = {**self.setup, "on_thread": feed.setup["on_thread"]}, True
+        asked_s = now() - waited_s
         try:
             is_ahead = self.setup["on_thread"] and (self._version == feed.version or not feed.swaps_at_once)
             batch = self._ahead.next(self._fetch, goes_on=is_ahead)
@@ -239,16 +251,17 @@ class Pass:
         today, indices = self.feed.today, self._indices
         if self._settings is None:
             return
-        name = self._settings.changed()
+        in_workers_either_way = today["workers"] and self.setup["workers"]
+        name = "" if in_workers_either_way else self._settings.changed()
         if self._changes_itself and self._ahead.is_running:  # the thread may have made the change
             name = ""
         if name and not today["workers"]:
             self.feed.note_change(name, "step")
         if indices is not None and indices.changed() and batches_ahead(self.setup) != batches_ahead(today):
             self._go_back(f"the loop changed the sampler's {indices.changed()} during an epoch")
-        elif name and today["workers"] and not self.setup["workers"]:
+        elif name and today["workers"]:
             self._go_back(f"the loop changed {name} during an epoch, which your workers would not see")
-        elif name and not today["workers"] and (self.setup["workers"] or self._ahead.is_running):
+        elif name and (self.setup["workers"] or self._ahead.is_running):
             self._go_back(f"the loop changed {name}, which a batch that is loaded ahead misses")
 
     def _go_back(self, reason: str) -> None:
@@ -329,6 +342,7 @@ class _Endless:
             return next(self._iterator)
 
 
+@waits_for_feed
 def begin(loader: Any, own_iter: Callable[[Any], Any], advance: Any, caller: FrameType) -> Any:
     """Stand in for `iter(loader)`."""
     feeds.reach_boundary()

@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 from types import CodeType, FrameType
-from typing import Any, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 from ..stalls import Clock
 from .channel import emit
@@ -22,6 +22,16 @@ _NOT_OWN = tuple(
 _PLUMBING = ("torch", "iobench", "functools", "threading", "contextlib", "_iobench")
 _CALLING = ("__call__", "forward", "__getitem__", "__iter__", "__next__")
 _MOST_MEMBERS = 64
+QUEUE_PACKAGES = ("queue", "multiprocessing", "concurrent")
+"""A call into these may wait for a batch from another thread or process."""
+Function = TypeVar("Function", bound=Callable[..., Any])
+waiting_codes: set[CodeType] = set()
+
+
+def waits_for_feed(function: Function) -> Function:
+    """Mark a function of the probe in which the training thread waits for a feed."""
+    waiting_codes.add(function.__code__)
+    return function
 
 
 @functools.lru_cache(maxsize=None)
@@ -101,7 +111,9 @@ def transform_member(frames: list[FrameType]) -> str:
         code = frame.f_code
         owner = frame.f_locals.get("self") if code.co_name in _CALLING else None
         found = names.get(id(owner)) or names.get(id(code)) or found
-        for members in _lists_of_transforms(owner) if owner is not None else ():
+        if owner is None:
+            continue
+        for members in _lists_of_transforms(owner):
             plain = list(map(_name, members))
             for number, (member, name) in enumerate(zip(members, plain), 1):
                 key = id(member.__code__ if hasattr(type(member), "__code__") else member)
@@ -150,7 +162,8 @@ def _line_of(code: CodeType, instruction: int) -> int:
     import dis
 
     starts = itertools.takewhile(lambda start: start[0] <= instruction, dis.findlinestarts(code))
-    return [code.co_firstlineno, *(line for _, line in starts if line)][-1]
+    lines = [line for _, line in starts if line]
+    return lines[-1] if lines else code.co_firstlineno
 
 
 def frames_of(frame: FrameType | None) -> list[FrameType]:

@@ -78,13 +78,12 @@ class _Repeats:
     """A handler that makes each call twice, to see whether its result could be kept."""
 
     def __init__(self) -> None:
-        self.calls, self.size_bytes, self.unfit = 0, 0, ""
+        self.calls, self.size_bytes, self.is_fit = 0, 0, True
         self.arguments: set[str] = set()
 
     def __call__(self, function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if not is_plain((arguments, options)):
-            self.unfit = "arguments"
-        if self.unfit:
+        self.is_fit = self.is_fit and is_plain((arguments, options))
+        if not self.is_fit:
             return function(*arguments, **options)
         opened: list[str] = []
         before, watch.listener = random_states(function), opened.append
@@ -93,14 +92,15 @@ class _Repeats:
             os.path.abspath(v) for v in (*arguments, *options.values()) if isinstance(v, (str, os.PathLike))
         }
         watch.listener = None
-        if not is_storable(result) or not size_of(result):
-            self.unfit = "result"
-        elif before != random_states(function) or digest_of(result) != digest_of(
-            function(*arguments, **options)
-        ):
-            self.unfit = "random"
-        elif not named.issuperset(opened) or not (opened or any(map(os.path.isfile, named))):
-            self.unfit = "files"  # the cache could not tell when one of them changes
+        # The cache notices a change only in the files that are named by the arguments.
+        reads_named_files = named.issuperset(opened) and bool(opened or any(map(os.path.isfile, named)))
+        self.is_fit = (
+            reads_named_files
+            and is_storable(result)
+            and size_of(result) > 0
+            and before == random_states(function)
+            and digest_of(result) == digest_of(function(*arguments, **options))
+        )
         self.calls, self.size_bytes = self.calls + 1, self.size_bytes + size_of(result)
         self.arguments.add(digest_of((arguments, options)))
         return result
@@ -137,7 +137,7 @@ def cacheable(calls: Calls, total_s: float, load: Callable[[], Any], folder: str
         first = set(repeats.arguments)
         load()
         undo()
-        is_fit = repeats.calls and not repeats.unfit and repeats.arguments == first
+        is_fit = repeats.calls and repeats.is_fit and repeats.arguments == first
         if is_fit and _serves_the_same(call, load, folder):
             return {"cacheable": call, "cached_bytes": repeats.size_bytes / 2}
     return {}

@@ -35,14 +35,15 @@ def _rank() -> int:
 
 class Session:
     def __init__(self, loader: int | None) -> None:
-        self.steps, self.loader, self.flags = 0, loader, {}  # type: int, int | None, dict[str, str]
+        self.steps, self.loader = 0, loader
         """`loader` is the feed whose worker this process is."""
+        self.flags: dict[str, str] = {}
         self.stacks = Stacks()
         self._sampler, self._tasks = Sampler(self.stacks), Tasks()
         self._thread: int | None = None
         self._native_thread: int | None = None
         self._is_paused = self._has_left = False
-        self._fed_step = 0
+        self._last_batch_step = 0
         self._own_switch_s: float | None = None
         self._leaving_since_s = math.inf
 
@@ -84,11 +85,12 @@ class Session:
         self._tasks.after_step(self.steps)
 
     def before_step(self) -> None:
-        """The boundary of a loop whose batches come from nothing that can be wrapped."""
-        if self.steps > self._fed_step + 1:
-            self.reach_boundary(is_feeds=False)
+        """A loop that calls no wrapped feed gets its orders before the backward pass."""
+        if self.steps > self._last_batch_step + 1:
+            self.reach_boundary(at_feed=False)
 
-    def reach_boundary(self, is_feeds: bool = True) -> None:
+    def reach_boundary(self, at_feed: bool = True) -> None:
+        """Between two batches, the training thread pauses, ends or does tasks, if it has such orders."""
         orders = channel.orders
         if side.is_inside or self.loader is not None:
             return
@@ -96,8 +98,8 @@ class Session:
             if orders.get("leave") and self._has_left:
                 ending.leave()
             return
-        if is_feeds:
-            self._fed_step = self.steps
+        if at_feed:
+            self._last_batch_step = self.steps
         watch.written.clear()
         if "stop_at" in orders and self.steps >= orders["stop_at"]:
             self._is_paused = True
@@ -115,21 +117,22 @@ class Session:
         while os.getpid() == process:
             is_sampling = bool(channel.orders.get("samples")) and not self._has_left
             self._set_sampling(is_sampling)
-            # With such pauses no loop falls into step, and a call that holds the GIL is weighed rightly.
+            # Random pauses cannot keep time with the loop. A sample that is late, because a call held the
+            # GIL, counts for that time too.
             pause_s = pauses.expovariate(1 / _PAUSE_S) if is_sampling else _REPORT_S
             due_s = now() + pause_s
             time.sleep(pause_s)
             with contextlib.suppress(Exception):  # the script may have changed what was being looked at
                 if is_sampling:
                     busy_threads = self._sampler.look(_PAUSE_S + max(0, now() - due_s))
-                    # The script's own threads would hand the GIL to and fro at that rate too.
+                    # Switching very often would slow a script that has busy threads of its own.
                     sys.setswitchinterval(_SHARED_SWITCH_S if busy_threads > 1 else _SWITCH_S)
                 if now() > report_s:
                     report_s = now() + (_REPORT_S if self._thread else 2 * _REPORT_S)
                     self._report()
 
     def _set_sampling(self, is_on: bool) -> None:
-        """A thread that has to wait long for the GIL would see only the calls that release it."""
+        """Have Python switch threads sooner, or the sampler would see only calls that release the GIL."""
         if is_on and self._own_switch_s is None:
             self._own_switch_s, watch.stacks = sys.getswitchinterval(), self.stacks
             sys.setswitchinterval(_SWITCH_S)

@@ -87,17 +87,14 @@ def run_aside(task: int, work: Callable[[], Any], timeout_s: float) -> None:
         process.start()
     finally:
         is_inside = False
-    # Not `join`, as the fork has closed the pipe by which that would know.
+    # `join` with a timeout waits on a pipe, which `detach` has closed in the fork.
     deadline_s = time.monotonic() + timeout_s
     while process.is_alive() and time.monotonic() < deadline_s:
         time.sleep(0.01)
     if process.is_alive():
         process.kill()
         process.join()
-        emit(
-            "answer",
-            task,
-            {"failure": f"it hung for {timeout_s:.0f} s in a forked process, which was killed"},
-        )
+        failure = f"it hung for {timeout_s:.0f} s in a forked process, which was killed"
+        emit("answer", task, {"failure": failure})
     elif process.exitcode:
         emit("answer", task, {"failure": f"a forked process ended with {process.exitcode}"})

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import sys
 from typing import Any
 
 from .channel import emit, now
 from .feeds import FunctionFeed, feeds, function_facts
+from .places import QUEUE_PACKAGES, package_of
 from .replacing import function_with
 
 _DISCOVERY_FROM, _LEAST_STEPS, _MOST_STEPS, _DISCOVERY_S = 2, 3, 40, 0.5
@@ -41,7 +41,7 @@ class Tasks:
         for source in sources:
             facts, call = source.facts, source.facts["taken"]
             self._feed_codes.add(source.code)
-            is_shared = call["module"].partition(".")[0] in ("queue", "multiprocessing", "concurrent")
+            is_shared = package_of(call["module"]) in QUEUE_PACKAGES
             can_wrap = not (facts["uses_loader"] or facts["is_generator"] or is_shared)
             if can_wrap and (function := function_with(source.code)):
                 call["name"] = function.__qualname__
@@ -72,12 +72,13 @@ class Tasks:
     def _drain(self, number: int, task: dict[str, Any]) -> None:
         from .devices import Draining
 
-        sys.setprofile(
-            Draining(self._feed_codes, everywhere=task["where"] == "everywhere") if task["where"] else None
-        )
+        if task["where"]:
+            sys.setprofile(Draining(self._feed_codes, everywhere=task["where"] == "everywhere"))
+        else:
+            sys.setprofile(None)
 
     def _drive(self, number: int, task: dict[str, Any]) -> None:
-        """Leave the script's loop for good, and feed a step of the length that the user has given."""
+        """Leave the script's loop for good, and iterate its loader with the step time that was given."""
         from .driver import drive
 
         emit("done", number, now())
@@ -107,12 +108,10 @@ class Tasks:
         from .comparing import fill
 
         feed = self._feed(task)
-        current = feed and feed.current()
+        current, loader = feed and feed.current(), feed and feed.loader()
         if task["at_once"] and current and current.can_swap:
-            indices: Any = current.look_ahead(task["batches"])
+            indices = current.look_ahead(task["batches"])
         else:
-            indices = itertools.chain.from_iterable(
-                loader._index_sampler for loader in [feed and feed.loader()]
-            )
+            indices = getattr(loader, "_index_sampler", None)  # which only the fork draws from
         self._aside(number, task, fill, task["filling"], indices, task["cache_folder"], task["seconds"])
         self._use(number, task)

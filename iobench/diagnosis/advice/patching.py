@@ -42,11 +42,9 @@ def spell(facts: LoaderFacts, before: LoaderSetup, after: LoaderSetup, cache_fol
     lines = []
     for path, source in patch.sources.items():
         old = earlier.sources.get(path) or Source(path)
-        for code in source.needs:
-            if code not in old.needs and code.startswith("import "):
-                lines.append(code)
+        lines += [code for code in source.imports if code not in old.imports]
         lines.append(source.changed_since(old))
-        if any(code not in old.needs and not code.startswith("import ") for code in source.needs):
+        if set(source.helpers) - set(old.helpers):
             lines.append("# --patch FILE also writes the helper that this calls")
     lines += _snippets(facts, after, missed, cache_folder)
     knobs = [_shell(facts, field, getattr(after, field)) for field in fields if field in _KEYWORDS]
@@ -77,11 +75,9 @@ class _Maker(NamedTuple):
     prefix: str = ""
 
     def key(self, keyword: str) -> str:
-        return (
-            "workers"
-            if keyword == "num_workers" and argument(self.call, "workers")
-            else self.prefix + keyword
-        )
+        if keyword == "num_workers" and argument(self.call, "workers"):
+            return "workers"
+        return self.prefix + keyword
 
     def value(self, keyword: str) -> ast.expr | None:
         return argument(self.call, self.key(keyword), self.positions)
@@ -219,7 +215,7 @@ class _Patch:
                 raise CannotEdit("its settings would be worked out twice")
             own = " or ".join(f'{source.segment(mapping)}.get("worker_init_fn")' for mapping in mappings)
         maker.set(source, {"worker_init_fn": f"_OneThread({own})"})
-        source.need(helpers.ONE_THREAD)
+        source.add_helper(helpers.ONE_THREAD)
 
     def _fetch_whole_batches(self, source: Source) -> None:
         maker = _maker(source, self._facts)
@@ -227,7 +223,7 @@ class _Patch:
         is_plain = maker.positions and isinstance(origin, ast.expr) and source.imported(origin)
         if not is_plain or maker.value("collate_fn"):
             raise CannotEdit("it has a class or a collate_fn of its own")
-        # These attributes change their meaning, but for `sampler.set_epoch`.
+        # The new loader has other values for these attributes. Only `sampler.set_epoch` still works.
         kept = {node.value for node in source.nodes(ast.Attribute) if node.attr == "set_epoch"}
         for node in source.nodes(ast.Attribute):
             is_read = node.attr in ("batch_size", "batch_sampler", "drop_last")
@@ -235,7 +231,7 @@ class _Patch:
             if is_read and (source.origin(node.value) is maker.call or "loader" in ast.unparse(node).lower()):
                 raise CannotEdit(f"the script reads the loader's {node.attr}")
         source.wrap(maker.call, "_whole_batches(")
-        source.need(helpers.WHOLE_BATCHES)
+        source.add_helper(helpers.WHOLE_BATCHES)
 
     def _keep_iterator(self, taken: Call, source: Source) -> None:
         found = []
@@ -245,10 +241,10 @@ class _Patch:
                     if isinstance(loader, ast.Name | ast.Attribute | ast.Subscript):
                         found.append((*source.span(call), f"_next_batch({source.segment(loader)})"))
         source.replace(only(found))
-        source.need(helpers.NEXT_BATCH)
+        source.add_helper(helpers.NEXT_BATCH)
 
     def _load_on_thread(self, taken: Call, source: Source) -> None:
-        source.need(helpers.ON_THREAD)
+        source.add_helper(helpers.ON_THREAD)
         calls = [call for call in source.calls_at(taken.line) if ast.unparse(call.func) == "_next_batch"]
         if not calls and self._facts.kind in ("DataLoader", "iterable"):
             line = source.line_now(taken.line)
@@ -261,16 +257,15 @@ class _Patch:
         start, end = source.span(call.func)
         if source.span(call)[0] != start or source.text[end] != "(":
             raise CannotEdit("the call is laid out unusually")
-        is_spaced = source.text[end + 1].isspace()
-        comma = "," if is_spaced else ", "
-        source.replace(
-            (start, start, "_one_ahead("), (end, end + 1, comma if call.args or call.keywords else "")
-        )
-        source.need(helpers.ONE_AHEAD)
+        comma = ""
+        if call.args or call.keywords:
+            comma = "," if source.text[end + 1].isspace() else ", "
+        source.replace((start, start, "_one_ahead("), (end, end + 1, comma))
+        source.add_helper(helpers.ONE_AHEAD)
 
     def _cache(self, cached: Call, cache_folder: str, source: Source) -> None:
         source.wrap(only(_calls_of(source, cached)).func, "iobench.cached(", f", {cache_folder!a})")
-        source.need("import iobench")
+        source.add_import("import iobench")
 
 
 def _may_be_loader(source: Source, node: ast.expr) -> bool:

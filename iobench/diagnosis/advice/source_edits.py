@@ -61,8 +61,9 @@ class Source:
         self._newline = line_end.group() if line_end else "\n"
         self._moves: tuple[tuple[int, int, int], ...] = ()
         self._first_edit = len(self.text)
-        self.needs: tuple[str, ...] = ()
-        """Imports and helpers, which go after the file's own imports."""
+        self.imports: tuple[str, ...] = ()
+        self.helpers: tuple[str, ...] = ()
+        """What the edits need. Both go after the file's own imports."""
 
     def _parse(self, text: str) -> None:
         try:
@@ -164,14 +165,22 @@ class Source:
         start, end = self.span(node)
         self.replace((start, start, before), (end, end, after))
 
-    def need(self, code: str) -> None:
-        """Have an import or a helper in the file, unless it already is."""
-        if code in self.needs or f"\n{code}\n" in "\n" + _LINE_END.sub("\n", self.text):
+    def _has(self, code: str) -> bool:
+        lines = "\n" + _LINE_END.sub("\n", self.text)
+        return code in (*self.imports, *self.helpers) or f"\n{code}\n" in lines
+
+    def add_import(self, code: str) -> None:
+        if not self._has(code):
+            self.imports += (code,)
+
+    def add_helper(self, code: str) -> None:
+        if self._has(code):
             return
-        names = {getattr(node, "name", None) for node in ast.parse(code).body} - {None}
-        if any(self.bindings(ast.Name(id=str(name), lineno=0)) for name in names):
+        (definition,) = ast.parse(code).body
+        assert isinstance(definition, ast.FunctionDef | ast.ClassDef)
+        if self.bindings(ast.Name(id=definition.name, lineno=0)):
             raise CannotEdit("the file has a helper's name in use")
-        self.needs += (code,)
+        self.helpers += (code,)
 
     def set_arguments(
         self, call: ast.Call, values: Mapping[str, str | None], positions: Sequence[str] = ()
@@ -268,7 +277,7 @@ class Source:
         return textwrap.dedent("\n".join(new[line] for line in sorted(shown)))
 
     def _with_needs(self) -> str:
-        if not self.needs:
+        if not self.imports and not self.helpers:
             return self.text
         body = self.tree.body
         first = min(node.lineno for node in [body[0], *getattr(body[0], "decorator_list", [])])
@@ -280,10 +289,10 @@ class Source:
             if is_free and (is_docstring or isinstance(node, ast.Import | ast.ImportFrom)):
                 place = self._starts[line]
         head, tail = self.text[:place], self.text[place:]
-        added = "".join(f"{code}\n" for code in self.needs if code.startswith("import "))
-        if helpers := [code for code in self.needs if not code.startswith("import ")]:
+        added = "".join(f"{code}\n" for code in self.imports)
+        if self.helpers:
             blank_lines = len(_LINE_END.findall(tail, 0, len(tail) - len(tail.lstrip())))
-            added += "".join(f"\n\n{code}\n" for code in helpers) + "\n" * max(0, 2 - blank_lines)
+            added += "".join(f"\n\n{code}\n" for code in self.helpers) + "\n" * max(0, 2 - blank_lines)
         return head + added.replace("\n", self._newline) + tail
 
     def diff(self, root: str) -> str:

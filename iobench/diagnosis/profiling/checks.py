@@ -4,7 +4,7 @@ import ast
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from iobench.diagnosis.advice import remedies
 from iobench.diagnosis.advice.source_edits import CannotEdit, Source
@@ -19,15 +19,18 @@ _COMPARED_WORKERS, _MOST_SAMPLES, _LEAST_SAMPLES = 2, 12, 3
 _COMPARING_SHARE = 0.01
 
 
+class _Objection(NamedTuple):
+    text: str
+    code: str = ""
+    """What would remove it."""
+
+
 def identity_of(seen: Observation) -> dict[str, Any]:
     """What finds the feed on each rank. A rank's shard may have a length of its own."""
-    facts = seen.reported
-    names = [
-        name
-        for name in IDENTITY
-        if name != "samples" or len(seen.timelines) == 1 or not facts.get("is_iterable")
-    ]
-    return {name: facts.get(name) for name in names}
+    identity = {name: seen.reported.get(name) for name in IDENTITY}
+    if seen.facts.is_iterable and len(seen.timelines) > 1:
+        del identity["samples"]
+    return identity
 
 
 def _workers_agree(epochs: Epochs) -> bool:
@@ -146,66 +149,67 @@ class Checks:
             found.append(Problem(kind="repeated_samples", text=text))
         return found
 
-    def _against_workers(self, setup: LoaderSetup) -> Iterator[tuple[str, str]]:
-        inspected, today, facts = self._inspected, self._today, self._facts
-        if setup.workers and not today.workers:
+    def _against_workers(self, setup: LoaderSetup) -> Iterator[_Objection]:
+        inspected, facts = self._inspected, self._facts
+        if not self._today.workers:
             if facts.start_method != "fork" and not _is_guarded(self._seen.reported["main"]):
-                yield (
-                    'Each worker would run the whole script again. Put it under if __name__ == "__main__".',
-                    "",
+                yield _Objection(
+                    'Each worker would run the whole script again. Put it under if __name__ == "__main__".'
                 )
             if name := self._changed("step"):
-                yield f"The loop changes {name} during an epoch, which workers would not see.", ""
-        if facts.is_iterable and setup.workers != today.workers and not inspected["asks_which_worker"]:
-            yield "Each worker would give the whole stream. Shard it among the workers.", remedies.SHARD
+                yield _Objection(f"The loop changes {name} during an epoch, which workers would not see.")
+        if facts.is_iterable and not inspected["asks_which_worker"]:
+            text = "Each worker would give the whole stream. Shard it among the workers."
+            yield _Objection(text, remedies.SHARD)
         if setup.workers:
-            yield from ((problem.text, code) for problem, code in self._shared_state(setup.workers))
+            yield from (_Objection(problem.text, code) for problem, code in self._shared_state(setup.workers))
         if isinstance(digests := self._load(min(setup.workers, _COMPARED_WORKERS)), str):
-            yield f"The loader fails with that: {digests}.", ""
+            yield _Objection(f"The loader fails with that: {digests}.")
             return
-        old, new = digests[0], digests[-1]
-        if setup.workers and inspected["own_generators"] and len(_distinct(new)) == 1:
-            name = inspected["own_generators"][0]
-            yield (
-                f"Workers would start from a copy of {name}. Seed it in each worker.",
-                remedies.SEED_IN_WORKER,
-            )
-        elif facts.is_iterable or inspected["draws"]:
-            return
-        elif len(_distinct(old)) == 1 and _distinct(new) != _distinct(old):
-            yield "The same indices give other values with that.", ""
+        old, new = _distinct(digests[0]), _distinct(digests[-1])
+        is_repeatable = len(old) == 1 and not facts.is_iterable and not inspected["draws"]
+        if setup.workers and inspected["own_generators"] and len(new) == 1:
+            text = f"Workers would start from a copy of {inspected['own_generators'][0]}."
+            yield _Objection(f"{text} Seed it in each worker.", remedies.SEED_IN_WORKER)
+        elif is_repeatable and new != old:
+            yield _Objection("The same indices give other values with that.")
 
-    def _against(self, setup: LoaderSetup) -> Iterator[tuple[str, str]]:
+    def _against_thread(self) -> Iterator[_Objection]:
+        if self._inspected["reuses_memory"]:
+            yield _Objection(
+                "Each batch fills the same memory, which the step still reads. Make a new array."
+            )
+        if self._inspected["reseeds"]:
+            yield _Objection("The dataset sets a random state that the step draws from too.")
+        if not self._inspected["works_on_a_thread"]:
+            yield _Objection("The dataset fails on another thread.")
+        if name := self._changed("step"):
+            yield _Objection(
+                f"The loop changes {name} from step to step, which a prefetched batch would miss."
+            )
+
+    def _against(self, setup: LoaderSetup) -> Iterator[_Objection]:
         inspected, today = self._inspected, self._today
         is_further_ahead = setup.workers * setup.prefetch > today.workers * today.prefetch
         if inspected["counter"] and (is_further_ahead or setup.on_thread or setup.cached):
-            text = f"The loader keeps its place in {inspected['counter']}, which would run ahead of training."
-            yield f"{text} If you save that in a checkpoint, count the batches in the loop instead.", ""
+            yield _Objection(
+                f"The loader keeps its place in {inspected['counter']}, which would run ahead of training. "
+                "If you save that in a checkpoint, count the batches in the loop instead."
+            )
         if setup.workers != today.workers:
             yield from self._against_workers(setup)
-        changed = self._changed("epoch") or ("the dataset's epoch" if inspected["has_set_epoch"] else "")
-        if setup.persistent and not today.persistent and changed:
-            text = f"Persistent workers would not see {changed} change between epochs."
-            yield f"{text} Keep that in shared memory.", remedies.SHARE_EPOCH
+        changed = self._changed("epoch")
+        if setup.persistent and not today.persistent and (changed or inspected["has_set_epoch"]):
+            text = f"Persistent workers would miss the change of {changed or 'epoch'} between epochs."
+            yield _Objection(f"{text} Keep that in shared memory.", remedies.SHARE_EPOCH)
         if setup.keeps_iterator and not self._facts.is_shuffled:
-            yield "The loader does not shuffle, so a kept iterator would give other samples.", ""
+            yield _Objection("The loader does not shuffle, so a kept iterator would give other samples.")
         if setup.one_thread and not inspected["can_limit_threads"]:
-            yield "That needs threadpoolctl in the script's environment.", remedies.ONE_THREAD
+            yield _Objection("That needs threadpoolctl in the script's environment.", remedies.ONE_THREAD)
         if setup.on_thread and not setup.workers:
-            if inspected["reuses_memory"]:
-                yield "Each batch fills the same memory, which the step still reads. Make a new array.", ""
-            if inspected["reseeds"]:
-                yield "The dataset sets a random state that the step draws from too.", ""
-            if not inspected["works_on_a_thread"]:
-                yield "The dataset fails on another thread.", ""
-            if name := self._changed("step"):
-                yield f"The loop changes {name} from step to step, which a batch loaded ahead would miss.", ""
+            yield from self._against_thread()
 
     def obstacle(self, setup: LoaderSetup) -> Obstacle | None:
-        return next(
-            (
-                Obstacle(setup=setup, text=text, code=code, is_wrong=True)
-                for text, code in self._against(setup)
-            ),
-            None,
-        )
+        for text, code in self._against(setup):
+            return Obstacle(setup=setup, text=text, code=code, is_wrong=True)
+        return None

@@ -1,7 +1,7 @@
 """Ending a command so that nothing is harmed.
 
-Its launchers are held still, so that none reacts. Each rank stops at the same step, writes finish, and the
-ranks unwind. Only then do the launchers get a signal, when no model is left to be saved over a checkpoint.
+All ranks pause at the same step. The launchers are suspended, so that none reacts to what follows. Writes
+finish, and the ranks exit. Only then do the launchers get a signal, so no handler saves over a checkpoint.
 """
 
 import contextlib

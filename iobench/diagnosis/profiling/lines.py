@@ -52,8 +52,11 @@ class Finding(NamedTuple):
     """None for what torch does around the dataset."""
     work: Work
     same_file: str = ""
+    """The file that the line reads for every sample."""
     builds: bool = False
+    """Whether the line makes an object, which could be made once."""
     is_member: bool = False
+    """Whether it is a member of a list of transforms."""
 
 
 def _is_in(places: Iterable[Place], modules: Sequence[str]) -> bool:
@@ -108,13 +111,19 @@ def _library_name(below: Sequence[Place]) -> str:
 
 
 def _name(place: Place, below: Sequence[Place]) -> str:
+    """Name the call on a line, as the user spelt it where the stack confirms that."""
     spelt = [name for name in _called_at(place) if not hasattr(builtins, name)]
     inner = {word for each in below for word in each.name.split(".")}
     confirmed = next((name for name in spelt if name.rpartition(".")[2] in inner), "")
     is_model = _is_in(below[:1], _MODEL) and len(spelt) == 1
-    text = linecache.getline(place.file, place.line).partition("  #")[0].strip()
-    name = confirmed or ("" if is_model else _library_name(below))
-    name = name or (spelt[0] if len(spelt) == 1 else text) or place.name
+    if confirmed:
+        name = confirmed
+    elif not is_model and (in_library := _library_name(below)):
+        name = in_library
+    elif len(spelt) == 1:
+        name = spelt[0]
+    else:
+        name = linecache.getline(place.file, place.line).partition("  #")[0].strip() or place.name
     return name if len(name) <= _MOST_NAME_LENGTH else f"{name[: _MOST_NAME_LENGTH - 3]}..."
 
 
@@ -218,16 +227,12 @@ class Lines:
         work = _torchs_work(places) or self._work(place, below)
         if place is None:
             name = stack.member or _library_name([p for p in below if p.module.endswith(".dataset")])
-            return Finding(
-                Line("", 0, name) if name and work == "transform" else None,
-                work,
-                is_member=bool(stack.member),
-            )
+            line = Line("", 0, name) if name and work == "transform" else None
+            return Finding(line, work, is_member=bool(stack.member))
         line = Line(place.file, place.line, stack.member or _name(place, below))
-        builds = any(p.function in ("__init__", "from_pretrained") for p in below[:1]) and work == "transform"
-        return Finding(
-            line, work, self._same_file(place) if work == "decode" else "", builds, bool(stack.member)
-        )
+        same_file = self._same_file(place) if work == "decode" else ""
+        builds = work == "transform" and any(p.function in ("__init__", "from_pretrained") for p in below[:1])
+        return Finding(line, work, same_file, builds, bool(stack.member))
 
     def of(self, sample: Sample) -> Finding:
         finding = self.finding(sample.stack)

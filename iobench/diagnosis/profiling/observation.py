@@ -9,6 +9,7 @@ from typing import Any
 from iobench.diagnosis.profiling.events import Process, Take
 from iobench.diagnosis.profiling.lines import Line, Lines
 from iobench.diagnosis.profiling.timeline import BODY, FeedKey, Timeline
+from iobench.probe.places import QUEUE_PACKAGES
 from iobench.results.profile import Call, Cost, LoaderFacts, LoaderSetup, Loop, Phase, Rank
 
 LOADER_KINDS = ("DataLoader", "dataset", "iterable")
@@ -24,7 +25,7 @@ def _growth(values: list[tuple[float, float]], since_s: float, until_s: float) -
 
 
 class Observation:
-    """Of the rank that waits longest."""
+    """The timelines of all ranks. The feed and the figures are those of the rank that waits longest."""
 
     def __init__(
         self, ranks: list[Process], processes: list[Process], since_s: float, until_s: float
@@ -68,9 +69,8 @@ class Observation:
             is_training = self.feed not in self.timeline.validation_feeds
             facts: dict[str, Any] = {**self.reported, "has_gradients": is_training}
             if facts["kind"] == "augmenter":
-                facts["trainer"] = next(
-                    (p.package for p in self.process.spine if p.package == "nnunetv2"), ""
-                )
+                is_nnunet = any(place.package == "nnunetv2" for place in self.process.spine)
+                facts["trainer"] = "nnunetv2" if is_nnunet else ""
                 facts["setup"] = {"workers": self._count_producers()}
             return LoaderFacts.model_validate(facts)
         if isinstance(self.feed, tuple):
@@ -105,7 +105,7 @@ class Observation:
 
     def _has_producers(self, taken: Call) -> bool:
         parts = (part for part in self.timeline.parts if part.feed == self.feed)
-        waiting = ("queue", "threading", "multiprocessing", "concurrent")
+        waiting = (*QUEUE_PACKAGES, "threading")
         packages = {place.package for part in parts for place in part.sample.stack.places}
         return not packages.isdisjoint(waiting) or taken.module.startswith(waiting)
 
@@ -122,19 +122,18 @@ class Observation:
 
     def idle_workers(self) -> int:
         """How many of a stream's workers gave next to nothing."""
-        count = self.facts.setup.workers * len(self.timelines)
         fetches = [sum(map(self.timeline.holds, worker.fetches_s)) for worker in self.workers]
         if not self.facts.is_iterable or not fetches or max(fetches) < 4:
             return 0
-        busy_share = sum(4 * each > max(fetches) for each in fetches) / len(fetches)
-        return round((1 - busy_share) * count / len(self.timelines))
+        idle_share = sum(4 * each <= max(fetches) for each in fetches) / len(fetches)
+        return round(idle_share * self.facts.setup.workers)
 
     @property
     def on_cuda(self) -> bool:
         return any(usage.on_cuda for usage in self.process.usage)
 
     def phases_s(self, drained: Timeline | None) -> dict[Phase, float]:
-        """A device may work while the host waits for a batch, unless its queue was drained first."""
+        """With `drained`, the part of the waiting in which the device still had work counts as the step."""
         phases_s = dict(self.timeline.phases_s)
         if drained:
             busy_s = drained.phases_s["step"] - phases_s["step"]
@@ -191,7 +190,7 @@ class Observation:
             epoch_batches=timeline.epoch_steps and timeline.epoch_steps * self.batches_per_step,
             periods_s=[(b - a) / stride for a, b in itertools.pairwise(steps_s[::stride])],
             others_share=(phases_s["validation"] + phases_s["validation_wait"]) / wall_s,
-            training_loaders=len(training) or 1 if process.steps else 0,
+            training_loaders=max(1, len(training)) if process.steps else 0,
             on_cuda=self.on_cuda,
             each_rank=[self._rank(each) for each in self.timelines] if len(self.timelines) > 1 else [],
             unseen=[name for name, is_seen in seen.items() if not is_seen],

@@ -95,8 +95,9 @@ def await_training(trainer: Trainer, limit_s: float, say: Callable[[str], None])
     trainer.report("waiting for the first step")
     while not trainer.wait(has_begun, min(_LOOK_S, limit_s)):
         _refuse_unreached(trainer)
-        waited, hint = format_seconds(now() - began_s), "" if trainer.events.processes else f"\n{_INSIDE}"
+        waited = format_seconds(now() - began_s)
         if now() - began_s > limit_s:
+            hint = "" if trainer.events.processes else f"\n{_INSIDE}"
             raise Error(
                 f"the script made no training step in {waited}{_whereabouts(trainer)}. "
                 f"If it needs longer, give --startup.{hint}"

@@ -8,16 +8,16 @@ import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from iobench.diagnosis.profiling.events import Process, Sample, Stack, Take
 from iobench.diagnosis.profiling.lines import Lines, is_one_off
+from iobench.probe.places import QUEUE_PACKAGES
 from iobench.results.profile import Phase
 
 BODY = "body"
 FeedKey = int | tuple[int] | str
 """A wrapped feed's number, the place of another source in a tuple, or reads in the loop's `BODY`."""
-_QUEUES = ("queue", "multiprocessing", "concurrent")
 _STRAY_SHARE = 0.25
 
 
@@ -59,10 +59,8 @@ class Timeline:
         self.epoch_steps = self._count_epoch_steps()
         self._weights = self._weigh_gaps()
         self.waits_s: dict[FeedKey, float] = defaultdict(float)
-        self.phases_s: dict[Phase, float] = dict.fromkeys(
-            ("step", "wait", "validation", "validation_wait", "other"), 0
-        )
-        """Like `waits_s`, for each step."""
+        self.phases_s: dict[Phase, float] = dict.fromkeys(get_args(Phase), 0)
+        """These and `waits_s` are means for one step."""
         self.parts: list[Part] = []
         self._account()
 
@@ -92,7 +90,8 @@ class Timeline:
             return True
         stacks = {sample.stack for sample in self._samples if _runs(source, sample.stack)}
         return any(
-            self._lines.reads(stack) or any(p.package in _QUEUES for p in stack.places) for stack in stacks
+            self._lines.reads(stack) or any(p.package in QUEUE_PACKAGES for p in stack.places)
+            for stack in stacks
         )
 
     def _outermost_takes(self) -> Iterator[Take]:
@@ -142,23 +141,19 @@ class Timeline:
         return {self.gap(take.asked_s) for take in self.training_takes if take.kind == "start"}
 
     def _count_epoch_steps(self) -> float | None:
-        feeds = Counter(take.feed for take in self.training_takes).most_common(1)
-        if not feeds:
+        if not self.training_takes:
             return None
-        takes = [
-            take
-            for take in self.process.takes
-            if take.feed == feeds[0][0] and take.asked_s < self.steps_s[-1]
-        ]
+        feed = statistics.mode(take.feed for take in self.training_takes)
+        takes = [t for t in self.process.takes if t.feed == feed and t.asked_s < self.steps_s[-1]]
         starts = [bisect.bisect(self._all_steps_s, take.asked_s) for take in takes if take.kind == "start"]
         if lengths := [later - earlier for earlier, later in itertools.pairwise(starts) if later > earlier]:
             return statistics.median(lengths)
-        batches, taken = self.process.feeds[feeds[0][0]].get("batches"), sum(t.gives_batch for t in takes)
+        batches, taken = self.process.feeds[feed].get("batches"), sum(t.gives_batch for t in takes)
         steps = bisect.bisect(self._all_steps_s, self.steps_s[-1])
         return float(batches * steps / taken) if batches and taken else None
 
     def _weigh_gaps(self) -> list[float]:
-        """An epoch's end counts as often as it comes, however the time watched happens to cut the epochs."""
+        """Weigh the gaps so that epochs' starts have the share that they have in a whole training."""
         ends, count = self.boundaries, self.gaps
         if not ends or not self.epoch_steps or self.epoch_steps < 2 or len(ends) == count:
             return [1 / count] * count
@@ -181,10 +176,8 @@ class Timeline:
         validating_s = sum(self._weights[gap] * (b - a) for gap, (a, b) in self._spans.items())
         untimed_s = {False: whole_s - validating_s, True: validating_s}
         for take in self.takes:
-            seconds, is_validating = (
-                self.weight(take.asked_s) * take.seconds,
-                self.is_validating(take.asked_s),
-            )
+            seconds = self.weight(take.asked_s) * take.seconds
+            is_validating = self.is_validating(take.asked_s)
             untimed_s[is_validating] -= seconds
             self.waits_s[take.feed] += seconds
             self.phases_s["validation_wait" if is_validating else "wait"] += seconds
@@ -201,19 +194,20 @@ class Timeline:
             self._share_out(max(0, untimed_s[is_validating]), samples, is_validating)
 
     def _share_out(self, seconds: float, samples: list[Sample], is_validating: bool) -> None:
+        """Share the time outside wrapped feeds among the samples that were taken in it."""
         working: Phase = "validation" if is_validating else "step"
         weights = [self.weight(sample.at_s) * sample.weight_s for sample in samples]
         if not (total := sum(weights)):
             self.phases_s[working] += seconds
         for sample, weight in zip(samples, weights):
-            part = Part(sample, seconds * weight / total, working, self._source_of(sample))
-            if part.feed is not None:
-                part = part._replace(phase="validation_wait" if is_validating else "wait")
-                self.waits_s[part.feed] += part.seconds  # type: ignore[index]
+            phase, feed, part_s = working, self._source_of(sample), seconds * weight / total
+            if feed is not None:
+                phase = "validation_wait" if is_validating else "wait"
+                self.waits_s[feed] += part_s
             elif self._lines.step_line(sample.stack)[1] == "saving":
-                part = part._replace(phase="other")
-            self.phases_s[part.phase] += part.seconds
-            self.parts.append(part)
+                phase = "other"
+            self.phases_s[phase] += part_s
+            self.parts.append(Part(sample, part_s, phase, feed))
 
     def ordinary_s(self) -> float:
         """The mean of the gaps with neither an epoch's start nor validation."""

@@ -11,7 +11,9 @@ from iobench.probe.channel import now
 from iobench.stalls import WAITING_SHARE
 
 _WATCHED_SHARE, _CALM_SHARE, _DRAINED_SHARE = 0.12, 0.4, 0.06
-"""Of the budget: at first; if nothing waits; and for each look at a device."""
+"""Shares of the budget: for watching at first; in all if nothing waits; and for each look at a device."""
+_TRIALS_SHARE = 0.55
+"""What is kept for trials if the loop does wait."""
 _WANTED_STEPS, _LEAST_STEPS = 12, 3
 _FLUSH_S, _SLOW_STEP_S = 0.25, 1
 
@@ -21,7 +23,9 @@ def _steps_since(trainer: Trainer, since_s: float) -> int:
 
 
 def _settled_s(trainer: Trainer) -> float:
-    """The first steps compile and warm up, and the search for the feed slows the next, if they are short."""
+    """Return when steps begin to count. The first compile and warm up, and the next are slowed by the search
+    for the feed, which matters only if they are short.
+    """
     ranks = trainer.ranks()
     if not ranks[0].steps:
         return trainer.started_s
@@ -63,7 +67,7 @@ def _watch_on(trainer: Trainer, seen: Observation, since_s: float) -> None:
     """An epoch's end may bring what takes most of the time, so it is awaited if the budget allows."""
     timeline, budget_s = seen.timeline, trainer.budget_s
     is_calm = sum(timeline.waits_s.values()) < WAITING_SHARE * timeline.wall_s
-    spare_s = (0 if is_calm else 0.55) * budget_s
+    spare_s = 0 if is_calm else _TRIALS_SHARE * budget_s
     steps = len(step_times(seen.process))
     if timeline.epoch_steps and not timeline.boundaries:
         missing = math.ceil(timeline.epoch_steps) - steps + 2
