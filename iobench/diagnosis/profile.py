@@ -16,7 +16,8 @@ from iobench.diagnosis.profiling.checks import identity_of
 from iobench.diagnosis.profiling.ending import Ending
 from iobench.diagnosis.profiling.experiments import Experiments, cache_home
 from iobench.diagnosis.profiling.observation import Observation
-from iobench.diagnosis.profiling.trainer import Finished, Progress, Trainer
+from iobench.diagnosis.profiling.trainer import Finished, Trainer
+from iobench.diagnosis.scheduling import Budget, Progress
 from iobench.probe.channel import now
 from iobench.probe.places import calling_site
 from iobench.report.display import ProfileReport
@@ -36,7 +37,7 @@ class Options:
     startup_s: float
     step_s: float | None
     data: str | None
-    progress: Progress
+    progress: Progress | None
 
     @classmethod
     def parse(
@@ -51,7 +52,7 @@ class Options:
         if path and not os.path.exists(path):
             raise UsageError(f"{path}: no such file or folder")
         step_s = None if step_time is None else parse_seconds(step_time)
-        return cls(parse_seconds(budget), parse_seconds(startup), step_s, path, progress or (lambda *_: None))
+        return cls(parse_seconds(budget), parse_seconds(startup), step_s, path, progress)
 
 
 def profile(
@@ -72,7 +73,7 @@ def profile(
 
 
 def profile_object(module: str, name: str, options: Options) -> ProfileReport:
-    words = [sys.executable, "-m", "_iobench_probe.driver", module, name, str(options.step_s or 0)]
+    words = [sys.executable, "-m", launch.DRIVER, module, name, str(options.step_s or 0)]
     return _profile(functools.partial(launch.Command, words), f"{module}:{name}", options, has_loop=False)
 
 
@@ -82,12 +83,12 @@ def profile_command(words: Sequence[str], name: str, options: Options) -> Profil
 
 def _watch_with_given_step(trainer: Trainer, step_s: float) -> Observation | None:
     """The script's own loop only shows which loader it trains on."""
-    if not (seen := watching.watch(trainer, since_s=trainer.started_s)):
+    if not (seen := watching.watch(trainer, since_s=trainer.budget.started_s)):
         return None
     if seen.facts.kind != "DataLoader":
         raise UsageError("--step-time needs a loop that takes its batches from a DataLoader; leave it out")
     task = trainer.assign("drive", feed=identity_of(seen), step_s=step_s, on_all_ranks=True)
-    trainer.wait(lambda: task in seen.process.done, trainer.left_s)
+    trainer.wait(lambda: task in seen.process.done, trainer.budget.left_s)
     return watching.watch(trainer, since_s=now() + step_s)
 
 
@@ -100,7 +101,7 @@ def _measure(
         if has_loop and options.step_s is not None:
             seen = _watch_with_given_step(trainer, options.step_s)
         else:
-            seen = watching.watch(trainer, since_s=None if has_loop else trainer.started_s)
+            seen = watching.watch(trainer, since_s=None if has_loop else trainer.budget.started_s)
     if seen is None and trainer.launched.poll() == 0 and not trainer.events.errors:
         seen = watching.observe(trainer, 0)
     if seen is None or trainer.events.errors or trainer.launched.poll():
@@ -124,10 +125,10 @@ def _profile(
     start: Callable[[str], launch.Launched], name: str, options: Options, *, has_loop: bool
 ) -> ProfileReport:
     with scratch_folder("iobench-", None) as folder, scratch_folder("trial-", _cache_place()) as cache:
-        trainer = Trainer(folder, start, options.budget_s, options.progress)
+        trainer = Trainer(folder, start, Budget(options.budget_s, options.progress))
         try:
             measured = _measure(trainer, name, options, cache, has_loop)
         finally:
             Ending(trainer, _say).end()
-    duration_s = max(0, now() - trainer.started_s)
+    duration_s = max(0, now() - trainer.budget.started_s)
     return ProfileReport.of(conclude(measured.model_copy(update={"duration_s": duration_s})))

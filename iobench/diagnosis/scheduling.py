@@ -55,12 +55,14 @@ class Scheduler(Generic[Tried]):
         self.unaffordable: dict[Tried, float] = {}
         """The setups that were left out, with the seconds that a trial of each would take."""
 
-    def screen(self, setup: Tried, *, keep_s: float = -math.inf) -> bool:
+    def screen(self, setup: Tried, activity: str = "", keep_s: float = -math.inf) -> bool:
         """Try a setup once, unless that would leave less than `keep_s` of the budget. Say whether it ran."""
         cost_s = self._trials.cost_s(setup, SCREENING)
         if self._budget.left_s - cost_s < keep_s:
             self.unaffordable[setup] = cost_s
             return False
+        if activity:
+            self._budget.report(activity)
         self._trials.run(setup, SCREENING)
         return True
 

@@ -1,5 +1,6 @@
 """The stages of a run. Each spends its trials on what the figures so far favour."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from iobench.diagnosis.advice.forecast import Forecast, Setup
@@ -26,11 +27,11 @@ class Stages:
     def _named(self, *roles: Role) -> list[str]:
         return [name for name, contender in self._contenders.records.items() if contender.role in roles]
 
-    def _screen(self, activity: str, setups: Iterable[Setup], keep: float = -1e9) -> None:
+    def _screen(self, activity: str, setups: Iterable[Setup], keep: float = -math.inf) -> None:
         """`keep` is the share of the budget to leave for later stages."""
         for setup in dict.fromkeys(setups):
-            self._budget.report(f"{activity}: {setup.contender}, {setup.workers} workers")
-            self._scheduler.screen(setup, keep_s=keep * self._budget.seconds)
+            what = f"{activity}: {setup.contender}, {setup.workers} workers"
+            self._scheduler.screen(setup, what, keep * self._budget.seconds)
 
     def screen(self) -> None:
         """Try everything without workers. The leading conversions get a second look."""

@@ -51,7 +51,7 @@ def _what_to_change(profile: Profile) -> Fixes | None:
         sentences.append("These gains could not be measured.")
     if len(measured) > 1:
         sentences.append("Each measured gain is over the fix before.")
-    if profile.advised and profile.step_time_s is None:
+    if profile.can_be_applied:
         sentences.append("With --json FILE, `iobench apply` keeps the measured fixes in force with no edit.")
     return Fixes("What do I change?", " ".join(sentences), fixes) if fixes else None
 

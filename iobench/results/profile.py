@@ -256,3 +256,12 @@ class Profile(ProfileMeasurements):
     verdict: ProfileVerdict
     advised: LoaderSetup | None = None
     """With all of the measured fixes, as `iobench apply` keeps it in force."""
+
+    @property
+    def can_be_applied(self) -> bool:
+        """`apply` moves no stream into or out of workers or threads, as it could not move it back."""
+        today, advised = self.loader.setup, self.advised
+        if advised is None or self.step_time_s is not None:
+            return False
+        is_moved = bool(today.workers) != bool(advised.workers or (advised.on_thread and not today.workers))
+        return not (self.loader.is_iterable and is_moved)

@@ -8,8 +8,9 @@ from iobench.diagnosis.advice.fixes import Advised, in_words, measured_fixes, wi
 from iobench.diagnosis.advice.gains import REWRITE
 from iobench.diagnosis.advice.profile_remarks import remarks, settled_batch_s
 from iobench.diagnosis.advice.remedies import where
-from iobench.diagnosis.advice.verdict import WAITING_SHARE, Loading, Waiting, headline
+from iobench.diagnosis.advice.verdict import Loading, Waiting, headline
 from iobench.results.profile import Cause, Loop, Profile, ProfileMeasurements, ProfileVerdict, Work
+from iobench.stalls import WAITING_SHARE
 
 _CAUSES: dict[Cause, tuple[Work, ...]] = {
     "disk": ("wait", "idle", "list"),

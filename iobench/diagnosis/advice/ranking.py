@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from iobench.diagnosis.advice.forecast import Forecast, Setup
 from iobench.diagnosis.advice.gains import MOST_PAYBACK_EPOCHS, REWRITE, SETTING, TIE, Gain, paired_gain
-from iobench.diagnosis.advice.verdict import WAITING_SHARE
 from iobench.results import Action, Role
+from iobench.stalls import WAITING_SHARE
 
 _ROLES: dict[Action, tuple[Role, ...]] = {
     "workers": ("baseline",),

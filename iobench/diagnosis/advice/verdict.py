@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from iobench.core.units import format_number, format_seconds
 from iobench.diagnosis.advice.gains import REWRITE
 from iobench.results import Fix
+from iobench.stalls import WAITING_SHARE
 
-WAITING_SHARE = 0.1
 # Assumptions, for want of a step time: few steps would notice such a batch, and few are as long.
 _QUICK_BATCH_S, _LONG_STEP_S = 0.005, 5
 

@@ -76,11 +76,12 @@ class Checks:
         """Return the digests of the same samples with today's workers and with these, or else what failed."""
         sample_s = self._inspected["warm"]["batch_s"] / self._inspected.get("batch_samples", 1)
         samples = min(
-            _MOST_SAMPLES, max(_LEAST_SAMPLES, int(_COMPARING_SHARE * self._trainer.budget_s / sample_s))
+            _MOST_SAMPLES,
+            max(_LEAST_SAMPLES, int(_COMPARING_SHARE * self._trainer.budget.seconds / sample_s)),
         )
         counts = dict.fromkeys([min(self._today.workers, _COMPARED_WORKERS), workers])
         setups = [self._today.model_copy(update={"workers": count}).model_dump() for count in counts]
-        self._trainer.report("checking the samples")
+        self._trainer.budget.report("checking the samples")
         answer = self._trainer.ask(
             "compare", self._timeout_s, feed=identity_of(self._seen), setups=setups, samples=samples
         )

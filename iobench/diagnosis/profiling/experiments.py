@@ -25,6 +25,8 @@ from iobench.system.limits import file_system
 
 _TRACING_SHARE = 0.008
 _LEAST_TIMEOUT_S = 20
+_TRIALS_OF_A_FIX = 6
+"""Three rounds, each beside today's setup."""
 
 
 def cache_home() -> str:
@@ -76,13 +78,13 @@ class Experiments:
 
     def _inspect(self, data: str | None) -> None:
         trainer, seen, facts = self._trainer, self._seen, self._seen.facts
-        trainer.report("looking inside the loader")
-        timeout_s = max(_LEAST_TIMEOUT_S, trainer.budget_s / 2, 30 * self.measured.batch_s())
+        trainer.budget.report("looking inside the loader")
+        timeout_s = max(_LEAST_TIMEOUT_S, trainer.budget.seconds / 2, 30 * self.measured.batch_s())
         answer = trainer.ask(
             "inspect",
             timeout_s,
             feed=identity_of(seen),
-            seconds=_TRACING_SHARE * trainer.budget_s,
+            seconds=_TRACING_SHARE * trainer.budget.seconds,
             cache_folder=self._cache_folder,
             data=data,
         )
@@ -159,16 +161,16 @@ class Experiments:
         today = seen.facts.setup
         for setup, reason in tuning.failures().items():
             self.doubt(f"The trial of {in_words(today, setup)} was given up: {reason}.")
-        if tuning.unaffordable:
-            names = "; ".join(in_words(today, setup) for setup in tuning.unaffordable)
-            needed_s = trainer.budget_s + sum(tuning.unaffordable.values())
+        if unaffordable := tuning.scheduler.unaffordable:
+            names = "; ".join(in_words(today, setup) for setup in unaffordable)
+            needed_s = trainer.budget.seconds + _TRIALS_OF_A_FIX * sum(unaffordable.values())
             self.doubt(f"The budget left no time to try {names}. About {format_seconds(needed_s)} would.")
         if windows.first_fill_s and any(setup.cached for setup in tuning.finalists):
             first_epoch = max(1, windows.first_fill_s * seen.batches_per_step / loop.wall_s)
             self._note(cache_cost=CacheCost(size_bytes=self._cache_bytes(), first_epoch=first_epoch))
 
     def _watch_device(self) -> None:
-        self._trainer.report("telling the device's time from the host's")
+        self._trainer.budget.report("telling the device's time from the host's")
         self._account(
             *(watching.watch_drained(self._trainer, self._seen, where) for where in ("feeds", "everywhere"))
         )

@@ -72,8 +72,8 @@ def failure(trainer: Trainer) -> Error:
     if not trainer.events.processes:
         return Error(
             "the command ended, and none of its processes loaded iobench's probe. Python does so unless it "
-            f"runs with -I, -E or -S, or PYTHONPATH is replaced.\n{_INSIDE}"
-        )
+            "runs with -I, -E or -S, or PYTHONPATH is replaced."
+        ).advising(_INSIDE)
     if not trainer.ranks():
         return Error("the script ended without taking a batch or making a backward pass")
     return Error("the script ended after too few steps to tell anything; give it more to do")
@@ -88,22 +88,24 @@ def await_training(trainer: Trainer, limit_s: float, say: Callable[[str], None])
             batches = (take for take in process.takes if take.gives_batch)
             if first := next(batches, None):
                 trainer.order(samples=True)
-            if process.steps or (first and now() - first.got_s > _WITHOUT_STEPS_SHARE * trainer.budget_s):
+            if process.steps or (
+                first and now() - first.got_s > _WITHOUT_STEPS_SHARE * trainer.budget.seconds
+            ):
                 return True
         return False
 
-    trainer.report("waiting for the first step")
+    trainer.budget.report("waiting for the first step")
     while not trainer.wait(has_begun, min(_LOOK_S, limit_s)):
         _refuse_unreached(trainer)
         waited = format_seconds(now() - began_s)
         if now() - began_s > limit_s:
-            hint = "" if trainer.events.processes else f"\n{_INSIDE}"
-            raise Error(
+            error = Error(
                 f"the script made no training step in {waited}{_whereabouts(trainer)}. "
-                f"If it needs longer, give --startup.{hint}"
+                f"If it needs longer, give --startup."
             )
+            raise error if trainer.events.processes else error.advising(_INSIDE)
         if now() - told_s > _TELL_S:
             told_s = now()
             say(f"iobench: no training step after {waited}; waiting up to {format_seconds(limit_s)}")
-    trainer.started_s = now()
+    trainer.budget.start()
     trainer.order(samples=True)

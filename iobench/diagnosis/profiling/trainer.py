@@ -1,7 +1,6 @@
 """The running trainer, as iobench sees it: orders go in, and events come out."""
 
 import json
-import math
 import os
 import time
 from collections.abc import Callable
@@ -9,9 +8,9 @@ from typing import Any
 
 from iobench.diagnosis.profiling.events import Events, Process, is_running
 from iobench.diagnosis.profiling.launch import Launched
+from iobench.diagnosis.scheduling import Budget
 from iobench.probe.channel import ORDERS, now
 
-Progress = Callable[[str, float, float], None]
 _POLL_S = 0.05
 
 
@@ -20,23 +19,11 @@ class Finished(Exception):
 
 
 class Trainer:
-    def __init__(
-        self, folder: str, launch: Callable[[str], Launched], budget_s: float, progress: Progress
-    ) -> None:
-        self.folder, self.events, self.budget_s = folder, Events(folder), budget_s
-        self.started_s = math.inf
-        """When the budget began."""
-        self._progress = progress
+    def __init__(self, folder: str, launch: Callable[[str], Launched], budget: Budget) -> None:
+        self.folder, self.events, self.budget = folder, Events(folder), budget
         self._orders: dict[str, Any] = {"iobench": os.getpid(), "tasks": []}
         self.order()
         self.launched = launch(folder)
-
-    @property
-    def left_s(self) -> float:
-        return self.budget_s - max(0, now() - self.started_s)
-
-    def report(self, activity: str) -> None:
-        self._progress(activity, min(self.budget_s, self.budget_s - self.left_s), self.budget_s)
 
     def order(self, **orders: Any) -> None:
         if orders and orders.items() <= self._orders.items():
@@ -59,7 +46,7 @@ class Trainer:
     def ask(self, kind: str, timeout_s: float, **fields: Any) -> dict[str, Any]:
         """Assign a task that runs in a fork, and return its answer, or else a `failure`."""
         task = self.assign(kind, timeout_s=timeout_s, **fields)
-        self.wait(lambda: task in self.events.answers, max(0, self.left_s) + timeout_s)
+        self.wait(lambda: task in self.events.answers, max(0, self.budget.left_s) + timeout_s)
         return self.events.answers.get(task, {"failure": "the script took no batch meanwhile"})
 
     def wait(self, until: Callable[[], object], timeout_s: float) -> bool:

@@ -28,7 +28,7 @@ def _settled_s(trainer: Trainer) -> float:
     """
     ranks = trainer.ranks()
     if not ranks[0].steps:
-        return trainer.started_s
+        return trainer.budget.started_s
     discovered_s, steps = max(rank.discovered_s or math.inf for rank in ranks), ranks[0].steps
     is_slow = discovered_s < math.inf and len(steps) > 3 and steps[3].at_s - steps[2].at_s > _SLOW_STEP_S
     return steps[1].at_s if is_slow else discovered_s
@@ -36,9 +36,10 @@ def _settled_s(trainer: Trainer) -> float:
 
 def _watch(trainer: Trainer, since_s: float, seconds: float, steps: int, spare_share: float) -> None:
     """Go on past `seconds` for those steps, while more than a share of the budget is left."""
-    trainer.wait(lambda: False, min(trainer.left_s, since_s + seconds - now()))
+    trainer.wait(lambda: False, min(trainer.budget.left_s, since_s + seconds - now()))
     trainer.wait(
-        lambda: _steps_since(trainer, since_s) > steps, trainer.left_s - spare_share * trainer.budget_s
+        lambda: _steps_since(trainer, since_s) > steps,
+        trainer.budget.left_s - spare_share * trainer.budget.seconds,
     )
 
 
@@ -65,30 +66,32 @@ def observe(trainer: Trainer, since_s: float) -> Observation | None:
 
 def _watch_on(trainer: Trainer, seen: Observation, since_s: float) -> None:
     """An epoch's end may bring what takes most of the time, so it is awaited if the budget allows."""
-    timeline, budget_s = seen.timeline, trainer.budget_s
+    timeline, budget_s = seen.timeline, trainer.budget.seconds
     is_calm = sum(timeline.waits_s.values()) < WAITING_SHARE * timeline.wall_s
     spare_s = 0 if is_calm else _TRIALS_SHARE * budget_s
     steps = len(step_times(seen.process))
     if timeline.epoch_steps and not timeline.boundaries:
         missing = math.ceil(timeline.epoch_steps) - steps + 2
-        if missing * timeline.wall_s < trainer.left_s - spare_s:
-            trainer.wait(lambda: len(step_times(seen.process)) > steps + missing, trainer.left_s - spare_s)
+        if missing * timeline.wall_s < trainer.budget.left_s - spare_s:
+            trainer.wait(
+                lambda: len(step_times(seen.process)) > steps + missing, trainer.budget.left_s - spare_s
+            )
             return
     if is_calm and not timeline.boundaries:
         _watch(trainer, since_s, _CALM_SHARE * budget_s, 0, 0)
     # Validation may be under way.
-    trainer.wait(lambda: len(step_times(seen.process)) > steps, trainer.left_s - spare_s / 2)
+    trainer.wait(lambda: len(step_times(seen.process)) > steps, trainer.budget.left_s - spare_s / 2)
 
 
 def watch(trainer: Trainer, *, since_s: float | None = None) -> Observation | None:
     """Return None if there were too few steps. With `since_s`, the loop is the probe's own."""
     is_own_loop = since_s is not None
-    trainer.report("watching the steps")
+    trainer.budget.report("watching the steps")
     with contextlib.suppress(Finished):
-        trainer.wait(lambda: _settled_s(trainer) < math.inf, 0.9 * trainer.left_s)
+        trainer.wait(lambda: _settled_s(trainer) < math.inf, 0.9 * trainer.budget.left_s)
         since_s = max(since_s or 0, _settled_s(trainer))
         if since_s < math.inf:
-            _watch(trainer, since_s, _WATCHED_SHARE * trainer.budget_s, _WANTED_STEPS, 0.7)
+            _watch(trainer, since_s, _WATCHED_SHARE * trainer.budget.seconds, _WANTED_STEPS, 0.7)
             _watch(trainer, since_s, 0, _LEAST_STEPS, 0)
             if not is_own_loop and (seen := observe(trainer, since_s)):
                 _watch_on(trainer, seen, since_s)
@@ -99,8 +102,8 @@ def watch(trainer: Trainer, *, since_s: float | None = None) -> Observation | No
 def watch_drained(trainer: Trainer, seen: Observation, where: str) -> Timeline | None:
     """Watch some steps in which the host waits for the device, at its `feeds` or `everywhere`."""
     task, process = trainer.assign("drain", where=where, on_all_ranks=True), seen.process
-    if trainer.wait(lambda: task in process.done, trainer.left_s):
-        _watch(trainer, process.done[task], _DRAINED_SHARE * trainer.budget_s, _LEAST_STEPS + 1, 0)
+    if trainer.wait(lambda: task in process.done, trainer.budget.left_s):
+        _watch(trainer, process.done[task], _DRAINED_SHARE * trainer.budget.seconds, _LEAST_STEPS + 1, 0)
     until_s = now()
     trainer.assign("drain", where=None, on_all_ranks=True)
     trainer.wait(lambda: False, _FLUSH_S)

@@ -45,7 +45,7 @@ class Timing(NamedTuple):
 class Windows:
     def __init__(self, trainer: Trainer, seen: Observation, cache_folder: str) -> None:
         self._trainer, self._seen, self._cache_folder = trainer, seen, cache_folder
-        timeline, facts, budget_s = seen.timeline, seen.facts, trainer.budget_s
+        timeline, facts, budget_s = seen.timeline, seen.facts, trainer.budget.seconds
         self._window_s, self._burst = _WINDOW_SHARE * budget_s, seen.burst()
         self.epoch_s = self._epoch_s()
         epoch_batches = self.epoch_s / timeline.wall_s * seen.batches_per_step
@@ -172,17 +172,18 @@ class Windows:
         batches = self._settling(setup) + max(_CACHED_BATCHES, 2 * self._unit(setup)) + 1
         if self._fill_s:  # a small dataset is soon cached whole
             batches = max(batches, min(4 * batches, int(self._window_s / self._fill_s)))
-        seconds = max(trainer.budget_s / 2, trainer.left_s) / 2
+        seconds = max(trainer.budget.seconds / 2, trainer.budget.left_s) / 2
         task = trainer.assign(
             "fill",
             **window_fields,
             filling=filling,
             batches=batches,
             seconds=seconds,
-            timeout_s=seconds + trainer.budget_s,
+            timeout_s=seconds + trainer.budget.seconds,
         )
         trainer.wait(
-            lambda: task in self._seen.process.done and task in trainer.events.answers, 2 * trainer.budget_s
+            lambda: task in self._seen.process.done and task in trainer.events.answers,
+            2 * trainer.budget.seconds,
         )
         answer = trainer.events.answers.get(task, {"failure": "the cache could not be filled"})
         if not answer.get("batches") or (self.in_epochs and answer["is_cut"]):
@@ -210,9 +211,9 @@ class Windows:
         else:
             task, batches = trainer.assign("use", **fields), math.inf
         window = Window(setup, task, first_take, batches)
-        patience_s = 4 * self.cost_s(setup, self._seen.timeline.wall_s) + trainer.budget_s / 5
-        overrun_s = trainer.budget_s / (2 if may_overrun else 10)
-        trainer.wait(lambda: self._has_enough(window), min(patience_s, trainer.left_s + overrun_s))
+        patience_s = 4 * self.cost_s(setup, self._seen.timeline.wall_s) + trainer.budget.seconds / 5
+        overrun_s = trainer.budget.seconds / (2 if may_overrun else 10)
+        trainer.wait(lambda: self._has_enough(window), min(patience_s, trainer.budget.left_s + overrun_s))
         return window
 
     def close(self, window: Window) -> None:
