@@ -1,4 +1,4 @@
-"""The plugin of docs/plugins.md, installed as a package, and the conformance suite."""
+"""The plugin of docs/contributing.md, installed as a package, and the conformance suite."""
 
 import os
 import re
@@ -24,7 +24,7 @@ VALUES = np.random.default_rng(0).integers(-9000, 9000, (20, 300)).astype("<f4")
 
 
 def documented(language):
-    return re.search(f"```{language}\n(.*?)```", (REPOSITORY / "docs/plugins.md").read_text(), re.DOTALL)[1]
+    return re.search(f"```{language}\n(.*?)```", (REPOSITORY / "docs/contributing.md").read_text(), re.DOTALL)[1]
 
 
 @pytest.fixture(scope="module")

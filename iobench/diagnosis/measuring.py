@@ -30,6 +30,8 @@ _FIRST_TRIAL_S = 120  # librosa compiles for 20 s on its first call
 _USUAL_START_S = 5
 _MOST_WORKERS_BYTES, _MOST_QUEUED_BYTES = 700 * 10**6, 2 * 10**9
 _LONGEST_EPOCH, _FEW_TURNS = 200_000, 8
+# Assumptions about what only a first batch pays for.
+_IMPORTS_S, _NEW_MEMORY_BYTES_PER_S, _NEGLIGIBLE_FROM = 0.03, 1e9, 20
 _TURNOVER = 1.2
 """How many times the cache's size has to be read before it holds what it would in the long run."""
 
@@ -167,7 +169,7 @@ class Measuring:
             return max(1e-6, self._first_samples[name].seconds)
         storage = self._contenders.storage
         reading_s = storage.latency_s + self._workload.sample_bytes / storage.bytes_per_s if storage else 0
-        return self._sample_s.get((name, "cold"), self._expected_s(name, "warm") + reading_s)
+        return self._sample_s.get((name, "cold")) or self._expected_s(name, "warm") + reading_s
 
     def _batch_size(self, setup: Setup, cache: Cache, round: int) -> int:
         """The user's, unless it takes too long or does not fit in memory."""
@@ -202,9 +204,11 @@ class Measuring:
         in_epochs = (setup.workers or reads_ahead) and samples <= _FEW_TURNS * lanes * batch_size
         epoch_s = samples * self._expected_s(setup.contender, cache) / lanes
         code = self._code(setup, part, batch_size, samples)
-        return batch_size, TrialSettings(
-            code, "epochs" if in_epochs and epoch_s < 3 * seconds else "continuous", seconds
-        )
+        sharing_s = batch_size * self._workload.sample_bytes / _NEW_MEMORY_BYTES_PER_S if setup.workers else 0
+        first_stop_from_s = _NEGLIGIBLE_FROM * max(_IMPORTS_S, sharing_s)
+        if in_epochs and epoch_s < 3 * seconds:
+            return batch_size, TrialSettings(code, "epochs", seconds, first_stop_from_s)
+        return batch_size, TrialSettings(code, "continuous", seconds, first_stop_from_s)
 
     def _warm(self, setup: Setup, round: int, part: Part | None = None) -> tuple[int, Timing] | None:
         form = self._contenders.entrants[setup.contender].form
@@ -233,7 +237,7 @@ class Measuring:
         samples = max(1, min(turns, most // (lanes * batch_size))) * lanes * batch_size
         part, files = entrant.form.cold_part(samples, len(self._kept[setup, "cold"]))
         code = self._code(setup, part, batch_size, samples)
-        timing = self._ask(setup, part, TrialSettings(code, "cold", seconds, files))
+        timing = self._ask(setup, part, TrialSettings(code, "cold", seconds, evicted=files))
         return None if timing is None else (batch_size, timing)
 
     def _can_read_in_place(self, setup: Setup) -> bool:
@@ -324,10 +328,8 @@ class Measuring:
         if found is None:
             return
         self._kept[setup, cache].append(_Kept(round, *found))
-        sample_s = max(1, setup.workers) / found[1].rate
-        self._sample_s[setup.contender, cache] = min(
-            sample_s, self._sample_s.get((setup.contender, cache), 1e9)
-        )
+        key, sample_s = (setup.contender, cache), max(1, setup.workers) / found[1].rate
+        self._sample_s[key] = min(sample_s, self._sample_s.get(key, sample_s))
         self._trials[setup, cache] = self._trial(setup, cache)
 
     def _trial(self, setup: Setup, cache: Cache) -> Trial:

@@ -25,6 +25,8 @@ Failure: TypeAlias = Callable[[int, Exception], Exception]
 # A window's fetched bytes must still be in the cache when they are decoded.
 _WINDOW_BYTES = 128 * 2**20
 _MOST_THREADS = 16
+_HEAVY_SHARE = 1 / 8
+"""Of a batch: so many heavy reads save more on threads than the light ones lose."""
 
 
 def run(plan: ReadPlan, concurrency: Concurrency) -> Array:
@@ -63,7 +65,8 @@ def _disk_order(plan: ReadPlan) -> tuple[int, int]:
 
 
 def _fill_window(failure: Failure, window: Sequence[Read]) -> list[None]:
-    is_heavy = len(window) > 1 and all(out.nbytes >= array.threads_from_bytes for _, array, _, out in window)
+    heavy = sum(out.nbytes >= array.threads_from_bytes for _, array, _, out in window)
+    is_heavy = heavy > max(1, _HEAVY_SHARE * len(window))
     if is_heavy and thread_count() > 1 and not MANNER.is_ordered:
         _fill_on_cores(failure, window)
         return []

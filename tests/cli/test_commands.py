@@ -227,7 +227,7 @@ def test_the_command_and_the_library_have_the_same_defaults(module, function):
 
 
 def test_the_manual_names_every_flag():
-    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs/reference.md").read_text("utf-8")
     for name, command in typer.main.get_command(app).commands.items():
         assert f"iobench {name}" in manual
         for flag in (option.opts[0] for option in command.params if option.opts[0].startswith("--")):

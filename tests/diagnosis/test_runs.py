@@ -181,7 +181,7 @@ def test_warm_measuring_works_without_what_windows_lacks(clips, tmp_path, scratc
         "import os\nfor name in ('pread', 'preadv', 'posix_fadvise', 'fork'):\n    vars(os).pop(name, None)\n"
     )
     code = f"""if True:
-        import sys, iobench
+        import sys, iobench, psutil  # on Linux, psutil needs `resource`
         sys.modules["resource"] = None
         from iobench.diagnosis import scheduling
         scheduling.Budget.left_s, scheduling._MOST_ROUNDS = 1000, 2

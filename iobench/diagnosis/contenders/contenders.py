@@ -43,6 +43,12 @@ def libraries_of(survey: Survey) -> list[Library]:
     return list({library.name: library for format in distinct for library in format.libraries()}.values())
 
 
+def is_coded(survey: Survey) -> bool:
+    """Whether reading it is mostly decoding."""
+    arrays = survey.arrays.describe(survey.positions[:_RATES_SEEN].tolist())
+    return any(array.codec or not array.seekable for array in arrays)
+
+
 def best_library(source: Source) -> Library:
     libraries = source.catalog.origin(0).format.libraries()
     return next((library for library in libraries[::-1] if library.usage), libraries[0])

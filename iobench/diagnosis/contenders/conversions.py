@@ -13,7 +13,7 @@ from iobench.conversion.settings import Settings
 from iobench.core.crops import Crop
 from iobench.core.errors import Error
 from iobench.diagnosis.contenders.code import Entrant
-from iobench.diagnosis.contenders.contenders import READER, Contenders, best_library
+from iobench.diagnosis.contenders.contenders import READER, Contenders, best_library, is_coded
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
 from iobench.formats.targets import DEFAULT_TARGET, target_that
 from iobench.results import Caveat, CostEstimate
@@ -62,7 +62,6 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
         yield from tar
         return
     plain = Settings(target_that(is_chunked=False, is_audio=bool(info.sample_rate)).name, crop)
-    is_coded = bool(array.codec or not contenders.survey.facts["seekable"].all())
     has_plain = not contenders.source.options.rows and not contenders.samples.has_dimensions
     if has_plain and contenders.changes_audio:  # today's own code can read this one
         yield plain
@@ -77,7 +76,7 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
     codec = "lz4" if compresses else "none"
     if not is_tar_first and not contenders.changes_audio:
         yield from tar
-    if has_plain and is_coded and not contenders.changes_audio:
+    if has_plain and is_coded(contenders.survey) and not contenders.changes_audio:
         yield plain
     if not contenders.samples.has_dimensions:  # those stay in what xarray opens
         yield Settings(target_that(is_single_file=True).name, crop, codec=codec)
@@ -130,7 +129,7 @@ def add_conversions(
         report(f"converting a sample to {target.name}")
         # Slow decoding is paid once: later candidates are made from the first.
         is_slow = first and not target.keeps_bytes
-        is_slow = is_slow and (contenders.changes_audio or not survey.facts["seekable"].all())
+        is_slow = is_slow and (contenders.changes_audio or is_coded(survey))
         sample = first.source.whole_arrays() if first and is_slow else contenders.sample
         if may_evict and original.can_be_cold and contenders.dataset_bytes > contenders.workload.memory_bytes:
             contenders.close()

@@ -11,7 +11,7 @@ from iobench.conversion.settings import Changes
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
-from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, libraries_of
+from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, is_coded, libraries_of
 from iobench.diagnosis.contenders.samples import Samples, samples_of
 from iobench.diagnosis.contenders.storage import measure_storage
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Batching, Flags, settle
@@ -120,7 +120,7 @@ def _size_on_disk(source: Source, seconds: float) -> int | None:
 
 def _convertible_bytes(survey: Survey, seconds: float) -> float:
     """Time the decoding of a few items, or of a part of each."""
-    if survey.facts["seekable"].all() and not survey.typical()[1].codec:
+    if not is_coded(survey):
         return math.inf
     started_s, read_bytes = time.perf_counter(), 0
     for item in range(min(16, len(survey))):

@@ -36,6 +36,8 @@ class TrialSettings:
     mode: Literal["first sample", "check", "continuous", "epochs", "cold"]
     """`continuous` is timed between batches, `epochs` between epochs, and `cold` evicts before each epoch."""
     seconds: float
+    first_stop_from_s: float = 0
+    """A first batch or epoch that is this long counts, as its one-off costs are small beside it."""
     evicted: list[str] = field(default_factory=list)
     settling_bytes: float = 0
     """The clock starts once the storage has delivered this much, or all comes from the cache."""

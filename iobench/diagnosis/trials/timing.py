@@ -116,8 +116,7 @@ def time_steadily(loader: Any, data: Data, settings: TrialSettings) -> Timing:
     for _ in stops:
         if stopwatch.seconds >= _WARM_UP_SHARE * settings.seconds:
             break
-    # Against a batch or an epoch that is this long, those costs are small.
-    if stopwatch.seconds < settings.seconds:
+    if stopwatch.seconds < max(settings.seconds, settings.first_stop_from_s):
         stopwatch.restart()
         for _ in stops:
             if stopwatch.seconds >= (1 - _WARM_UP_SHARE) * settings.seconds:
