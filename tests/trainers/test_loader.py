@@ -63,7 +63,7 @@ def test_lengths_serve_group_by_length(folder):
 
 
 def test_the_recipe_fine_tunes_wav2vec2(tmp_path):
-    manual = (HERE.parents[1] / "docs/loader.md").read_text()
+    manual = (HERE.parents[1] / "docs/train.md").read_text()
     (recipe,) = re.findall(r"^```python\n# fine_tune\.py\n(.*?)^```", manual, re.DOTALL | re.MULTILINE)
     (tmp_path / "fine_tune.py").write_text(recipe)
     rng, rows = np.random.default_rng(0), ["path,text"]
