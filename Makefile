@@ -47,11 +47,12 @@ test-newest:
 	$(MAKE) test PYTHON=$(NEWEST) VENV=.venv-newest CONSTRAINTS=
 
 # The tests with the lowest version that pyproject.toml allows of each library. Its torch is a download of 2.5 GB.
+LOWEST_VENV ?= .venv-lowest
 test-lowest:
-	mkdir -p .venv-lowest
+	mkdir -p $(LOWEST_VENV)
 	sed -n '/^\[dependency-groups\]/q;p' pyproject.toml | grep -oE '"[a-z0-9-]+>=[0-9.]+' | sed 's/"//;s/>=/==/' \
-		| grep -v hatchling > .venv-lowest/constraints.txt
-	$(MAKE) test VENV=.venv-lowest CONSTRAINTS="-c .venv-lowest/constraints.txt"
+		| grep -v hatchling > $(LOWEST_VENV)/constraints.txt
+	$(MAKE) test VENV=$(LOWEST_VENV) CONSTRAINTS="-c $(LOWEST_VENV)/constraints.txt"
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -15,6 +15,7 @@ from iobench.conversion.streams import readable
 from iobench.conversion.tar_result import TarResult
 from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import Error, blame
+from iobench.core.texts import column_kind
 from iobench.formats.targets import target_name
 from iobench.reading.reader import Reader, source_of
 from iobench.reading.source import Source
@@ -119,7 +120,7 @@ def verify(
                 notes += [
                     f"The label {name} is stored as text or numbers; convert again to keep its type."
                     for name, labels in source.catalog.labels.items()
-                    if labels.dtype.kind != stored.catalog.labels.get(name, labels).dtype.kind
+                    if column_kind(labels) != column_kind(stored.catalog.labels.get(name, labels))
                 ]
     if problems:
         raise VerificationError(stored.path, problems)

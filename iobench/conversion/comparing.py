@@ -16,6 +16,7 @@ from iobench.conversion.settings import Changes
 from iobench.core.errors import DamagedError, DataWarning, Error, OutageError
 from iobench.core.grid import tiles
 from iobench.core.items import Array, whole
+from iobench.core.texts import column_kind
 from iobench.reading.batching import each_item
 from iobench.reading.source import Source
 from iobench.sources.catalog import Labels
@@ -178,7 +179,7 @@ def _spellings(label: Any) -> set[str]:
 
 def compare_labels(expected: Labels, found: Labels, version: int) -> dict[str, str]:
     def holds(before: Array, after: Array) -> bool:
-        if version > 1 or before.dtype.kind == after.dtype.kind:
+        if version > 1 or column_kind(before) == column_kind(after):
             return are_same(before, after)
         return all(str(new) in _spellings(old) for old, new in zip(before.tolist(), after.tolist()))
 

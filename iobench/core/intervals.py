@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
 _CONFIDENCE = 0.9
+_RESAMPLES = 999
 TRIMMED = 0.2
 
 
@@ -28,12 +28,8 @@ def estimate(values: Sequence[float]) -> Estimate:
     value = typical(values)
     if len(values) < 4 or min(values) == max(values):
         return Estimate(value, min(value, *values), max(value, *values))
-    interval = stats.bootstrap(
-        (np.log(values),),
-        lambda logs, axis: stats.trim_mean(logs, TRIMMED, axis),
-        n_resamples=999,
-        confidence_level=_CONFIDENCE,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return Estimate(value, min(value, float(np.exp(interval.low))), max(value, float(np.exp(interval.high))))
+    count, cut = len(values), int(TRIMMED * len(values))
+    resamples = np.log(values)[np.random.default_rng(0).integers(0, count, (_RESAMPLES, count))]
+    means = np.sort(resamples)[:, cut : count - cut].mean(axis=1)
+    low, high = np.exp(np.quantile(means, [(1 - _CONFIDENCE) / 2, (1 + _CONFIDENCE) / 2])).tolist()
+    return Estimate(value, min(value, low), max(value, high))

@@ -9,6 +9,7 @@ import numpy as np
 
 from iobench.core.errors import DamagedError, kind_of
 from iobench.core.hints import option
+from iobench.core.texts import TEXT
 from iobench.core.urls import join, parent, split
 from iobench.formats import registry
 from iobench.formats.base import FIELD, IMAGES, SAMPLE
@@ -151,7 +152,7 @@ def add_classes(catalog: FileCatalog, skipped: Skipped) -> list[str]:
 
     numbers = np.array([*map(number, folders), _NO_CLASS])[places]
     texts = [name.encode(errors="replace").decode() for name in itertools.chain(classes, [""])]
-    columns = {"label": numbers, "class": np.array(texts, np.dtypes.StringDType())[numbers]}
+    columns = {"label": numbers, "class": np.array(texts, TEXT)[numbers]}
     if not is_sure:
         del columns["label"]
         skipped.labels["label"] = (

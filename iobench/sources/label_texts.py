@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
+from iobench.core.texts import column_kind
 
 # What JSON lacks is an object with the one key `$NAME`. A datetime is a date too, so it comes first.
 _TAGGED: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -61,6 +62,6 @@ def from_texts(texts: Iterable[str]) -> Array:
 
 def are_same(first: Array, second: Array) -> bool:
     """Compare two columns of any dtype. NaN equals NaN, and `True` is not 1."""
-    if first.dtype.kind == second.dtype.kind != "O":
+    if column_kind(first) == column_kind(second) != "O":
         return np.array_equal(first, second, first.dtype.kind == "f")
     return as_texts(first) == as_texts(second)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
+from iobench.core.texts import TEXT
 from iobench.core.urls import without_signatures
 from iobench.formats.tables.labels import PartitionValues
 from iobench.sources.dialects import SPAN, is_data_path
@@ -65,7 +66,7 @@ def typed_column(cells: Sequence[Any]) -> Array:
     """Return values in a numpy dtype where one holds them all unchanged, and otherwise as objects."""
     kinds = set(map(type, cells))
     if kinds == {str} and not any(map(_UNSTORABLE.search, cells)):
-        return np.array(cells, np.dtypes.StringDType())
+        return np.array(cells, TEXT)
     shape, values = [len(cells)], cells
     while kinds == {list} and len(lengths := set(map(len, values))) == 1 and len(shape) < _MOST_AXES:
         shape.append(lengths.pop())

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
+from iobench.core.texts import TEXT, column_kind
 from iobench.formats.base import Picture
 from iobench.formats.checksums import checksum
 from iobench.sources.catalog import Catalog, Labels, ListRows
@@ -59,7 +60,7 @@ def stored_labels(values: Array) -> tuple[Array, dict[str, Any]]:
         return values, {"text": False}
     if values.dtype.kind in "Mm":
         return values.view(np.int64), {"text": False, "dtype": values.dtype.name}
-    if values.dtype.kind in "TU" and values.ndim == 1:
+    if column_kind(values) in "TU" and values.ndim == 1:
         return text_column(values.tolist()), {"text": True}
     return text_column(as_texts(values)), {"text": True, "json": True}
 
@@ -156,7 +157,7 @@ class Manifest:
             if label.get("json"):
                 labels[name] = from_texts(self.strings(column))
             elif label["text"]:
-                labels[name] = np.array(list(self.strings(column)), np.dtypes.StringDType())
+                labels[name] = np.array(list(self.strings(column)), TEXT)
             else:
                 values = self.column(column)
                 labels[name] = values.view(label.get("dtype", values.dtype))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.errors import Error
+from iobench.core.texts import TEXT
 from iobench.core.urls import join
 from iobench.formats.base import Format
 from iobench.formats.tables.arrow import ArrowFormat
@@ -94,7 +95,5 @@ class SavedDatasets:
         if self._splits and "split" not in catalog.labels:
             splits = {file: self._split_of(file) for file in set(catalog.files)}
             if all(splits.values()) and len(set(splits.values())) > 1:
-                catalog.labels["split"] = np.array(
-                    [splits[f] for f in catalog.files], np.dtypes.StringDType()
-                )
+                catalog.labels["split"] = np.array([splits[f] for f in catalog.files], TEXT)
         return catalog

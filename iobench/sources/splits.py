@@ -9,6 +9,7 @@ import numpy as np
 from iobench.core.errors import Error, UsageError
 from iobench.core.hints import option
 from iobench.core.items import Array
+from iobench.core.texts import TEXT
 from iobench.formats import registry
 from iobench.sources.catalog import Catalog
 from iobench.sources.keys import Strings
@@ -100,7 +101,7 @@ def _splits_of(keys: Strings) -> Array | None:
             continue
         if are_splits(counts, hold_shards=hold_shards):
             texts = [name.encode(errors="replace").decode() for name in names]
-            return np.array(texts, np.dtypes.StringDType())[groups]
+            return np.array(texts, TEXT)[groups]
     return None
 
 

@@ -19,6 +19,7 @@ from iobench.core.crops import Crop, CropLike, Lengths, place
 from iobench.core.errors import Error, IndexingError, UnavailableError, UsageError
 from iobench.core.items import Array, Box
 from iobench.core.retries import retried
+from iobench.core.texts import column_kind
 from iobench.formats.base import StoredArray
 from iobench.reading.reader import Reader
 from iobench.sources.options import PathLike, SourceArguments
@@ -53,9 +54,10 @@ def _parse_pad(pad: Any) -> Any:
 
 
 def _label_values(values: Array) -> torch.Tensor | list[Any]:
-    if values.dtype.kind == "O":  # a transform may change a list or a dict in place
+    kind = column_kind(values)
+    if kind == "O":  # a transform may change a list or a dict in place
         return copy.deepcopy(values.tolist())  # type: ignore[no-any-return]
-    return torch.from_numpy(values) if values.ndim > 1 and values.dtype.kind != "T" else values.tolist()
+    return torch.from_numpy(values) if values.ndim > 1 and kind != "T" else values.tolist()
 
 
 def _parse_colour(colour: Any) -> bool | None:

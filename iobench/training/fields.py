@@ -9,6 +9,7 @@ import numpy as np
 
 from iobench.core.errors import Error, IndexingError, UsageError
 from iobench.core.items import Array
+from iobench.core.texts import TEXT
 from iobench.reading.reader import Reader, source_of
 from iobench.reading.source import Source
 from iobench.sources.conventions import case_fields, member_fields, names_masks
@@ -242,7 +243,7 @@ def _compact(values: Any) -> Array:
         column = np.asarray(values)
     except ValueError:
         raise UsageError("the labels differ in shape; give label a function of the key instead") from None
-    return column.astype(np.dtypes.StringDType()) if column.dtype.kind == "U" else column
+    return column.astype(TEXT) if column.dtype.kind == "U" else column
 
 
 def by_field(

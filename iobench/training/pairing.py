@@ -10,6 +10,7 @@ import numpy as np
 from iobench.core.errors import Error
 from iobench.core.hints import option
 from iobench.core.items import Array
+from iobench.core.texts import column_kind
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
 from iobench.sources.conventions import item_id
@@ -132,7 +133,7 @@ def _by_id_label(first: Source, second: Source) -> Array | None:
     catalogs = first.catalog, second.catalog
     # A conversion that kept no listing shows a Kaldi list by its having ids alone.
     is_kaldi = all(c.listing.is_kaldi if c.listing else list(c.labels) == ["id"] for c in catalogs)
-    if not is_kaldi and (wanted.dtype.kind != "T" or held.dtype.kind != "T"):
+    if not is_kaldi and (column_kind(wanted) != "T" or column_kind(held) != "T"):
         return None
     partners = _look_up(map(str, wanted.tolist()), map(str, held.tolist()))
     if 2 * (partners >= 0).sum() < len(partners):
@@ -181,9 +182,11 @@ def _check_labels(a: Source, in_a: Array, b: Source, in_b: Array) -> None:
     for name, wanted in a.catalog.labels.items():
         held = b.catalog.labels.get(name)
         is_id = held is not None and (
-            held.dtype.kind == "T" or (held.dtype.kind in "iuf" and name.endswith("_id"))
+            column_kind(held) == "T" or (held.dtype.kind in "iuf" and name.endswith("_id"))
         )
         if not is_id or held.dtype != wanted.dtype or held.ndim + wanted.ndim > 2:
+            continue
+        if column_kind(held) != column_kind(wanted):  # under numpy 1, texts have the dtype of any object
             continue
         if len(wrong := np.flatnonzero(wanted[in_a] != held[in_b])) and len(set(held.tolist())) == len(held):
             for sample in wrong[_look_up(wanted[in_a[wrong]].tolist(), held.tolist()) >= 0][:1]:
