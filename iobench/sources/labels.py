@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from iobench.core.items import Array
-from iobench.core.texts import TEXT
+from iobench.core.texts import TEXT, column_kind
 from iobench.core.urls import without_signatures
 from iobench.formats.tables.labels import PartitionValues
 from iobench.sources.dialects import SPAN, is_data_path
@@ -91,7 +91,9 @@ def joined_column(parts: list[tuple[int, Any]], count: int) -> Array:
     """Join the parts of a column that containers gave, each with its first row. Other rows have no value."""
     columns = [part for _, part in parts]
     if all(isinstance(part, np.ndarray) for part in columns) and sum(map(len, columns)) == count:
-        kinds = {(part.dtype.kind, part.shape[1:]) for part in columns}
+        kinds = {(column_kind(part), part.shape[1:]) for part in columns}
+        if kinds == {("T", ())}:  # numpy 1 would drop the mark
+            return np.concatenate(columns, dtype=TEXT)
         if len(kinds) == 1:
             return np.concatenate(columns)
     cells: list[Any] = ["" if all(isinstance(part, tuple) for part in columns) else None] * count

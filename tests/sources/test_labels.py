@@ -1,13 +1,16 @@
 """Columns of labels keep each value and its type."""
 
 import json
+import pickle
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from iobench.core.texts import column_kind
 from iobench.sources.label_texts import are_same, as_texts, from_texts
 from iobench.sources.labels import joined_column, label_column, typed_column
+from iobench.sources.manifest import stored_labels
 
 SCALARS = [st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(st.characters())]
 OTHERS = [st.binary(), st.datetimes(), st.dates(), st.times(), st.timedeltas(), st.uuids()]
@@ -48,3 +51,11 @@ def test_a_lists_texts_are_parsed_only_where_it_has_no_types():
         assert json.dumps(label_column(texts.split(",")).tolist()) == json.dumps(expected)
     assert label_column(["7", None], are_typed=True).tolist() == ["7", None]
     assert not are_same(np.array([True]), np.array([1]))
+
+
+def test_texts_are_told_from_objects_under_every_numpy():
+    texts, objects = typed_column(["a", "b"]), typed_column(["a", None])
+    for column in (texts, texts[[1, 0]], texts[:1], pickle.loads(pickle.dumps(texts))):
+        assert column_kind(column) == "T" and stored_labels(column)[1] == {"text": True}
+    assert column_kind(objects[:1]) == "O" and stored_labels(objects[:1])[1] == {"text": True, "json": True}
+    assert column_kind(joined_column([(0, texts), (2, texts)], 4)) == "T"
