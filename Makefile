@@ -57,5 +57,5 @@ test-lowest:
 $(VENV)/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q 'pip>=25.1'
-	$(BIN)/pip install -q $(CONSTRAINTS) -e '.[medical,dask,s3,images,tables,safetensors]' --group dev
+	$(BIN)/pip install -q $(CONSTRAINTS) -e '.[medical,dask,s3,images,tables,hdf5-filters,safetensors]' --group dev
 	touch $@

@@ -6,6 +6,7 @@ from typing import Any
 
 from iobench.formats.base import Container, Format, Library, StoredPath
 from iobench.formats.hdf5.container import Hdf5File, open_with_h5py
+from iobench.formats.hdf5.filters import require_filters
 from iobench.formats.listings import despite_damage
 from iobench.storage.base import FileSystem
 
@@ -45,15 +46,23 @@ class Hdf5Format(Format):
 
     def libraries(self) -> tuple[Library, ...]:
         kept_file = functools.lru_cache(maxsize=64)(open_with_h5py)
+        checked: set[str] = set()
+
+        def dataset_in(file: Any, path: str, name: str) -> Any:
+            dataset = file[name]
+            if path not in checked:  # once, as h5py is being timed
+                require_filters(dataset)
+                checked.add(path)
+            return dataset
 
         def open_dataset(path: str, name: str) -> Any:
-            return kept_file(path)[name]
+            return dataset_in(kept_file(path), path, name)
 
         @functools.lru_cache(maxsize=64)
         def kept_remote_file(file_system: Any, url: str) -> Any:
             return open_with_h5py(file_system.open(url, cache_type="blockcache", block_size=2**20))
 
         def open_remote(file_system: Any, url: str, name: str) -> Any:
-            return kept_remote_file(file_system, url)[name]
+            return dataset_in(kept_remote_file(file_system, url), url, name)
 
         return (Library("h5py", open_dataset, keep_open=True, open_remote=open_remote),)

@@ -24,6 +24,7 @@ from iobench.formats.hdf5.datasets import (
     attrs_of,
     has_plain_chunks,
 )
+from iobench.formats.hdf5.filters import register_filters
 from iobench.formats.hdf5.virtual import VirtualArray, parts_of, source_path
 from iobench.formats.listings import Revisits, despite_damage
 from iobench.storage.base import Blob, as_file
@@ -34,8 +35,8 @@ _MATLAB_INTERNALS = (b"#refs#", b"#subsystem#")
 
 def open_with_h5py(path: str | BinaryIO) -> Any:
     import h5py
-    import hdf5plugin  # noqa: F401 (registers its filters)
 
+    register_filters()
     try:
         return h5py.File(path, "r")
     except OSError as error:

@@ -13,12 +13,13 @@ from iobench.core.items import MAX_AXES, Array, Box, DType, Shape, array_info
 from iobench.formats.base import StoredArray
 from iobench.formats.chunked import ABSENT, ChunkedArray, Shard, check_chunks
 from iobench.formats.codecs import most_stored_bytes
+from iobench.formats.hdf5.filters import BLOSC, require_filters
 from iobench.formats.hdf5.links import raw_storage
 from iobench.storage.base import Blob
 from iobench.storage.plans import ReadPlan
 from iobench.storage.pools import CHUNK_INDEX_BYTES, LIBRARY_HANDLES, Held
 
-_FILTERS = {1: "zlib", 2: "shuffle", 32001: "blosc", 32015: "zstd"}
+_FILTERS = {1: "zlib", 2: "shuffle", BLOSC: "blosc", 32015: "zstd"}
 # Listing more chunks than this takes longer than h5py's own look-ups would.
 _MAX_INDEXED_CHUNKS = 2**20
 _MAX_WEIGHED_CHUNKS = 2**12
@@ -73,6 +74,7 @@ class LibraryArray(StoredArray):
         try:
             values = self._dataset.get()[box[: self._rank]]
         except OSError:
+            require_filters(self._dataset.get())
             for blob in self._blobs[1:]:  # HDF5 does not say why it could not open one
                 blob.fs.open(blob.path).head(1)
             raise

@@ -13,8 +13,8 @@ import xxhash
 from iobench.core.grid import tiles
 from iobench.core.items import Box, box_shape, whole
 from iobench.formats.chunk_files import grid_position, read_shard, write_shard
-from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.hdf5.container import open_with_h5py
+from iobench.formats.hdf5.filters import blosc_options
 from iobench.formats.staging_folder import StagingFolder
 from iobench.formats.writing import ArrayPlan, Columns, ContainerTarget, Groups, Slabs
 from iobench.storage.base import FileSystem, as_file
@@ -79,8 +79,6 @@ def _writing(path: str, mode: str) -> Iterator[tuple[Any, _Stream]]:
 
 
 def _join(folder: StagingFolder, array: ArrayPlan, file: Any, stream: _Stream) -> Any:
-    import hdf5plugin
-
     blocks = tiles(whole(array.shape), array.block)
     if _is_contiguous(array):
         dataset = file.create_dataset(array.name, array.shape, array.dtype)
@@ -92,7 +90,7 @@ def _join(folder: StagingFolder, array: ArrayPlan, file: Any, stream: _Stream) -
                     part.readinto(values.reshape(-1).view(np.uint8).data)
                     dataset[slab] = values
         return dataset
-    blosc = {} if array.codec == "none" else hdf5plugin.Blosc(array.codec, BLOSC_LEVELS[array.codec])
+    blosc = {} if array.codec == "none" else blosc_options(array.codec, array.chunks, array.dtype)
     dataset = file.create_dataset(array.name, array.shape, array.dtype, chunks=array.chunks, **blosc)
     for block in blocks:
         stream.raise_failure()
