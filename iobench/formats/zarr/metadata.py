@@ -78,6 +78,8 @@ def _fill_value(value: Any, dtype: DType) -> Any:
     if isinstance(value, str):
         _expect(value in ("NaN", "Infinity", "-Infinity"))
         return dtype.type(float(value))
+    if dtype.kind in "iu" and value is not None:  # numpy 1 would wrap it around
+        _expect(np.iinfo(dtype).min <= value <= np.iinfo(dtype).max)
     return dtype.type(0 if value is None else value)
 
 
