@@ -58,7 +58,9 @@ def tensor_in(kind: Any) -> Any:
 
 
 def dtype_of(kind: Any) -> DType:
-    return np.dtype(np.uint8 if is_bytes(kind) else innermost(kind).to_pandas_dtype())
+    # Not to_pandas_dtype, for which some releases of pyarrow import pandas.
+    name = "uint8" if is_bytes(kind) else str(innermost(kind))
+    return np.dtype({"halffloat": "float16", "float": "float32"}.get(name, name))
 
 
 def is_numeric_list(kind: Any) -> bool:
