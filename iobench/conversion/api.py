@@ -49,7 +49,7 @@ def convert(
     """Convert a dataset. The result appears at `dst` only once it is complete and has been read back.
 
     `to` defaults to the format that `dst`'s suffix names, and otherwise to zarr. `executor` is any
-    `concurrent.futures.Executor`, or the address of a dask scheduler. docs/converting.md has the rest.
+    `concurrent.futures.Executor`, or the address of a dask scheduler. docs/convert.md has the rest.
     """
     fs, destination = locate(dst, SourceOptions.parse(options).storage_options)
     if isinstance(fs, UrlFileSystem):

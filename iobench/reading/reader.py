@@ -142,7 +142,7 @@ class Reader:
 
 
 def open(path: PathLike, **options: Unpack[SourceArguments]) -> Reader:
-    """Open a file, a container, a folder or a file list. docs/sources.md explains the options."""
+    """Open a file, a container, a folder or a file list. docs/data.md explains the options."""
     return Reader(Source.open(path, SourceOptions.parse(options)))
 
 

@@ -1,4 +1,4 @@
-"""The index that a conversion stores with its result. docs/formats.md describes it."""
+"""The index that a conversion stores with its result. docs/convert.md describes it."""
 
 import dataclasses
 import json

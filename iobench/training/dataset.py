@@ -84,7 +84,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     """Samples from one source, or from a dict of sources that are paired by id.
 
     A sample is a tensor, or a dict where there are fields or a label. Crops follow torch's random state
-    unless `seed` fixes them. docs/training.md explains each argument.
+    unless `seed` fixes them. docs/train.md explains each argument.
     """
 
     _make_table = staticmethod(SampleTable.of)

@@ -83,7 +83,7 @@ class _AsTheyCome:
 
 
 class Loader(DataLoader[Any]):
-    """Batches as torch's DataLoader gives them. docs/loader.md explains each argument."""
+    """Batches as torch's DataLoader gives them. docs/train.md explains each argument."""
 
     def __init__(
         self,

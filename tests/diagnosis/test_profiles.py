@@ -244,7 +244,7 @@ def test_a_script_that_crashes_shows_its_own_traceback(tmp_path):
 def test_run_points_here_for_data_that_it_cannot_read(tmp_path):
     (tmp_path / "clip.xyz").write_bytes(b"\0")
     for source in (tmp_path, tmp_path / "clip.xyz"):
-        with pytest.raises(iobench.Error, match=r"iobench profile train\.py"):
+        with pytest.raises(iobench.Error, match=r"iobench profile python train\.py"):
             iobench.run(source)
 
 

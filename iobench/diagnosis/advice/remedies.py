@@ -53,7 +53,7 @@ DataLoader(dataset, ..., num_workers={cores})"""
 _KERAS_WORKERS = "super().__init__(workers={cores}, use_multiprocessing=True)  # in your Sequence's __init__"
 _TF_DATA = "dataset.map(..., num_parallel_calls=tf.data.AUTOTUNE).batch(...).prefetch(tf.data.AUTOTUNE)"
 _MONAI = 'monai.data.PersistentDataset(data, transform, cache_dir="cache")  # or CacheDataset, in memory'
-_READ_HDF5 = "import hdf5plugin  # with which your h5py code reads the new file as it is"
+_READ_HDF5 = "import hdf5plugin  # pip install hdf5plugin; your h5py code then reads the new file as it is"
 _HDF5 = (".h5", ".hdf5")
 _AUDIO = (".wav", ".flac", ".ogg", ".mp3", ".opus", ".m4a", ".aiff")
 _LEAST_SHARE, _WASTE, _MANY_ARRAYS = 0.25, 4, 32

@@ -1,4 +1,4 @@
-"""Images, as `(channels, height, width)` in their own dtype. docs/images.md gives the rules."""
+"""Images, as `(channels, height, width)` in their own dtype. docs/data.md gives the rules."""
 
 from dataclasses import dataclass
 
