@@ -82,7 +82,7 @@ class Outcomes:
                 subprocess.run(
                     ["xargs", "-0", "cat"], input="\0".join(read), text=True, stdout=subprocess.DEVNULL
                 )
-            settle_s = 1.5 if self.is_cached else 4
+            settle_s = 2.5 if self.is_cached else 4
             self.rates[state].append(following.in_new_process(fix, self.dataset, result, settle_s, 3))
 
     def gain(self, before, after):

@@ -24,7 +24,9 @@ VALUES = np.random.default_rng(0).integers(-9000, 9000, (20, 300)).astype("<f4")
 
 
 def documented(language):
-    return re.search(f"```{language}\n(.*?)```", (REPOSITORY / "docs/contributing.md").read_text(), re.DOTALL)[1]
+    return re.search(
+        f"```{language}\n(.*?)```", (REPOSITORY / "docs/contributing.md").read_text(), re.DOTALL
+    )[1]
 
 
 @pytest.fixture(scope="module")

@@ -25,7 +25,7 @@ from iobench.reading.source import Source
 from iobench.results import Cache, CacheCheck, Caveat, Contender, CurvePoint, Measurements, Repeat, Trial
 
 # Shares of the budget.
-_SCREENING_S, _CONFIRMING_S, _LONGEST_BATCH_S, _FILLING_S = 1 / 240, 1 / 50, 1 / 20, 1 / 8
+_SCREENING_S, _CONFIRMING_S, _LONGEST_BATCH_S, _FILLING_S = 1 / 240, 1 / 40, 1 / 20, 1 / 8
 _FIRST_TRIAL_S = 120  # librosa compiles for 20 s on its first call
 _USUAL_START_S = 5
 _MOST_WORKERS_BYTES, _MOST_QUEUED_BYTES = 700 * 10**6, 2 * 10**9
@@ -89,14 +89,14 @@ class Measuring:
     def run(self, setup: Setup, round: int) -> None:
         if not self._is_fit(setup):
             return
-        started_s, entrant = time.perf_counter(), self._contenders.entrants[setup.contender]
-        outgrows = self._contenders.records[setup.contender].size_bytes > self._workload.memory_bytes
+        started_s, contender = time.perf_counter(), self._contenders.records[setup.contender]
+        outgrows = contender.size_bytes > self._workload.memory_bytes
         if round != SCREENING and outgrows and self._can_read_in_place(setup):
             self._read_in_place(setup, round)
         elif round == SCREENING or (setup, "steady") not in self._trials:
             self._keep(setup, "warm", round, self._warm(setup, round))
-            is_cold_wanted = outgrows or (round == SCREENING and (setup, "cold") not in self._trials)
-            if is_cold_wanted and self._evicts and entrant.form.can_be_cold and not entrant.reads_nothing:
+            is_first_look = round == SCREENING and not setup.workers and contender.role != "plain"
+            if outgrows or (is_first_look and (setup, "cold") not in self._trials):
                 self._keep(setup, "cold", round, self._cold(setup, round))
         self._costs_s[setup, round == SCREENING] = time.perf_counter() - started_s
 
@@ -199,16 +199,16 @@ class Measuring:
         samples = min(self._workload.epoch_samples // self._workload.gpus or 1, _LONGEST_EPOCH)
         if cache == "steady" and self._workload.sampler == "shuffle":
             samples = part.source.count // part.batching.fields
-        # In a short epoch the queues run empty so often that it counts.
-        lanes, reads_ahead = max(1, setup.workers), self._contenders.records[setup.contender].reads_ahead
-        in_epochs = (setup.workers or reads_ahead) and samples <= _FEW_TURNS * lanes * batch_size
+        # At the end of a short epoch the queues run empty, and some workers may have no batch.
+        lanes, batches = max(1, setup.workers), -(-samples // batch_size)
         epoch_s = samples * self._expected_s(setup.contender, cache) / lanes
+        in_epochs = batches <= _FEW_TURNS * lanes and epoch_s < seconds * (3 if batches % lanes else 0.5)
         code = self._code(setup, part, batch_size, samples)
         sharing_s = batch_size * self._workload.sample_bytes / _NEW_MEMORY_BYTES_PER_S if setup.workers else 0
         first_stop_from_s = _NEGLIGIBLE_FROM * max(_IMPORTS_S, sharing_s)
-        if in_epochs and epoch_s < 3 * seconds:
-            return batch_size, TrialSettings(code, "epochs", seconds, first_stop_from_s)
-        return batch_size, TrialSettings(code, "continuous", seconds, first_stop_from_s)
+        return batch_size, TrialSettings(
+            code, "epochs" if in_epochs else "continuous", seconds, first_stop_from_s
+        )
 
     def _warm(self, setup: Setup, round: int, part: Part | None = None) -> tuple[int, Timing] | None:
         form = self._contenders.entrants[setup.contender].form
@@ -226,7 +226,7 @@ class Measuring:
     def _cold(self, setup: Setup, round: int) -> tuple[int, Timing] | None:
         name, lanes = setup.contender, max(1, setup.workers)
         entrant, seconds = self._contenders.entrants[name], self._seconds(setup, round)
-        if not self._is_fit(setup):
+        if not (self._evicts and entrant.form.can_be_cold and self._is_fit(setup)) or entrant.reads_nothing:
             return None
         earlier = self._trials.get((Setup(name, 0), "cold"))
         read_bytes = (earlier and earlier.disk_bytes_per_sample) or 2 * self._workload.sample_bytes
@@ -296,6 +296,11 @@ class Measuring:
                 text = f"{setup.contender} had not settled at {size} after {limit}."
                 self.caveats.append(Caveat(kind="unsettled", text=text))
         self._budget.refund(time.perf_counter() - started_s)
+
+    def try_cold(self, setup: Setup) -> None:
+        """For its curve beyond the cache."""
+        if (setup, "cold") not in self._trials:
+            self._keep(setup, "cold", SCREENING, self._cold(setup, SCREENING))
 
     def try_on_part(self, setup: Setup, share: float) -> None:
         """Add a smaller dataset to the curve."""

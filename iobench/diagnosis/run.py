@@ -36,7 +36,7 @@ from iobench.storage.remote.file_system import locate
 from iobench.system.signals import exiting_on_signals
 from iobench.system.workers import dask_client
 
-_CONVERTING_SHARE = 0.27
+_CONVERTING_SHARE = 0.2
 
 
 @contextlib.contextmanager

@@ -66,13 +66,18 @@ class Scheduler(Generic[Tried]):
         self._trials.run(setup, SCREENING)
         return True
 
-    def confirm(self, finalists: Callable[[int], Sequence[Tried]], *, least_rounds: int = 0) -> None:
-        """Time each round's finalists in random order, until their gains over the first are certain."""
+    def confirm(self, finalists: Callable[[int], Sequence[Tried]], *, overrun_s: float = 0) -> None:
+        """Time each round's finalists in random order, until their gains over the first are certain.
+
+        With `overrun_s` there is always one round, and the first few may take that much beyond the budget.
+        """
         order = random.Random(0)
         for round in range(SCREENING + 1, _MOST_ROUNDS + 1):
             setups = finalists(round)
             cost_s = sum(self._trials.cost_s(setup, round) for setup in setups)
-            if round > least_rounds and (self._budget.left_s < 0.8 * cost_s or self._are_certain(setups)):
+            left_s = self._budget.left_s + (overrun_s if round < _ENOUGH_ROUNDS else 0)
+            is_needed = overrun_s and round == SCREENING + 1
+            if not is_needed and (left_s < 0.8 * cost_s or self._are_certain(setups)):
                 return
             self._budget.report("confirming")
             for setup in order.sample(setups, len(setups)):

@@ -12,7 +12,7 @@ from iobench.results import Role
 
 _WAITS_BELOW, _MANY_WORKERS = 0.4, (4, 8, 16, 32)
 _CURVE_SHARES = (1 / 16, 1 / 4)
-_ROUNDS_WITH_RIVALS = 2
+_ROUNDS_WITH_RIVALS, _OVERRUN_SHARE = 2, 0.15
 
 
 class Stages:
@@ -105,6 +105,7 @@ class Stages:
             extras.append(Setup(self._contenders.add_plain(last.contender), last.workers))
         self._screen("comparing", extras, keep=0.3)
         for setup in (self._today, last):
+            self._measuring.try_cold(setup)
             for share in _CURVE_SHARES:
                 is_remote = self._contenders.records[setup.contender].is_remote
                 if self._budget.left_s > 0.45 * self._budget.seconds and not is_remote:
@@ -119,7 +120,7 @@ class Stages:
                 return chosen
             return self._ranking(is_screening=False).finalists(with_rivals=False)
 
-        self._scheduler.confirm(finalists, least_rounds=1)
+        self._scheduler.confirm(finalists, overrun_s=_OVERRUN_SHARE * self._budget.seconds)
         compared, measured = self.compared(), self._measuring.measurements()
         for trial in measured.trials:
             setup = Setup(trial.contender, trial.workers)

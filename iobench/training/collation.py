@@ -9,9 +9,10 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from iobench.core.errors import Error
-from iobench.core.items import DType, Shape, allocate
+from iobench.core.items import DType, Shape
 from iobench.training.batches import arrays_in
 from iobench.training.handover import is_lendable, shared_batch
+from iobench.training.recycling import recycled
 
 
 class Stacked(list[Any]):
@@ -25,7 +26,7 @@ class Stacked(list[Any]):
 def new_batch(shape: Shape, dtype: DType, what: str, *, leaves_as_is: bool) -> torch.Tensor:
     if leaves_as_is and 0 not in shape and get_worker_info() is not None:
         return shared_batch(shape, dtype)
-    return torch.from_numpy(allocate(shape, dtype, what))
+    return torch.from_numpy(recycled(shape, dtype, what))
 
 
 def collate(samples: Sequence[Any]) -> Any:

@@ -126,10 +126,12 @@ class MadeUp:
         return self.periods[setup]
 
 
-@pytest.mark.parametrize(("seconds", "noise", "rounds"), [(100, 0, 4), (100, 1, 12), (7, 1, 3), (0, 1, 1)])
+@pytest.mark.parametrize(
+    ("seconds", "noise", "rounds"), [(100, 0, 4), (100, 1, 12), (7, 1, 3), (5, 1, 3), (0, 1, 1)]
+)
 def test_rounds_end_with_certainty_or_with_the_budget(seconds, noise, rounds):
     trials = MadeUp(budget := Budget(seconds), noise)
-    Scheduler(trials, budget).confirm(lambda _: ["today", "fix"], least_rounds=1)
+    Scheduler(trials, budget).confirm(lambda _: ["today", "fix"], overrun_s=1)
     assert list(trials.periods["today"]) == list(trials.periods["fix"]) == list(range(1, rounds + 1))
 
 

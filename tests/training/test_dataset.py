@@ -203,3 +203,13 @@ def test_a_field_that_is_cropped_on_fewer_axes_shares_those(tmp_path):
     fields = {name: tmp_path / name for name in "xy"}
     batch = Dataset(fields, crop={"x": (8, 8), "y": (8, None)}, length=20, seed=0)[:]
     assert torch.equal(batch["x"][:, :, 0] // 30, batch["y"][:, :, 0] // 30)
+
+
+def test_a_large_batch_is_not_overwritten_while_any_view_of_it_lives(tmp_path):
+    for number in range(4):
+        np.save(tmp_path / f"{number}.npy", np.full(2**23, number, np.uint8))
+    dataset = iobench.Dataset(tmp_path)
+    views = [dataset[[0, 0]][1, :4], dataset[[1, 1]].numpy()[1].reshape(-1, 4)[0]]
+    place = dataset[[2, 2]].data_ptr()
+    assert dataset[[3, 3]].data_ptr() == place
+    assert [view.tolist() for view in views] == [[0] * 4, [1] * 4]

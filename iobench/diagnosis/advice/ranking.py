@@ -139,6 +139,11 @@ class Ranking:
             is_close = with_rivals and candidate.gain.value >= SETTING.value
             if candidate.is_advised or candidate.is_promising or is_close:
                 setups.append(candidate.setup)
-        if (with_rivals or len(setups) == 1) and (reader := self.best(("reader",), self.today)):
+        has_reader = any(self.forecast.contenders[setup.contender].role == "reader" for setup in setups)
+        if (
+            not has_reader
+            and (with_rivals or len(setups) == 1)
+            and (reader := self.best(("reader",), self.today))
+        ):
             setups.append(reader)
         return list(dict.fromkeys(setups))

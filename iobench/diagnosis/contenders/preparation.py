@@ -128,4 +128,4 @@ def _convertible_bytes(survey: Survey, seconds: float) -> float:
             first, _ = take_sample(survey.take(np.array([item])), _TIMED_BYTES, Crop())
             read_bytes += first.read_exact(0).nbytes
     rate = read_bytes / (time.perf_counter() - started_s) if read_bytes else math.inf
-    return max(rate * seconds / 2, _LEAST_SAMPLE_BYTES)
+    return max(rate * seconds, _LEAST_SAMPLE_BYTES)
