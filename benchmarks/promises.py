@@ -1,6 +1,6 @@
 """Whether `iobench run` keeps its promises: each fix is followed as printed, and timed by other code.
 
-    python -m benchmarks.promises [--publish] [--runs N] [speech|ct|ct-beyond ...]
+    python -m benchmarks.promises [--publish] [--runs N] [speech|ct-beyond ...]
 
 Each dataset takes about a quarter of an hour. `ct-beyond` holds all of the machine's memory but 2 GB.
 """
@@ -146,21 +146,16 @@ def speech(folder, runs):
     return promises(folder, clips, ("--crop", "2s", "--batch-size", "900"), dataset, runs)
 
 
-def ct(folder, runs, count=12, **options):
-    volumes = common.volumes(folder, count)
-    dataset = following.UsersDataset(volumes, following.with_memmap)
-    return promises(folder, volumes, ("--crop", "96,128,128"), dataset, runs, **options)
-
-
 def ct_beyond(folder, runs):
-    evict(walk_files(LOCAL, str(common.volumes(folder, 50))))
+    volumes = common.volumes(folder, 50)
+    dataset = following.UsersDataset(volumes, following.with_memmap)
+    evict(walk_files(LOCAL, str(volumes)))
     with leaving_free(2.3e9):
-        return ct(folder, runs, 50, is_cached=False)
+        return promises(folder, volumes, ("--crop", "96,128,128"), dataset, runs, is_cached=False)
 
 
 DATASETS = {
     "speech": ("3,600 cached wav, FLAC and MP3 clips, in batches of 900", speech),
-    "ct": ("12 cached CT volumes", ct),
     "ct-beyond": ("50 CT volumes, 5 times the cache", ct_beyond),
 }
 

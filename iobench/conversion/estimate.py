@@ -40,7 +40,7 @@ _DRY_RUN_ROWS = 512
 _MOST_PLANNED_ITEMS = 10_000
 # Assumptions: further jobs share the disk and the coordinator, and the command has to import its libraries.
 _JOB_EFFICIENCY = 0.7
-_START_UP_S = 1.0
+_START_UP_S = 1.5
 
 
 @dataclass(frozen=True)

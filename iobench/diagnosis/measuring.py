@@ -207,7 +207,7 @@ class Measuring:
         sharing_s = batch_size * self._workload.sample_bytes / _NEW_MEMORY_BYTES_PER_S if setup.workers else 0
         first_stop_from_s = _NEGLIGIBLE_FROM * max(_IMPORTS_S, sharing_s)
         return batch_size, TrialSettings(
-            code, "epochs" if in_epochs else "continuous", seconds, first_stop_from_s
+            code, "epochs" if in_epochs else "continuous", seconds, first_stop_from_s, round != SCREENING
         )
 
     def _warm(self, setup: Setup, round: int, part: Part | None = None) -> tuple[int, Timing] | None:

@@ -1,11 +1,13 @@
 """Making a batch from its indices: the part that is iobench's alone, and the part with the user's code."""
 
+import functools
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 
 from iobench.training.collation import collate, pad_collate, pad_in_kind
 from iobench.training.dataset import Dataset
@@ -139,6 +141,13 @@ def _flattened(request: Request) -> tuple[Sequence[Any], Seeds]:
     return indices, Seeds(mix(entropy, 0), tickets[: len(indices)])
 
 
+@functools.cache
+def _spare_inherited_objects() -> None:
+    """Each full collection in a worker would go through all of torch's objects, and copy their pages."""
+    if get_worker_info() is not None:
+        gc.freeze()
+
+
 class WorkerDataset:
     """Loads whole batches in a worker, and passes for the dataset in a `worker_init_fn`."""
 
@@ -146,6 +155,7 @@ class WorkerDataset:
         vars(self)["_fetcher"] = fetcher
 
     def __getitem__(self, index: Any) -> Any:
+        _spare_inherited_objects()
         return self._fetcher.load(index) if isinstance(index, Request) else self._fetcher.dataset[index]
 
     def __len__(self) -> int:

@@ -26,6 +26,7 @@ from iobench.system.limits import is_in_memory, usable_cpus
 _LARGER_CHUNKS = 8
 _MANY_FILES, _SMALL_FILE_BYTES = 64, 4 * 2**20
 _COMPRESSES_BELOW = 0.9
+_UNSHARED_WORK = 1 / 3  # an assumption
 _MOVED = "This also moves the data to this machine's disk, which is part of the gain."
 
 
@@ -151,9 +152,12 @@ def add_conversions(
             )
             continue
         last_s = first.sample.duration_s if first else trial.sample.duration_s
-        least_s = first.whole.duration_s if first and is_slow else 0
+        duration_s = trial.whole.duration_s
+        if first and is_slow:  # the first one's decoding comes on top, but not its writing
+            shorter_s, longer_s = sorted([duration_s, first.whole.duration_s])
+            duration_s = longer_s + _UNSHARED_WORK * shorter_s
         first = first or (None if target.keeps_bytes else trial)
-        _add_conversion(contenders, trial, settings, max(trial.whole.duration_s, least_s))
+        _add_conversion(contenders, trial, settings, duration_s)
 
 
 def _command(contenders: Contenders, settings: Settings, destination: str) -> str:

@@ -84,6 +84,6 @@ def destination_for(dataset: str, scratch: str, suffix: str, fs: FileSystem = LO
         is_fit = _is_writable(here) and same_disk(here, scratch) and not _is_inside(here, dataset)
         parent = here if is_fit and scratch == tempfile.gettempdir() else scratch
     stem = item_id(name) if os.path.isdir(dataset) else os.path.splitext(item_id(name))[0]
-    names = (f"{stem}{f'-{number}' * (number > 1)}{suffix}" for number in itertools.count(1))
+    names = itertools.chain([stem + suffix], (f"{stem}-{number}{suffix}" for number in itertools.count(2)))
     paths = (os.path.join(parent, name) for name in names)
     return next(path for path in paths if not (fs.find(path) or fs.is_link(path)))

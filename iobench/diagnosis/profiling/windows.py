@@ -101,10 +101,8 @@ class Windows:
     def cost_s(self, setup: LoaderSetup, period_s: float) -> float:
         """About how long one window takes, if a step takes that long."""
         if self.in_epochs:
-            return (
-                max(self._window_s, self._epoch_steps * period_s)
-                + setup.persistent * 2 * self._epoch_steps * period_s
-            )
+            epoch_s = self._epoch_steps * period_s
+            return max(self._window_s, epoch_s) + (2 * epoch_s if setup.persistent else 0)
         batch_s = period_s / self._seen.batches_per_step
         measured_s = max(self._window_s, max(_LEAST_BATCHES, self._unit(setup)) * batch_s)
         return (

@@ -34,6 +34,9 @@ def _measure(
 ) -> Timing | Failure:
     try:
         data.enter()
+        if settings.collects_garbage:
+            gc.unfreeze()
+            gc.collect()  # the first one copies the pages of this fork
         if data.is_remote:
             count_drivers_requests()
         names = _execute(settings.code, data)

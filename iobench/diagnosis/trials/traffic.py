@@ -17,7 +17,8 @@ def count_drivers_requests() -> None:
     async def counted(self: Any, method: str, *arguments: Any, **options: Any) -> Any:
         TRAFFIC.requests += 1
         response = await request(self, method, *arguments, **options)
-        TRAFFIC.size_bytes += (response.content_length or 0) * (method.upper() == "GET")
+        if method.upper() == "GET":
+            TRAFFIC.size_bytes += response.content_length or 0
         return response
 
     session._request = counted
