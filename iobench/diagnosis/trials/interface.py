@@ -39,7 +39,7 @@ class TrialSettings:
     first_stop_from_s: float = 0
     """A first batch or epoch that is this long counts, as its one-off costs are small beside it."""
     collects_garbage: bool = False
-    """As a trainer does. A full collection goes through all of torch's objects, and costs a short trial much."""
+    """As a trainer does. A full collection goes through all of torch's objects, so screening skips it."""
     evicted: list[str] = field(default_factory=list)
     settling_bytes: float = 0
     """The clock starts once the storage has delivered this much, or all comes from the cache."""
