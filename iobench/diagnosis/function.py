@@ -1,6 +1,7 @@
 """`iobench run --baseline module:function`: a profile of that function on the dataset's items."""
 
 import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,14 @@ from iobench.diagnosis.profile import Options, profile_object
 from iobench.diagnosis.scheduling import Budget
 from iobench.reading.source import Source
 from iobench.report.display import ProfileReport
+from iobench.results.profile import ProfileFix
 from iobench.system.signals import scratch_folder
 
-_SCRIPT = "from iobench.diagnosis.function import load\n\nloader = lambda: load({!r})\n"
+_SCRIPT = (
+    "import functools\nfrom iobench.diagnosis.function import load\nloader = functools.partial(load, {!r})\n"
+)
+_LEAST_BATCHES = 200
+"""Of an epoch, so that a fix can be timed within one. A small dataset's items then come several times."""
 
 
 def load(path: str) -> Any:
@@ -21,7 +27,19 @@ def load(path: str) -> Any:
     from iobench.diagnosis.contenders.baselines import Function
 
     name, source, workload = pickle.loads(Path(path).read_bytes())
-    return Function(name, source, workload.epoch_samples).loader(workload.batch_size, workload.workers)
+    length = max(workload.epoch_samples, _LEAST_BATCHES * workload.batch_size)
+    return Function(name, source, length).loader(workload.batch_size, workload.workers)
+
+
+def _spelt_for(name: str, result: ProfileReport) -> Iterator[ProfileFix]:
+    """The line that calls the function is ours, so a cache around that call needs other code."""
+    call, (module, function) = result.advised and result.advised.cached, name.split(":")
+    is_around_function = call and Path(call.file).is_relative_to(Path(__file__).parent)
+    code = f"import iobench, {module}\nload = iobench.cached({module}.{function}, {result.cache_folder!r})"
+    for fix in result.verdict.steps:
+        yield (
+            fix.model_copy(update={"command": code}) if is_around_function and fix.action == "cache" else fix
+        )
 
 
 def profile_function(name: str, source: Source, flags: Flags, budget: Budget, evict: bool) -> ProfileReport:
@@ -39,4 +57,5 @@ def profile_function(name: str, source: Source, flags: Flags, budget: Budget, ev
             result = profile_object(f"{folder}/iobench_baseline.py", "loader", options)
         except Error as error:
             raise Error(f"the baseline {name} cannot be run: {error}") from error
-    return result.model_copy(update={"subject": name})
+    verdict = result.verdict.model_copy(update={"steps": list(_spelt_for(name, result))})
+    return result.model_copy(update={"subject": name, "verdict": verdict})

@@ -62,7 +62,8 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def calling_site(frame: FrameType | None = None) -> dict[str, Any]:
     """Return the user's innermost line, or else their trainer's, and the package between it and torch."""
-    callers = [f for f in outwards(frame or sys._getframe()) if package_of(module_of(f)) not in _PLUMBING]
+    frames = (f for f in outwards(frame or sys._getframe()) if not is_probe(f))  # its driver is `__main__`
+    callers = [f for f in frames if package_of(module_of(f)) not in _PLUMBING]
     if not callers:
         return {"file": "", "line": 0, "trainer": ""}
     site = next((f for f in callers if is_own(f.f_code.co_filename)), callers[0])

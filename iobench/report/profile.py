@@ -52,7 +52,9 @@ def _what_to_change(profile: Profile) -> Fixes | None:
     if len(measured) > 1:
         sentences.append("Each measured gain is over the fix before.")
     if profile.can_be_applied:
-        sentences.append("With --json FILE, `iobench apply` keeps the measured fixes in force with no edit.")
+        sentences.append(
+            "`iobench apply FILE COMMAND` trains with the measured fixes, from the FILE of --json."
+        )
     return Fixes("What do I change?", " ".join(sentences), fixes) if fixes else None
 
 

@@ -207,6 +207,6 @@ def _facts(result: Result) -> Iterator[tuple[str, str]]:
             yield title, ", ".join(texts)
     for trial in result.emulations:
         yield "Emulated", f"{wording.setup(trial.contender, trial.workers)}: {trial.utilisation:.0%} busy"
-    sample = f"{format_count(facts.sample_items, 'item')} ({format_bytes(facts.sample_bytes)})"
+    sample = f"{format_count(facts.sample_items, 'array')} ({format_bytes(facts.sample_bytes)} decoded)"
     yield "Run", f"{format_seconds(result.duration_s)}, on a sample of {sample}"
     yield from wording.machine_facts(result.machine)

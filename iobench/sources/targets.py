@@ -20,10 +20,10 @@ def _sample_of(key: str, word: re.Pattern[str]) -> str:
     return word.sub("", item_id(key).lower().rpartition("/")[2]).strip("-_. ")
 
 
-def refuse_targets_among_inputs(path: str, keys: Keys) -> None:
+def target_and_input(keys: Keys) -> tuple[str, str] | None:
     """An item counts as a target if it is named as one, and another has the rest of its name."""
     if not isinstance(keys, Strings) or not _ANY_MARK.search(bytes(keys.blob).lower()):
-        return
+        return None
     targets, inputs = {}, []
     for key in keys:
         folder, _, name = key.lower().rpartition("/")
@@ -33,8 +33,14 @@ def refuse_targets_among_inputs(path: str, keys: Keys) -> None:
             inputs.append(key)
     for key in inputs if targets else ():
         if target := targets.get(_sample_of(key, _INPUT)):
-            raise UsageError(
-                f"{path}: {target} looks like the target of {key}, and would be served as an input. Open "
-                f"each with {option('pattern')} and give them as fields; "
-                "for a sample of each, give {'data': source}"
-            )
+            return target, key
+    return None
+
+
+def refuse_targets_among_inputs(path: str, keys: Keys) -> None:
+    if pair := target_and_input(keys):
+        raise UsageError(
+            f"{path}: {pair[0]} looks like the target of {pair[1]}, and would be served as an input. Open "
+            f"each with {option('pattern')} and give them as fields; "
+            "for a sample of each, give {'data': source}"
+        )

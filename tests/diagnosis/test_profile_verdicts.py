@@ -261,3 +261,8 @@ def test_profiles_of_different_loaders_are_compared_with_a_warning():
     before = measured(0.2, 0.1, {"decode": 0.2})
     after = before.model_copy(update={"loader": facts(batch_size=16)})
     assert compare(before, after).warnings == ["the loaders differ: batch_size 8 -> 16"]
+
+
+def test_first_workers_are_bounded_by_their_number():
+    result = measured(0.1, 0.001, {"decode": 0.1}, obstacles=[Obstacle(setup=TWO, text="Not tried.")])
+    assert [fix.total_speedup for fix in result.verdict.steps if fix.action == "workers"] == [3]

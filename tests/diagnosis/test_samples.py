@@ -128,7 +128,15 @@ def test_the_printed_code_trains_on_the_training_split(tmp_path):
     for number, split in enumerate(["train", "train", "test"]):
         (tmp_path / split).mkdir(exist_ok=True)
         np.save(tmp_path / split / f"{number}.npy", np.full(3, split == "train"))
-    assert first_batch(contenders_of(tmp_path).records["iobench"]).tolist() == [[True] * 3] * 2
+    contenders = contenders_of(tmp_path)
+    assert first_batch(contenders.records["iobench"]).tolist() == [[True] * 3] * 2
+    assert contenders.workload.epoch_samples == 2
+
+
+def test_inputs_beside_their_targets_have_to_be_chosen(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.ones((9, 4)), y=np.ones(9))
+    with pytest.raises(iobench.Error, match="y looks like the target of x; choose the inputs"):
+        contenders_of(tmp_path / "a.npz")
 
 
 def test_a_path_that_looks_like_the_placeholder_stays_as_it_is():

@@ -69,7 +69,10 @@ def for_loading(measured: ProfileMeasurements, fixes: list[Advised]) -> Iterator
         if obstacle.is_wrong:
             fields["title"] = f"After a change, u{fields['title'][1:]}"
             fields["command"] = "\n".join(filter(None, [obstacle.code, fields["command"]]))
-        yield _bound(most, reached, **fields, details=[obstacle.text])
+        total, workers = most, obstacle.setup.workers
+        if workers and not today.workers and not obstacle.setup.cached:  # they, and the step beside them
+            total = min(most, max(reached, workers + 1))
+        yield _bound(total, reached, **fields, details=[obstacle.text])
     uncached = [fix for fix in fixes if not fix.setup.cached]
     setup, base = (uncached[-1].setup, uncached[-1].fix.total_speedup) if uncached else (today, 1)
     for remedy in remedies(measured):

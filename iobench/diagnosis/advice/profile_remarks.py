@@ -57,7 +57,7 @@ def _on_loop(measured: ProfileMeasurements, loop: Loop) -> Iterator[str]:
     if measured.loader.kind == "iterable":
         yield "This is no DataLoader, so it has no settings to try."
     if measured.step_time_s == 0:
-        yield "No training loop ran, so gains are of loading alone. Give a step time, or the script."
+        yield "No training loop ran, so gains are of loading alone. Give --step-time, or profile the script."
     elif measured.step_time_s:
         yield f"A sleep of {format_seconds(measured.step_time_s)} stood in for the step."
     else:

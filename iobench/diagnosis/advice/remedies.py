@@ -195,17 +195,17 @@ def _for_batching(measured: ProfileMeasurements) -> Iterator[Remedy]:
             yield Remedy("Send smaller batches, such as uint8, and convert them on the device", handing)
 
 
-def _for_a_line(cost: Cost) -> Remedy:
+def _for_a_line(cost: Cost, is_ragged: bool) -> Remedy:
     work = max(cost.parts_s, key=cost.parts_s.__getitem__)
     title = _DOINGS.get(work, "Make {} cheaper").format(where(cost))
-    return Remedy(
-        title, [cost], _PAD if work == "collate" else "", "That is the gain if this line took no time."
-    )
+    code = _PAD if work == "collate" and is_ragged else ""
+    return Remedy(title, [cost], code, "That is the gain if this line took no time.")
 
 
 def remedies(measured: ProfileMeasurements) -> list[Remedy]:
     found = [*_for_streams(measured), *_for_set_up(measured), *_for_waste(measured), *_for_batching(measured)]
+    is_ragged = not (measured.pipeline and measured.pipeline.sample_shape)
     lines = [cost for cost in measured.costs if 2 * cost.seconds("start", "hand-over") < cost.seconds()]
     if lines and lines[0].share >= _LEAST_SHARE / 2 and not any(lines[0] in remedy.costs for remedy in found):
-        found.append(_for_a_line(lines[0]))
+        found.append(_for_a_line(lines[0], is_ragged))
     return [*_for_the_feed(measured), *found]

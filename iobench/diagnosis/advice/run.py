@@ -232,7 +232,9 @@ def _cost(contender: Contender, saved_s: float) -> str:
     files, duration_s = format_count(contender.quote.files, "file"), contender.quote.duration_s
     if not contender.quote.is_counted:
         files = f"about {files}"
-    text = f"{format_bytes(contender.size_bytes)} in {files}, about {format_seconds(duration_s)}"
+    text = (
+        f"This writes {format_bytes(contender.size_bytes)} in {files}, in about {format_seconds(duration_s)}"
+    )
     if duration_s < saved_s:
         return f"{text}; paid back within the first epoch."
     return f"{text}; paid back after {format_number(duration_s / saved_s)} epochs."

@@ -15,7 +15,6 @@ from iobench.formats.audio.adapted import adapt
 from iobench.formats.base import FIELD, SAMPLE, Library
 from iobench.reading.source import Source
 from iobench.results import Caveat, Contender, Role, Storage, Workload
-from iobench.sources.splits import ALL, names_in, refuse_mixed_splits
 from iobench.survey.summary import Survey
 
 SAMPLE_BYTES = 400 * 10**6
@@ -139,20 +138,10 @@ class Contenders:
         delivered_bytes = widths.sum() * self.survey.scale * self.unmeasured_factor
         entrant.stored_share = min(1, self.records[name].size_bytes / max(1, delivered_bytes))
 
-    def _split_to_train_on(self) -> str | None:
-        """A Dataset refuses to mix splits unless it is told to."""
-        if self.source.options.split or (column := self.source.catalog.labels.get("split")) is None:
-            return None
-        try:
-            refuse_mixed_splits(self.source.path, column)
-        except UsageError:
-            return "train" if "train" in names_in(column) else ALL
-        return None
-
     def code(self, path: str, options: dict[str, object]) -> str:
         """What a report prints for iobench on this path."""
         workload, source = self.workload, repr(path)
-        options = {"split": self._split_to_train_on(), **options}
+        options = dict(options)
         if workload.sampler == "replacement":
             options["length"] = workload.epoch_samples
         if patterns := self.samples.patterns:

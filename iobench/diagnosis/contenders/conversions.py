@@ -18,6 +18,7 @@ from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for
 from iobench.formats.targets import DEFAULT_TARGET, target_that
 from iobench.results import Caveat, CostEstimate
 from iobench.sources.file_catalog import FileCatalog
+from iobench.sources.splits import ALL
 from iobench.storage.base import FileSystem
 from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
@@ -201,7 +202,9 @@ def _add_conversion(
         entrant = Entrant(form, best_library(trial.source).name)
         code = f"# then put {whole.destination!r} in the place of {contenders.source.path!r}"
     else:
-        entrant, code = Entrant(form), contenders.code(whole.destination, {"rows": form.by_rows or None})
+        split = ALL if contenders.source.options.split == ALL else None
+        options: dict[str, object] = {"rows": form.by_rows or None, "split": split}
+        entrant, code = Entrant(form), contenders.code(whole.destination, options)
         losses += contenders.dataset_losses
     if form.is_remote or same_disk(trial.sample.destination, contenders.data_file):
         form.is_high_latency = contenders.is_high_latency or form.is_remote

@@ -10,6 +10,7 @@ import numpy as np
 from iobench.conversion.settings import Changes
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
+from iobench.core.hints import option
 from iobench.core.units import format_bytes
 from iobench.diagnosis.contenders.contenders import OWN_READ, SAMPLE_BYTES, Contenders, is_coded, libraries_of
 from iobench.diagnosis.contenders.samples import Samples, samples_of
@@ -17,6 +18,8 @@ from iobench.diagnosis.contenders.storage import measure_storage
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS, Batching, Flags, settle
 from iobench.reading.source import Source
 from iobench.results import Caveat, Workload
+from iobench.sources.splits import ALL, names_in, refuse_mixed_splits
+from iobench.sources.targets import target_and_input
 from iobench.storage.remote.file_system import UrlFileSystem
 from iobench.survey.sampling import take_sample
 from iobench.survey.summary import Survey
@@ -37,10 +40,21 @@ def _usual_library(survey: Survey) -> str:
     return next((library.name for library in libraries_of(survey)), OWN_READ)
 
 
+def _one_split(source: Source) -> Source:
+    """A Dataset mixes no splits unless it is told to."""
+    if source.options.split or (column := source.catalog.labels.get("split")) is None:
+        return source
+    try:
+        refuse_mixed_splits(source.path, column)
+    except UsageError:
+        return source.of_split("train" if "train" in names_in(column) else ALL)
+    return source
+
+
 def describe_workload(
     source: Source, flags: Flags, budget_s: float
 ) -> tuple[Samples, Survey, Workload, Batching]:
-    samples = samples_of(source)
+    samples = samples_of(_one_split(source))
     survey = _survey(samples.source, flags, budget_s, samples.fields)
     if flags.changes != Changes() and not survey.facts["sample_rate"].any():
         raise UsageError(f"{source.path}: holds no audio, so --sample-rate and --mono do not apply")
@@ -49,9 +63,18 @@ def describe_workload(
 
 def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = False) -> Contenders:
     samples, survey, workload, batching = describe_workload(source, flags, budget_s)
-    source, fields = samples.source, samples.fields
+    is_split_assumed = samples.source.options.split != source.options.split
+    source, fields, catalog = samples.source, samples.fields, samples.source.whole_arrays().catalog
+    if fields == 1 and not catalog.listing and (pair := target_and_input(catalog.keys)):
+        raise UsageError(
+            f"{source.path}: {pair[0]} looks like the target of {pair[1]}; choose the inputs with "
+            f"{option('pattern')}"
+        )
     whole_survey = survey if samples.whole is source else _survey(samples.whole, flags, budget_s, 1)
     caveats = [Caveat(kind="sample", text=samples.note)] if samples.note else []
+    if is_split_assumed:
+        text = f"This is for the split {source.options.split}; {option('split')} chooses another."
+        caveats.append(Caveat(kind="sample", text=text))
     is_whole = batching.crop == Crop() and not source.options.rows
     sizes = survey.sizes_bytes().reshape(-1, fields).sum(axis=1)
     if is_whole and (is_huge := sizes > max(_HUGE_BYTES, _HUGE_FACTOR * np.median(sizes))).any():
