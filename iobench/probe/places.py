@@ -19,7 +19,7 @@ _NOT_OWN = tuple(
     os.path.join(folder, "")
     for folder in (os.path.dirname(os.__file__), os.path.dirname(_HERE), os.path.dirname(sys.executable))
 )
-_PLUMBING = ("torch", "iobench", "functools", "threading", "contextlib", "_iobench")
+_PLUMBING = ("runpy", "torch", "iobench", "functools", "threading", "contextlib", "_iobench")
 _CALLING = ("__call__", "forward", "__getitem__", "__iter__", "__next__")
 _MOST_MEMBERS = 64
 QUEUE_PACKAGES = ("queue", "multiprocessing", "concurrent")

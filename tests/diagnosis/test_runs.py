@@ -139,7 +139,7 @@ def test_the_users_function_is_profiled(clips, tmp_path, scratch, monkeypatch):
     assert (result.kind, result.subject, result.loader.batch_size) == ("profile", "mine:load", 2)
     assert (Path(result.costs[0].file).name, result.costs[0].line) == ("mine.py", 3)
     assert result.files.cold_batch_s is None
-    assert not any(ours in str(result) for ours in ("baselines.py", "driver.py", "self.function"))
+    assert not any(ours in str(result) for ours in ("baselines.py", "driver.py", "runpy", "self.function"))
     with pytest.raises(iobench.Error, match=r"mine:missing cannot be run.*missing"):
         iobench.run(clips, baseline="mine:missing", budget=3, scratch=scratch)
 
