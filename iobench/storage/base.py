@@ -131,6 +131,10 @@ def _concurrency(dataset: str, activity: str, reads_heads: bool) -> Concurrency:
     return Concurrency(reads_heads=reads_heads)
 
 
+def forget_latencies() -> None:
+    _concurrency.cache_clear()
+
+
 class FileSystem(ABC):
     """Files and folders by path. It is pickled into workers, so it holds no connection."""
 

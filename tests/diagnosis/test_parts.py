@@ -80,3 +80,11 @@ def test_only_the_chunk_files_of_the_sample_are_evicted(original, tmp_path):
 def test_the_assumed_crop_suits_the_data(shape, dtype, rate, crop):
     info = Info(shape, np.dtype(dtype), rate)
     assert str(assumed_crop([info], info, 10)) == crop
+
+
+def test_a_trial_inherits_nothing_that_earlier_reads_showed_of_the_latency(original, arrays, monkeypatch):
+    part = original(arrays, 10_000).warm_part()
+    monkeypatch.setattr(forms.DESCRIPTORS, "capacity", forms.DESCRIPTORS.capacity)
+    before = part.source.fs.concurrency(part.source.path, "data")
+    part.enter()
+    assert part.source.fs.concurrency(part.source.path, "data") is not before

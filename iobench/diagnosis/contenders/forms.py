@@ -19,7 +19,7 @@ from iobench.formats.views import View
 from iobench.reading.reader import Reader
 from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.splits import ALL
-from iobench.storage.base import walk_files
+from iobench.storage.base import forget_latencies, walk_files
 from iobench.storage.eviction import evict
 from iobench.storage.pools import DECODED_BYTES, DESCRIPTORS, LIBRARY_HANDLES, READ_AHEAD_BYTES, ROW_GROUPS
 from iobench.system.limits import is_in_memory
@@ -61,6 +61,7 @@ class Part(Data):
         )
 
     def enter(self) -> None:
+        forget_latencies()  # a user's new process has seen none of the earlier reads
         scaled = math.ceil(DESCRIPTORS.capacity * self.file_share)
         DESCRIPTORS.capacity = min(DESCRIPTORS.capacity, max(_LEAST_DESCRIPTORS, scaled))
 
