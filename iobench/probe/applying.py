@@ -9,7 +9,7 @@ from typing import Any
 
 from .feeds import Feed, FunctionFeed, feeds, function_facts
 from .replacing import find
-from .variants import Setup
+from .variants import shifts_changes
 
 
 def _say(text: str) -> None:
@@ -20,13 +20,6 @@ def _say(text: str) -> None:
 def _differences(facts: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
     names = ("dataset", "batch_size", "is_iterable", "is_shuffled", "start_method", "setup")
     return [name for name in names if name in facts and facts[name] != wanted[name]]
-
-
-def _shifts_changes(today: Setup, setup: Setup) -> bool:
-    """Whether the batches would show a change to the dataset sooner or later than they do today."""
-    if today["workers"]:
-        return not setup["workers"]
-    return bool(setup["workers"] or setup["on_thread"])
 
 
 class Applying:
@@ -52,7 +45,7 @@ class Applying:
 
     def _use(self, feed: Feed, setup: dict[str, Any]) -> None:
         # A stream has no indices from which the script's own loader could take over in mid-epoch.
-        if feed.facts.get("is_iterable") and _shifts_changes(feed.today, setup):
+        if feed.facts.get("is_iterable") and shifts_changes(feed.today, setup):
             _say(
                 "nothing is changed, as the fix could not follow a change to your IterableDataset during an "
                 "epoch. If your loop makes none, edit the script, or let iobench profile --patch do it"

@@ -50,7 +50,7 @@ def _imported(module: str, name: str) -> Any:
         raise Unusable(f"the module {module} has no attribute {name}") from None
 
 
-def _stack_or_list(samples: list[Any]) -> Any:
+def stack_or_list(samples: list[Any]) -> Any:
     try:
         return sys.modules["torch.utils.data"].default_collate(samples)
     except (RuntimeError, TypeError):  # ragged or not numeric
@@ -82,7 +82,7 @@ def _as_loader(subject: Any, site: dict[str, Any]) -> Any:
         return subject
     if is_dataset:
         is_shuffled = not isinstance(subject, data.IterableDataset) and len(subject) > 0
-        loader = data.DataLoader(subject, _ASSUMED_BATCH_SIZE, is_shuffled, collate_fn=_stack_or_list)
+        loader = data.DataLoader(subject, _ASSUMED_BATCH_SIZE, is_shuffled, collate_fn=stack_or_list)
     else:
         loader = data.DataLoader(Batches(), batch_size=None, collate_fn=lambda batch: batch)
     kind = "dataset" if is_dataset else "iterable"

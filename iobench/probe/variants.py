@@ -51,6 +51,13 @@ def batches_ahead(setup: Setup) -> int:
     return int(setup["workers"] * setup["prefetch"] + setup["on_thread"])
 
 
+def shifts_changes(today: Setup, setup: Setup) -> bool:
+    """Whether the batches would show a change to the dataset sooner or later than they do today."""
+    if today["workers"]:
+        return not setup["workers"]
+    return bool(setup["workers"] or setup["on_thread"])
+
+
 def is_iterable(loader: Any) -> bool:
     return isinstance(loader.dataset, sys.modules["torch.utils.data"].IterableDataset)
 

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from iobench.probe.variants import shifts_changes
 from iobench.results import CacheCheck, Contender, Fix, Machine, Record, Stored, Verdict
 
 Work = Literal[
@@ -263,5 +264,4 @@ class Profile(ProfileMeasurements):
         today, advised = self.loader.setup, self.advised
         if advised is None or self.step_time_s is not None:
             return False
-        is_moved = bool(today.workers) != bool(advised.workers or (advised.on_thread and not today.workers))
-        return not (self.loader.is_iterable and is_moved)
+        return not (self.loader.is_iterable and shifts_changes(dict(today), dict(advised)))

@@ -87,8 +87,6 @@ class Dataset(torch.utils.data.Dataset[Any]):
     unless `seed` fixes them. docs/train.md explains each argument.
     """
 
-    _make_table = staticmethod(SampleTable.of)
-
     def __init__(
         self,
         source: PathLike | Reader | Mapping[str, PathLike | Reader],
@@ -113,7 +111,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
             if value is not None and not (isinstance(value, numbers.Integral) and value >= least):
                 raise UsageError(f"{name} is a whole number from {least} up, not {value!r}")
 
-        self._table = table = self._make_table(open_fields(source, options, sample_rate, mono), keys)
+        self._table = table = SampleTable.of(open_fields(source, options, sample_rate, mono), keys)
         colours = by_field(colour, table.sources, None, "colour", _parse_colour)
         self._fields = table.uniform_fields(colours, is_labelled=label is not None)
         self._labels = table.extras(label, with_key)

@@ -26,6 +26,7 @@ from iobench.formats.audio.baselines import SEEKING
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Library, open_in
 from iobench.formats.views import View
+from iobench.probe.driver import stack_or_list
 from iobench.reading.source import MAX_DESCRIBED, Source
 from iobench.sources.catalog import Origin, RowCatalog
 from iobench.storage.local import LOCAL
@@ -198,13 +199,6 @@ class Nothing(Dataset[Any]):
         return collated(batch)
 
 
-def _stack_or_list(samples: list[Any]) -> Any:
-    try:
-        return default_collate(samples)
-    except (RuntimeError, TypeError):  # ragged or not numeric
-        return samples
-
-
 class Function(Dataset[Any]):
     """The user's `function(path)`. An array in a container adds its name, and a row its number."""
 
@@ -223,7 +217,7 @@ class Function(Dataset[Any]):
         return self.function(origin.path, *filter(None, [origin.name]), *row)
 
     def loader(self, batch_size: int, workers: int) -> DataLoader[Any]:
-        return DataLoader(self, batch_size, shuffle=True, num_workers=workers, collate_fn=_stack_or_list)
+        return DataLoader(self, batch_size, shuffle=True, num_workers=workers, collate_fn=stack_or_list)
 
 
 def check(part: Part, library: str | None) -> None:
