@@ -62,18 +62,23 @@ def volumes(folder, count):
     return made(folder / f"ct-{count}", lambda path: synthesize("ct", path, **settings))
 
 
-def photos(folder):
-    """Class folders of smooth pictures with grain, of about the size of ImageNet's."""
+def tokens(folder):
+    """2 GiB of uint16."""
+    return made(folder / "tokens", lambda path: synthesize("tokens", path, count=2**30)) / "train.bin"
+
+
+def photos(folder, count=512, size=(500, 375)):
+    """Class folders of smooth pictures with grain, by default of about the size of ImageNet's."""
 
     def write(path):
         rng = np.random.default_rng(0)
-        for item in range(512):
-            smooth = Image.fromarray(rng.integers(0, 240, (12, 16, 3), np.uint8)).resize((500, 375))
+        for item in range(count):
+            smooth = Image.fromarray(rng.integers(0, 240, (12, 16, 3), np.uint8)).resize(size)
             (path / f"class{item % 8}").mkdir(parents=True, exist_ok=True)
-            picture = Image.fromarray(smooth + rng.integers(0, 16, (375, 500, 3), np.uint8))
+            picture = Image.fromarray(smooth + rng.integers(0, 16, (*size[::-1], 3), np.uint8))
             picture.save(path / f"class{item % 8}/{item}.jpg", quality=92)
 
-    return made(folder / "photos", write)
+    return made(folder / f"photos-{count}-{size[0]}", write)
 
 
 def machine(folder, *packages):

@@ -1,6 +1,6 @@
 """`iobench.Loader` against other loaders.
 
-    python -m benchmarks.loader [--publish] [wav|bucket|jpeg|busy|memory ...]
+    python -m benchmarks.loader [--publish] [wav|rows|windows|bucket|jpeg|busy|memory ...]
 
 Each loader draws its own samples. Takes about five minutes, and needs FUSE and the `bench` group.
 """
@@ -44,6 +44,7 @@ def race(epochs, shape, make_cold=lambda: None, rounds=ROUNDS):
             for batch in epochs[name]():
                 assert tuple(batch.shape[1:]) == shape, (name, batch.shape)
                 samples += len(batch)
+            assert samples, name
             rates[name].append(samples / (time.perf_counter() - started_s))
     return {name: found[1:] for name, found in rates.items()}
 
@@ -137,6 +138,44 @@ def wav(folder):
         epochs[name, f"{threads} threads"] = functools.partial(with_spdl, clips, threads, by_sample=by_sample)
     epochs["a bare loop of open, pread and scale", ""] = functools.partial(bare_loop, clips)
     yield from far.rows("warm wav crops", at_their_best(race(epochs, (1, FRAMES))))
+
+
+def rows(folder):
+    path, count = common.tokens(folder), 1024 * 256
+    table = np.memmap(path, np.uint16, "r").reshape(-1, 2048)
+
+    def indexed(array):
+        for indices in np.random.permutation(len(array))[:count].reshape(-1, 256):
+            yield torch.from_numpy(array[indices])
+
+    loader = iobench.Loader(iobench.Dataset(path, dtype="uint16", shape=(-1, 2048), rows=True), 256)
+    epochs = {
+        ("iobench", ""): lambda: itertools.islice(loader, count // 256),
+        ("`memmap[indices]`, the mapping kept open", ""): functools.partial(indexed, np.asarray(table)),
+    }
+    yield from far.rows("warm 4 KiB rows, batches of 256", at_their_best(race(epochs, (2048,))))
+
+
+def windows(folder):
+    path, length = common.tokens(folder), 1024
+    tokens = np.memmap(path, np.uint16, "r")
+
+    def sliced(size, array):
+        for _ in range(count // size):
+            starts = torch.randint(len(array) - length, (size,)).tolist()
+            yield torch.stack([torch.from_numpy(array[at : at + length].astype(np.int64)) for at in starts])
+
+    def widened(loader):
+        return (batch.long() for batch in loader)
+
+    for size, count in ((16, 2**15), (256, 2**16)):
+        loader = iobench.Loader(iobench.Dataset(path, length, length=count, dtype="uint16"), size)
+        epochs = {
+            ("iobench", ""): functools.partial(widened, loader),
+            ("a nanoGPT-style stack of slices", ""): functools.partial(sliced, size, np.asarray(tokens)),
+        }
+        work = f"warm windows of 1,024 tokens as int64, batches of {size}"
+        yield from far.rows(work, at_their_best(race(epochs, (length,))))
 
 
 def bucket(folder):
@@ -249,7 +288,9 @@ def memory(folder):
 def main():
     torch.set_num_threads(1)
     words = [word for word in sys.argv[1:] if word != "--publish"]
-    chosen = [run for run in (wav, bucket, jpeg, busy, memory) if run.__name__ in words or not words]
+    chosen = [
+        run for run in (wav, rows, windows, bucket, jpeg, busy, memory) if run.__name__ in words or not words
+    ]
     with common.data_folder() as folder:
         measured = common.announced(row for run in chosen for row in run(folder))
         table = common.table(("Work", "Against", "Result", "iobench / peer"), measured)

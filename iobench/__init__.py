@@ -8,7 +8,9 @@ from iobench.core.version import __version__
 
 if TYPE_CHECKING:
     from iobench.conversion import convert, verify
+    from iobench.core.crops import CenterCrop
     from iobench.core.items import Info
+    from iobench.core.resizing import ResizedCrop
     from iobench.diagnosis.profile import profile
     from iobench.diagnosis.run import run
     from iobench.probe.caching import cached
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from iobench.training.loader import Loader
 
 __all__ = [
+    "CenterCrop",
     "DamagedError",
     "DataWarning",
     "Dataset",
@@ -26,6 +29,7 @@ __all__ = [
     "Info",
     "Loader",
     "Reader",
+    "ResizedCrop",
     "TruncatedWarning",
     "UnavailableError",
     "__version__",
@@ -43,10 +47,12 @@ __all__ = [
 
 # Loaded on first use, so that `import iobench` costs neither numpy nor torch.
 _HOMES = {
+    "CenterCrop": "core.crops",
     "Dataset": "training.dataset",
     "Info": "core.items",
     "Loader": "training.loader",
     "Reader": "reading.reader",
+    "ResizedCrop": "core.resizing",
     "array": "reading.reader",
     "cached": "probe.caching",
     "collate": "training.collation",

@@ -68,6 +68,15 @@ class Crop:
         return tuple(min(length or size, size) for length, size in zip(lengths, info.shape))
 
 
+class CenterCrop(Crop):
+    """The middle of an item, as torchvision's `CenterCrop`. One number is a square."""
+
+    def __init__(self, size: "CropLike") -> None:
+        crop = Crop.parse(size)
+        is_square = len(crop.lengths) == 1 and not isinstance(size, tuple | list)
+        super().__init__(crop.lengths * 2 if is_square else crop.lengths, crop.seconds)
+
+
 CropLike: TypeAlias = str | int | Sequence[int | None] | Crop | None
 
 
@@ -84,6 +93,16 @@ def place(lengths: Lengths, shape: Shape, fractions: Sequence[float]) -> Box:
         else:
             start = int(fractions[axis] * (size - length + 1)) if size > length else 0
             box.append(slice(start, start + length))
+    return tuple(box)
+
+
+def centred(lengths: Lengths, shape: Shape) -> Box:
+    """Where the item is too short the box overhangs both ends."""
+    box = []
+    for length, size in zip(lengths, shape):
+        room = size - (length or size)
+        start = round(room / 2) if room > 0 else -(-room // 2)
+        box.append(slice(start, start + size - room))
     return tuple(box)
 
 

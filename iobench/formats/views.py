@@ -1,7 +1,7 @@
 """Items that are a part of a stored array: a row, a segment of audio, or a member of a pack."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -176,6 +176,13 @@ class Stored(View):
             self.base.read(box, block := np.empty(box_shape(box), self.base.exact_dtype))
             if checksum(block) != expected:
                 raise ValueError(MISMATCH)
+
+
+def layers(array: StoredArray) -> Iterator[StoredArray]:
+    """Yield an array, and all that it is a view of."""
+    yield array
+    while isinstance(array, View):
+        yield (array := array.base)
 
 
 def pcm_bits_of(array: StoredArray) -> int:

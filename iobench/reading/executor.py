@@ -31,7 +31,8 @@ _HEAVY_SHARE = 1 / 8
 
 def run(plan: ReadPlan, concurrency: Concurrency) -> Array:
     """Carry out a plan that covers a whole batch."""
-    batch: Array = concurrency.map(lambda _: [plan.decode(plan.fetch(), None)], [plan])[0]
+    requests = sum(len(starts) for _, starts, _ in plan.fetches)
+    batch: Array = concurrency.call(lambda: plan.decode(plan.fetch(), None), requests)
     return batch
 
 

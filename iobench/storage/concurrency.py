@@ -67,6 +67,14 @@ class Concurrency:
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.map(lambda part: list(map(function, part)), items)
 
+    def call(self, function: Callable[[], R], requests: int) -> R:
+        """For one call that makes many requests. Waiting for the GIL must not pass for slow storage."""
+        started_s = time.perf_counter()
+        (result,) = self.map(lambda _: [function()], [function])
+        if not self._has_gained and time.perf_counter() - started_s < _LONG_WAIT_S * requests / 4:
+            self._is_quick, self._overlaps, self._waits = True, False, False
+        return result
+
     def map(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         """`work` does any part of the items on one thread, and returns a result for each, or none at all."""
         if not items:

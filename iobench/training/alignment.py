@@ -1,7 +1,7 @@
 """Equal indices in a sample's fields have to mean the same place. Each sample is looked at as it is read."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,8 +9,9 @@ import numpy as np
 
 from iobench.core.errors import DamagedError, Error
 from iobench.core.items import Array, Box, Shape
+from iobench.core.resizing import is_same_aspect
 from iobench.formats.base import IMAGES, HeaderFormat, StoredArray
-from iobench.formats.views import SegmentView, Stored, View
+from iobench.formats.views import SegmentView, Stored, View, layers
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog, RowCatalog
 from iobench.sources.file_catalog import FileCatalog
@@ -50,12 +51,6 @@ class _Item(NamedTuple):
 
     def __str__(self) -> str:
         return self.source.catalog.where(self.position)
-
-
-def _layers(array: StoredArray) -> Iterator[StoredArray]:
-    yield array
-    while isinstance(array, View):
-        yield (array := array.base)
 
 
 def _may_state_a_place(catalog: Catalog) -> bool:
@@ -111,7 +106,7 @@ def _whole_array(item: _Item) -> int:
 
 def _affine(item: _Item) -> Array | None:
     source, position = item.source, item.position
-    if any(isinstance(layer, Stored) for layer in _layers(item.array)):  # a conversion's index has it
+    if any(isinstance(layer, Stored) for layer in layers(item.array)):  # a conversion's index has it
         catalog = source.catalog.arrays if isinstance(source.catalog, RowCatalog) else source.catalog
         found = catalog.attrs(_whole_array(item)).get("affine")
     else:
@@ -175,16 +170,11 @@ def _on_grid(item: _Item, affine: Array, first: _Item, grid: Array) -> StoredArr
 
 
 def _orientation(item: _Item) -> int:
-    return max(layer.picture.orientation for layer in _layers(item.array))
+    return max(layer.picture.orientation for layer in layers(item.array))
 
 
 def _is_alike(sides: Shape, other: Shape) -> bool:
-    """Whether one could be the other, resized."""
-    return (
-        len(sides) == 2
-        and min(sides) > 4
-        and abs(sides[0] * other[1] - sides[1] * other[0]) < max(*sides, *other)
-    )
+    return len(sides) == 2 and min(sides) > 4 and is_same_aspect(sides, other)
 
 
 def _by_orientation(items: dict[str, _Item]) -> dict[str, StoredArray]:
@@ -221,7 +211,7 @@ def _is_segment(item: _Item) -> bool | None:
     if not isinstance(catalog, FileCatalog):
         return None if start == 0 else False
     array = catalog.open(item.position) if source.sample_rate or source.mono else item.array
-    frames = [layer.base.info.shape[1] for layer in _layers(array) if isinstance(layer, SegmentView)]
+    frames = [layer.base.info.shape[1] for layer in layers(array) if isinstance(layer, SegmentView)]
     return bool(frames and max(frames) - array.info.shape[1] > SLACK_S * (array.info.sample_rate or 0))
 
 

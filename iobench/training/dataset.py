@@ -9,42 +9,42 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from inspect import ismethod
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, Literal, TypeAlias, Unpack
 
 import numpy as np
 import torch
 
-from iobench.core.crops import Crop, CropLike, Lengths, place
+from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import Error, IndexingError, UnavailableError, UsageError
-from iobench.core.items import Array, Box
+from iobench.core.items import Array
+from iobench.core.resizing import (
+    WINDOW_DRAWS,
+    Interpolation,
+    ResizedCrop,
+    Size,
+    SizeLike,
+    parse_size,
+)
 from iobench.core.retries import retried
 from iobench.core.texts import column_kind
-from iobench.formats.base import StoredArray
 from iobench.reading.reader import Reader
 from iobench.sources.options import PathLike, SourceArguments
 from iobench.system.forks import READING
 from iobench.training.alignment import Alignment
 from iobench.training.collation import Stacked, collate, collated
-from iobench.training.draws import Generators, Seeds, each_sample, given_seeds, mix
+from iobench.training.cropping import Cropping
+from iobench.training.draws import Draws, Generators, Seeds, each_sample, given_seeds, mix, whole_numbers
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field, key_itself, open_fields
 from iobench.training.lengths import end_sizes
-from iobench.training.placement import Pad, Picker, picked_boxes, place_together
+from iobench.training.placement import Pad, Picker
 from iobench.training.prefetch import Reserve
 from iobench.training.randomness import draw_seed
+from iobench.training.resizing import Resizing
 from iobench.training.stacking import PIECE_BYTES, Piece, parts_of, read_field, sizes_bytes
 from iobench.training.subclasses import collate_of_caller, honour_getitem
 
+AnyCrop: TypeAlias = CropLike | ResizedCrop | Picker
 _MAX_SUBSTITUTES = 100
-
-
-class Draws(NamedTuple):
-    """The random part of a batch."""
-
-    rows: list[int]
-    fractions: list[list[float]]
-    """For each sample, how far along each of the last axes its crop lies."""
-    generators: Generators | list[np.random.Generator]
 
 
 def _parse_pad(pad: Any) -> Any:
@@ -66,18 +66,16 @@ def _parse_colour(colour: Any) -> bool | None:
     raise UsageError(f"colour is True, False or None, not {colour!r}")
 
 
-def _group_fields(crops: dict[str, Any]) -> list[tuple[Picker | None, list[str]]]:
-    """Fields with shapes or durations share a place, and so do fields with the same callable."""
-    pickers = {name: None if isinstance(crop, Crop) else crop for name, crop in crops.items()}
-    groups: list[tuple[Picker | None, list[str]]] = []
-    for name, picker in pickers.items():
-        # A callable need not be hashable, and each mention of a method makes a new object.
-        group = next((g for g in groups if g[0] is picker or (ismethod(picker) and g[0] == picker)), None)
-        if group:
-            group[1].append(name)
-        else:
-            groups.append((picker, [name]))
-    return groups
+def _parse_crop(crop: Any) -> Crop | ResizedCrop | Picker:
+    if type(crop).__module__.startswith("torchvision."):
+        raise UsageError(
+            "crop takes iobench.ResizedCrop or iobench.CenterCrop; torchvision's go in transform"
+        )
+    return crop if callable(crop) or isinstance(crop, ResizedCrop) else Crop.parse(crop)
+
+
+def _parse_resize(size: Any) -> Size | None:
+    return None if size is None else parse_size(size)
 
 
 class Dataset(torch.utils.data.Dataset[Any]):
@@ -90,7 +88,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def __init__(
         self,
         source: PathLike | Reader | Mapping[str, PathLike | Reader],
-        crop: CropLike | Picker | Mapping[str, CropLike | Picker] = None,
+        crop: AnyCrop | Mapping[str, AnyCrop] = None,
         pad: Pad | Mapping[str, Pad] = 0,
         label: str | Callable[[str], Any] | Mapping[str, Any] | Sequence[Any] | Array | None = None,
         keys: Iterable[str | int] | None = None,
@@ -103,6 +101,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
         with_key: bool = False,
         *,
         colour: bool | Mapping[str, bool] | None = None,
+        resize: SizeLike | Mapping[str, SizeLike | None] | None = None,
+        interpolation: Interpolation | Mapping[str, Interpolation] | None = None,
         **options: Unpack[SourceArguments],
     ) -> None:
         if on_error not in ("raise", "skip"):
@@ -115,16 +115,27 @@ class Dataset(torch.utils.data.Dataset[Any]):
         colours = by_field(colour, table.sources, None, "colour", _parse_colour)
         self._fields = table.uniform_fields(colours, is_labelled=label is not None)
         self._labels = table.extras(label, with_key)
-        self._crops = by_field(
-            crop, table.sources, None, "crop", lambda c: c if callable(c) else Crop.parse(c)
-        )
-        self._groups = _group_fields(self._crops)
+        self._arrange(crop, resize, interpolation)
         self._pads = by_field(pad, table.sources, 0, "pad", _parse_pad)
         self._length, self._transform, self._seed, self._on_error = length, transform, seed, on_error
-        self._axes = max([1, *(len(crop.lengths) for crop in self._crops.values() if isinstance(crop, Crop))])
-        self._lengths: dict[tuple[str, int, int | None], Lengths] = {}
         self._alignment = Alignment(table)
         self._check_first_sample()
+
+    def _arrange(self, crop: Any, resize: Any, interpolation: Any) -> None:
+        names = self._table.sources
+        crops = by_field(crop, names, None, "crop", _parse_crop)
+        sizes = by_field(resize, names, None, "resize", _parse_resize)
+        targets = {name: size for name, size in sizes.items() if size}
+        windows = {name: crop for name, crop in crops.items() if isinstance(crop, ResizedCrop)}
+        if targets.keys() & windows.keys():
+            raise UsageError("a ResizedCrop resizes by itself, so leave out resize")
+        if interpolation and not (targets or windows):
+            raise UsageError("interpolation needs resize or a ResizedCrop")
+        self._resizing = Resizing(self._table, targets | windows, interpolation)
+        self._cropping = Cropping(self._table, crops | dict.fromkeys(windows, Crop()))
+        self._is_resized = bool(targets or windows)
+        self._is_random = self._cropping.is_random or bool(windows)
+        self._draws = 1 + max(self._cropping.axes, WINDOW_DRAWS if windows else 0)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -137,8 +148,8 @@ class Dataset(torch.utils.data.Dataset[Any]):
             (position,) = self._table.items(name, [0])
             with suppress(Error):
                 arrays[name] = [source.array(position)]
-            if name in arrays and isinstance(self._crops[name], Crop):
-                self._crop_lengths(name, position, *arrays[name])
+            if name in arrays:
+                self._cropping.check(name, position, *arrays[name])
         if len(arrays) == len(self._table.sources):
             self._alignment.align([0], arrays)
 
@@ -182,7 +193,21 @@ class Dataset(torch.utils.data.Dataset[Any]):
     @property
     def _picks_crops(self) -> bool:
         """Whether the user's code runs before anything can be read."""
-        return any(picker is not None for picker, _ in self._groups)
+        return self._cropping.picks
+
+    @functools.cached_property
+    def _gathered_bytes(self) -> int:
+        """The size of a sample where a batch comes in a single copy, and else 0."""
+        with suppress(Error):  # its batch will say so
+            if (sample := self._gather([0], Seeds(0, [0]))) is not None:
+                return sample[1].nbytes
+        return 0
+
+    def _gather(self, indices: Sequence[Any], seeds: Seeds) -> tuple[Array, Array] | None:
+        """Return the rows of some samples and their values, if those come in a single copy."""
+        draws = self._draw(indices, seeds)
+        values = None if self._is_resized else retried(self._cropping.gather, draws)
+        return None if values is None else (draws.rows, values)
 
     def __getitem__(self, index: Any) -> Any:
         """Return a sample, or a stacked batch for a list of indices."""
@@ -214,8 +239,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
         return self._stacked(pieces[0]) if len(pieces) == 1 else collate(self._finished(pieces, seeds))
 
     def _torch_seeds(self, indices: Sequence[Any]) -> Seeds:
-        is_cropped = any(crop != Crop() for crop in self._crops.values())
-        if self._seed is not None or not (is_cropped or self._length or self._on_error == "skip"):
+        if self._seed is not None or not (self._is_random or self._length or self._on_error == "skip"):
             return Seeds(0, range(len(indices)))  # torch's random state is left to the user's transform
         # The indices keep apart ranks that were given the same torch seed.
         entropy = mix(draw_seed(None), hash(tuple(map(operator.index, indices))) % 2**62)
@@ -224,20 +248,26 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _draw(self, indices: Sequence[Any], seeds: Seeds) -> Draws:
         # A subclass with its own `__getitem__` may number its samples otherwise.
         size = len(self) if type(self).__getitem__ is Dataset.__getitem__ else Dataset.__len__(self)
-        rows = list(map(operator.index, indices))
-        if min(rows) < 0 or max(rows) >= size:
-            if outside := [row for row in rows if not -size <= row < size]:
+        try:
+            rows = whole_numbers(indices)
+            is_inside = rows.view(np.uint64).max() < size  # a negative one wraps around
+        except OverflowError:
+            is_inside = False
+        if not is_inside:
+            if outside := [row for row in map(operator.index, indices) if not -size <= row < size]:
                 raise IndexingError(f"the dataset has no sample {outside[0]}; it has {size:,}")
-            rows = [row % size for row in rows]
-        generators: Generators | list[np.random.Generator]
-        if self._seed is not None:
-            generators = [np.random.default_rng((self._seed, row)) for row in rows]
-            drawn = np.array([generator.random(1 + self._axes) for generator in generators])
+            rows = rows % size
+        generators: Generators | list[np.random.Generator] = Generators(seeds)
+        if not (self._is_random or self._length or self._on_error == "skip"):
+            drawn = np.zeros((len(rows), self._draws))
+        elif self._seed is not None:
+            generators = [np.random.default_rng((self._seed, row)) for row in rows.tolist()]
+            drawn = np.array([generator.random(self._draws) for generator in generators])
         else:
-            generators, drawn = Generators(seeds), seeds.uniform(1 + self._axes)
+            drawn = seeds.uniform(self._draws)
         if self._length:
-            rows = (drawn[:, 0] * len(self._table.keys)).astype(np.int64).tolist()
-        return Draws(rows, drawn.tolist(), generators)
+            rows = (drawn[:, 0] * len(self._table.keys)).astype(np.int64)
+        return Draws(rows, drawn, generators)
 
     def _pieces(
         self, indices: Sequence[Any], seeds: Seeds, reserve: Reserve | None = None, leaves_as_is: bool = False
@@ -270,14 +300,15 @@ class Dataset(torch.utils.data.Dataset[Any]):
             del piece  # or it would be kept while the next one is read
         if done < len(indices):
             rows, fractions, generators = self._draw(indices[done:], seeds.part(done))
-            for number, row in enumerate(rows):
+            for number, row in enumerate(rows.tolist()):
                 yield self._read_or_substitute(row, fractions[number], generators[number])
 
-    def _read_or_substitute(self, row: int, fractions: list[float], generator: np.random.Generator) -> Piece:
+    def _read_or_substitute(self, row: int, fractions: Array, generator: np.random.Generator) -> Piece:
         """A batch keeps its size, so another sample takes the place of a broken one."""
         for _ in range(_MAX_SUBSTITUTES):
             try:
-                return retried(lambda draws: next(self._read(draws)), Draws([row], [fractions], [generator]))
+                one = Draws(np.array([row]), fractions[np.newaxis], [generator])
+                return retried(lambda draws: next(self._read(draws)), one)
             except (UnavailableError, UsageError):
                 raise
             except Error as error:
@@ -288,19 +319,21 @@ class Dataset(torch.utils.data.Dataset[Any]):
     def _read(
         self, draws: Draws, reserve: Reserve | None = None, leaves_as_is: bool = False
     ) -> Iterator[Piece]:
-        table = self._table
-        positions = {name: table.items(name, draws.rows) for name in table.sources}
-        if table.is_plain and (gathered := self._gather(positions[SINGLE_FIELD], draws)) is not None:
+        table, rows = self._table, draws.rows.tolist()
+        if not self._is_resized and (gathered := self._cropping.gather(draws)) is not None:
             if reserve:
                 reserve(gathered.nbytes)
-            yield Piece(draws.rows, {SINGLE_FIELD: torch.from_numpy(gathered)})
+            yield Piece(rows, {SINGLE_FIELD: torch.from_numpy(gathered)})
             return
+        positions = {name: table.items(name, rows) for name in table.sources}
         with READING:
             arrays = {name: source.describe(positions[name]) for name, source in table.sources.items()}
             for name, field in self._fields.items():
                 field.check(positions[name], arrays[name])
-            self._alignment.align(draws.rows, arrays)
-            boxes = self._place(draws, positions, arrays)
+            self._alignment.align(rows, arrays)
+            if self._is_resized:
+                self._resizing.resize(positions, arrays, draws.fractions.tolist())
+            boxes = self._cropping.boxes(draws, positions, arrays)
 
         def piece(part: slice) -> Piece:
             with READING:
@@ -315,7 +348,7 @@ class Dataset(torch.utils.data.Dataset[Any]):
                     )
                     for name, source in table.sources.items()
                 }
-            return Piece(draws.rows[part], fields)
+            return Piece(rows[part], fields)
 
         if reserve is None and self._transform is None:
             yield piece(slice(None))
@@ -359,58 +392,6 @@ class Dataset(torch.utils.data.Dataset[Any]):
         if self._transform is None:
             return self._unstacked(piece)
         return each_sample(self._transform, self._unstacked(piece), seeds, lambda n: self.keys[piece.rows[n]])
-
-    def _gather(self, positions: list[int], draws: Draws) -> Array | None:
-        """Whole rows, and windows of one long array, come in a single copy."""
-        source, crop = self._table.sources[SINGLE_FIELD], self._crops[SINGLE_FIELD]
-        if crop == Crop():
-            return source.gather_rows(np.array(positions))
-        if source.count > 1 or not isinstance(crop, Crop):
-            return None
-        array = source.array(0)
-        length, *others = self._crop_lengths(SINGLE_FIELD, 0, array)
-        if length is None or any(others) or length > array.info.shape[0]:
-            return None
-        fractions = np.array(draws.fractions)[:, -len(array.info.shape)]
-        return source.gather_windows(
-            0, (fractions * (array.info.shape[0] - length + 1)).astype(np.int64), length
-        )
-
-    def _crop_lengths(self, name: str, position: int, array: StoredArray) -> Lengths:
-        kind = (name, len(array.info.shape), array.info.sample_rate)
-        lengths = self._lengths.get(kind)
-        if lengths is None:
-            where = self._table.sources[name].catalog.where(position)
-            lengths = self._lengths[kind] = self._crops[name].lengths_in(array.info, where)
-        return lengths
-
-    def _place(
-        self, draws: Draws, positions: dict[str, list[int]], arrays: dict[str, list[StoredArray]]
-    ) -> dict[str, Sequence[Box]]:
-        boxes: dict[str, Sequence[Box]] = {}
-        for picker, names in self._groups:
-            shapes = [[array.info.shape for array in arrays[name]] for name in names]
-            lengths = [
-                [self._crop_lengths(name, *item) for item in zip(positions[name], arrays[name])]
-                for name in (names if picker is None else ())
-            ]
-            if len(lengths) == 1:
-                boxes[names[0]] = list(map(place, lengths[0], shapes[0], draws.fractions))
-                continue
-            placed = []
-            for number, sample_shapes in enumerate(zip(*shapes)):
-                key = self._table.keys.at(draws.rows[number])
-                region = None if picker is None else picker(key, sample_shapes[0], draws.generators[number])
-                try:
-                    if picker is not None:
-                        placed.append(picked_boxes(region, sample_shapes))
-                    else:
-                        sample_lengths = [field[number] for field in lengths]
-                        placed.append(place_together(sample_lengths, sample_shapes, draws.fractions[number]))
-                except Error as error:
-                    raise Error(f"{self._table.sources[names[0]].path}: {key}: {error}") from None
-            boxes.update(zip(names, zip(*placed)))
-        return boxes
 
 
 honour_getitem(Dataset)

@@ -1,5 +1,6 @@
 """Random numbers that depend on an epoch and a sample's turn in it, and not on who loads the sample."""
 
+import array
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -43,7 +44,7 @@ class Seeds(NamedTuple):
 
     def uniform(self, count: int) -> Array:
         """Return `count` numbers in [0, 1) for each sample."""
-        states = mix(self.entropy, np.array(self.tickets, np.uint64))[:, None]
+        states = mix(self.entropy, np.frombuffer(array.array("Q", self.tickets), np.uint64))[:, None]
         numbers: Array = (mix(states, np.arange(count, dtype=np.uint64)) >> 11) * 2.0**-53
         return numbers
 
@@ -59,6 +60,20 @@ class Generators:
         if number not in self._made:
             self._made[number] = np.random.default_rng((self._seeds.entropy, self._seeds.tickets[number]))
         return self._made[number]
+
+
+class Draws(NamedTuple):
+    """The random part of a batch."""
+
+    rows: Array
+    fractions: Array
+    """For each sample, numbers in [0, 1). The last say how far along each of the last axes its crop lies."""
+    generators: Generators | list[np.random.Generator]
+
+
+def whole_numbers(values: Sequence[Any]) -> Array:
+    """Several times as fast as numpy's own conversion, and it takes neither floats nor texts."""
+    return np.frombuffer(array.array("q", values), np.int64)
 
 
 class Index(int):

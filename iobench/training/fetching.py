@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate, get_worker_info
 
 from iobench.training.collation import collate, pad_collate, pad_in_kind
 from iobench.training.dataset import Dataset
-from iobench.training.draws import Drawing, Seeds, each_sample, given_seeds, member_tickets, mix
+from iobench.training.draws import Drawing, Index, Seeds, each_sample, given_seeds, member_tickets, mix
+from iobench.training.fields import SINGLE_FIELD
 from iobench.training.prefetch import Reserve
+from iobench.training.stacking import Piece
 
 _OUR_COLLATES = (collate, default_collate, pad_collate, pad_in_kind)
 _READING_METHODS = ("__getitem__", "__getitems__", "__len__")
@@ -78,6 +81,45 @@ class Fetcher:
             and not any(part._calls_back for part in parts)
         )
         """Whether `load` runs none either."""
+        self.stacks = self.loads_alone and collate_fn in (collate, default_collate)
+        """Whether a batch is its samples, stacked."""
+
+    @functools.cached_property
+    def gathered_bytes(self) -> int:
+        """The size of a sample where `read_run` can serve, and else 0."""
+        first, *others = parts_of(self.dataset)
+        return int(first._gathered_bytes) if self.reads_alone and not others else 0
+
+    def read_run(self, requests: Sequence[Request]) -> list[Any] | None:
+        """Read several batches in one copy. Return each as `load` does if it `stacks`, and else as `read`."""
+        indices: list[Any] = []
+        tickets: list[int] = []
+        for request in requests:
+            if (
+                not len(request.indices)
+                or isinstance(request.indices[0], Index)
+                or _are_groups(request.indices)
+            ):
+                return None
+            indices += list(request.indices)
+            tickets += request.seeds.tickets[: len(request.indices)]
+        seeds = Seeds(mix(requests[0].seeds.entropy, 0), tickets)
+        (part,) = _located(self.dataset, indices, range(len(indices)))
+        if (gathered := part.dataset._gather(part.indices, seeds)) is None:
+            return None
+        reads: list[Any] = []
+        (rows, values), stop = gathered, 0
+        for request in requests:
+            start, stop = stop, stop + len(request.indices)
+            # Not a slice of one tensor, or saving a batch would save them all.
+            batch = torch.from_numpy(values[start:stop])
+            if self.stacks and not part.dataset._labels:
+                reads.append(batch)
+                continue
+            piece = Piece(rows[start:stop].tolist(), {SINGLE_FIELD: batch})
+            read = part.dataset, piece, range(stop - start), seeds.part(start, stop)
+            reads.append(part.dataset._stacked(piece) if self.stacks else [read])
+        return reads
 
     def load(self, request: Request, reserve: Reserve | None = None) -> Any:
         indices = request.indices

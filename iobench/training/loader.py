@@ -25,6 +25,7 @@ from iobench.training.iteration import Iteration, Streamed
 from iobench.training.order import Order
 from iobench.training.own_schedule import OwnSchedule
 from iobench.training.prefetch import SPARE_BATCHES
+from iobench.training.runs import InRuns
 from iobench.training.sampler_schedule import SamplerSchedule
 from iobench.training.schedule import Batching, Schedule, Start
 from iobench.training.sharing import Sharing
@@ -258,8 +259,10 @@ class Loader(DataLoader[Any]):
         send = functools.partial(transfer.send, pins=pins)
         if not (on_threads or (fetcher.reads_alone and epoch.is_settled)):
             return epoch, InTurn(epoch, fetcher, send)
-        ahead = (self.threads or _DRAWN_AHEAD) + SPARE_BATCHES
         threads = functools.partial(_batches_at_once, parts_of(self.dataset), self.threads)
+        if not on_threads and fetcher.gathered_bytes:
+            return epoch, InRuns(epoch, fetcher, send, threads)
+        ahead = (self.threads or _DRAWN_AHEAD) + SPARE_BATCHES
         return epoch, OnThreads(epoch, fetcher, send, threads, ahead, runs_their_code=on_threads)
 
     def _in_workers(self, epoch: Epoch, fetcher: Fetcher, transfer: Transfer, *, pins: bool) -> Feed:

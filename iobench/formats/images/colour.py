@@ -10,7 +10,7 @@ from iobench.formats.base import StoredArray
 from iobench.formats.views import View
 
 
-class _InColour(View):
+class InColour(View):
     def __init__(self, base: StoredArray) -> None:
         # Pillow has no mode for deep values in several channels, and so no rule to follow.
         is_deep_colour = base.picture.colour_model != "palette" and base.info.shape[0] > 1
@@ -41,11 +41,11 @@ class _InColour(View):
 
 def in_colour(array: StoredArray) -> StoredArray:
     """Return what Pillow's `convert("RGB")` makes of a picture, which clips deep grey to 8 bits."""
-    return _InColour(array) if array.picture.colour_model and array.info.shape[0] != 3 else array
+    return InColour(array) if array.picture.colour_model and array.info.shape[0] != 3 else array
 
 
 def is_clipped(array: StoredArray) -> bool:
-    return isinstance(array, _InColour) and array.base.info.dtype.itemsize > array.info.dtype.itemsize
+    return isinstance(array, InColour) and array.base.info.dtype.itemsize > array.info.dtype.itemsize
 
 
 def need_colour(arrays: Iterable[StoredArray], *, shows_pictures: bool = False) -> bool:

@@ -5,6 +5,7 @@ import io
 import math
 import re
 import struct
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from iobench.formats.images import png
 from iobench.formats.images.orientation import ORIENTATION_TAG, upright, upright_shape, valid_orientation
 from iobench.storage.base import Blob, as_file
 from iobench.storage.plans import ReadPlan
+from iobench.system.descriptors import after_fork
+from iobench.system.limits import usable_cpus
 
 # Pillow recognises these, and leaves them to a further program or to nobody.
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "MPEG", "WMF")
@@ -49,6 +52,15 @@ _HEAD_BYTES = 2048
 @functools.cache
 def _pillow() -> Any:
     return require("PIL.Image", "images")
+
+
+@functools.cache
+def decoding() -> threading.Semaphore:
+    """Entered to decode. Of the many threads that wait for slow storage, each could hold a whole photo."""
+    return threading.Semaphore(usable_cpus() + 1)
+
+
+after_fork(decoding.cache_clear)
 
 
 def open_image(file: Any, formats: tuple[str, ...] | None = None) -> Any:
@@ -148,6 +160,7 @@ class PillowImage(PlannedArray):
         self._blob, self._page = blob, page
         self._formats = ("JPEG" if image.format == "MPO" else image.format,)
         self.codec, self.lossy = image.format.lower(), image.format in _LOSSY
+        self.is_plain_jpeg = self._formats == ("JPEG",) and image.mode in ("L", "RGB")
         if page is None:
             _check_header(image, blob, head)
         else:
@@ -177,7 +190,12 @@ class PillowImage(PlannedArray):
         return ReadPlan([(self._blob, (0,), self._blob.size_bytes)], functools.partial(self._decode, box))
 
     def _decode(self, box: Box, fetched: Sequence[Blob], out: Array) -> None:
-        data, (channels, rows, columns) = fetched[0].read(0, self._blob.size_bytes), box
+        data = fetched[0].read(0, self._blob.size_bytes)
+        with decoding():
+            self._fill(data, box, out)
+
+    def _fill(self, data: bytes, box: Box, out: Array) -> None:
+        channels, rows, columns = box
         if self.codec == "png":
             png.check_chunks(data)
         if self._deep_channels:
