@@ -81,6 +81,22 @@ def photos(folder, count=512, size=(500, 375)):
     return made(folder / f"photos-{count}-{size[0]}", write)
 
 
+def through_loader(dataset, *, is_first_visit=False, package=iobench):
+    """Return a function that loads the items of some batches of requests. It draws its own crops."""
+    for source in dataset._table.sources.values() if is_first_visit else ():
+        source.close()  # of the headers that the Dataset has looked at
+    indices = []
+    loader = package.Loader(dataset, batch_sampler=indices)
+
+    def epoch(batches):
+        indices[:] = [
+            batch.items if hasattr(batch, "items") else [item for item, _ in batch] for batch in batches
+        ]
+        return loader
+
+    return epoch
+
+
 def machine(folder, *packages):
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     versions = "".join(f", {name} {metadata.version(name)}" for name in packages)

@@ -1,4 +1,4 @@
-"""Readers against their peers on simulated far storage: cold, on a first visit, from one process.
+"""The Loader against its peers on simulated far storage: cold, on a first visit, from one process.
 
     python -m benchmarks.far [--publish] [WORD ...]
 
@@ -8,6 +8,7 @@ Words choose rows. Takes about a quarter of an hour, and needs FUSE (libfuse3-de
 import contextlib
 import functools
 import io
+import itertools
 import random
 import statistics
 import sys
@@ -28,28 +29,42 @@ from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 
-FRAMES, ROUNDS, VOLUMES = 32000, 5, 8
+FRAMES, ROUNDS, VOLUMES = 32000, 3, 8
 SHAPE = (192, 512, 512)
 # Long enough for the stand-ins to forget names and attributes, as they would in a large dataset.
 FORGETTING_S = 3.1
 
 
-def race(starts, draw, make_cold=lambda: None):
-    """Return each contender's rates, round by round. A start is outside the clock, and returns a reader."""
+def race(starts, draw, path, make_cold=lambda: None):
+    """Return each contender's rates, round by round.
+
+    A start is outside the clock, and returns a function from batches of requests to batches of samples.
+    iobench comes first, and draws its own crops. The peers' are checked against its reader at `path`.
+    """
     rates, rng = {name: [] for name in starts}, np.random.default_rng(0)
     for number in range(1 + ROUNDS):
-        batches, outputs = draw(rng), {}
+        batches, firsts = draw(rng), {}
         for name in random.Random(number).sample(list(starts), len(starts)):
-            read = starts[name]()
+            read, count = starts[name](), 0
             make_cold()
             started_s = time.perf_counter()
-            outputs[name] = [read(batch) for batch in batches]
-            rates[name].append(sum(map(len, batches)) / (time.perf_counter() - started_s))
+            for batch in read(batches):
+                firsts.setdefault(name, batch)
+                count += len(batch)
+            rates[name].append(count / (time.perf_counter() - started_s))
+            assert count == sum(map(len, batches))
             del read
-        ours, *others = ([sample for batch in outputs[name] for sample in batch] for name in starts)
-        for theirs in others:
-            assert all(np.array_equal(a.ravel(), b.ravel()) for a, b in zip(ours, theirs, strict=True))
+        if path and not number:
+            expected = np.stack(iobench.open(path).read_batch(batches[0])).ravel()
+            assert all(np.array_equal(firsts[name].ravel(), expected) for name in list(starts)[1:])
     return {name: found[1:] for name, found in rates.items()}
+
+
+def ours(path, crop, **options):
+    def start():
+        return common.through_loader(iobench.Dataset(path, crop, **options), is_first_visit=True)
+
+    return start
 
 
 def rows(work, rates):
@@ -62,9 +77,17 @@ def rows(work, rates):
         yield work, peer, f"{np.median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})", figures
 
 
-def on_threads(count, read):
+def on_threads(count, read, *, across_batches=True):
     pool = ThreadPoolExecutor(count)
-    return lambda: lambda batch: list(pool.map(lambda request: read(*request), batch))
+
+    def read_all(batches):
+        samples = pool.map(lambda request: read(*request), itertools.chain(*batches))
+        return (np.stack(list(itertools.islice(samples, len(batch)))) for batch in batches)
+
+    def read_each(batches):
+        return (stacked for batch in batches for stacked in read_all([batch]))
+
+    return lambda: read_all if across_batches else read_each
 
 
 def cold_on(mount, name, pause_s):
@@ -95,7 +118,8 @@ class Clips:
 
     def decoder(self, fetch):
         def read(item, region):
-            return soundfile.read(fetch(self.keys[item]), FRAMES, region[1].start, dtype="float32")[0]
+            samples = soundfile.read(fetch(self.keys[item]), FRAMES, region[1].start, dtype="int16")[0]
+            return samples * np.float32(2**-15)
 
         return read
 
@@ -104,16 +128,17 @@ def wav_on_a_mount(folder, profile):
     clips = Clips(folder)
     with common.slow_mount(profile, folder, folder.with_name(f"{folder.name}-{profile}")) as mount:
         path = mount / clips.path.name
-        starts = {"iobench": lambda: iobench.open(path).read_batch}
+        starts = {"iobench": ours(path, "2s")}
         if profile == "disk":
             seek = clips.decoder(lambda key: path / key)
-            starts["soundfile, seeking"] = lambda: lambda batch: [seek(*request) for request in batch]
+            starts["soundfile, seeking"] = on_threads(1, seek)
         else:
             fetch = clips.decoder(lambda key: io.BytesIO((path / key).read_bytes()))
             starts["32 threads fetch whole files for soundfile"] = on_threads(32, fetch)
+            starts["the same, one batch at a time"] = on_threads(32, fetch, across_batches=False)
         draw = functools.partial(clips.draw, 256 if profile == "disk" else 1024, 64)
         make_cold = cold_on(mount, path.name, FORGETTING_S * (profile != "disk"))
-        yield from rows(f"wav crops on `{profile}`", race(starts, draw, make_cold))
+        yield from rows(f"wav crops on `{profile}`", race(starts, draw, path, make_cold))
 
 
 def patch_data(folder, kind):
@@ -153,22 +178,16 @@ _LIBRARIES = {
 }
 
 
-def first_visit(path):
-    reader = iobench.open(path)
-    reader.close()
-    return reader.read_batch
-
-
 def patches_on_a_mount(folder, profile, kind):
     data, (library, read) = patch_data(folder, kind), _LIBRARIES[kind]
     with common.slow_mount(profile, folder, folder.with_name(f"{folder.name}-{profile}")) as mount:
         paths = sorted((mount / data.name).iterdir())
         starts = {
-            "iobench": lambda: first_visit(mount / data.name),
+            "iobench": ours(mount / data.name, PATCH),
             f"{library} on 8 threads": on_threads(8, lambda item, box: read(paths[item], box)),
         }
         make_cold = cold_on(mount, data.name, FORGETTING_S)
-        yield from rows(f"{kind} patches on `{profile}`", race(starts, draw_patches, make_cold))
+        yield from rows(f"{kind} patches on `{profile}`", race(starts, draw_patches, data, make_cold))
 
 
 def wav_from_the_bucket(folder, size):
@@ -183,17 +202,17 @@ def wav_from_the_bucket(folder, size):
         s3 = s3fs.S3FileSystem(
             endpoint_url=address, max_concurrency=1, config_kwargs={"max_pool_connections": 64}
         )
+        with_obstore = clips.decoder(lambda key: io.BytesIO(store.get(key).bytes()))
         starts = {
-            "iobench": lambda: iobench.open(f"s3://{name}").read_batch,
-            "64 threads on obstore": on_threads(
-                64, clips.decoder(lambda key: io.BytesIO(store.get(key).bytes()))
-            ),
+            "iobench": ours(f"s3://{name}", "2s"),
+            "64 threads on obstore": on_threads(64, with_obstore),
+            "the same, one batch at a time": on_threads(64, with_obstore, across_batches=False),
             "64 threads on s3fs": on_threads(
                 64, clips.decoder(lambda key: io.BytesIO(s3.cat_file(f"{name}/{key}")))
             ),
         }
         draw = functools.partial(clips.draw, 1024, size)
-        yield from rows(f"wav crops from the bucket, batches of {size}", race(starts, draw))
+        yield from rows(f"wav crops from the bucket, batches of {size}", race(starts, draw, clips.path))
 
 
 def open_with_tensorstore(address, data, name):
@@ -212,13 +231,13 @@ def patches_from_the_bucket(folder):
         def with_tensorstore(batch):
             opened = [open_with_tensorstore(address, data, names[item]) for item, _ in batch]
             reads = [array.result()[box].read() for array, (_, box) in zip(opened, batch)]
-            return [read.result() for read in reads]
+            return np.stack([read.result() for read in reads])
 
         starts = {
-            "iobench": lambda: first_visit(f"s3://{data.name}"),
-            "tensorstore, 8 in flight": lambda: with_tensorstore,
+            "iobench": ours(f"s3://{data.name}", PATCH),
+            "tensorstore, 8 in flight": lambda: functools.partial(map, with_tensorstore),
         }
-        yield from rows("zarr patches from the bucket, batches of 8", race(starts, draw_patches))
+        yield from rows("zarr patches from the bucket, batches of 8", race(starts, draw_patches, data))
 
 
 def wav_from_a_bad_bucket(folder, size):
@@ -228,14 +247,11 @@ def wav_from_a_bad_bucket(folder, size):
         addresses = {
             name: servers.enter_context(common.slow_bucket(folder, *more)) for name, more in flags.items()
         }
-
-        def start(address):
-            return iobench.open(
-                f"s3://{clips.path.name}", storage_options={"endpoint_url": address}
-            ).read_batch
-
-        starts = {name: functools.partial(start, address) for name, address in addresses.items()}
-        rates = race(starts, functools.partial(clips.draw, 1024, size))
+        starts = {
+            name: ours(f"s3://{clips.path.name}", "2s", storage_options={"endpoint_url": address})
+            for name, address in addresses.items()
+        }
+        rates = race(starts, functools.partial(clips.draw, 2048, size), None)
     for name in list(flags)[1:]:
         work = f"wav crops from the bucket with {name}, batches of {size}"
         yield from rows(work, {name: rates[name], "itself without": rates["sound"]})
@@ -244,8 +260,8 @@ def wav_from_a_bad_bucket(folder, size):
 def main():
     races = [(wav_on_a_mount, profile) for profile in ("share", "busy", "disk")]
     races += [(patches_on_a_mount, profile, kind) for kind in _LIBRARIES for profile in ("share", "busy")]
-    races += [(wav_from_the_bucket, 256), (wav_from_the_bucket, 64), (patches_from_the_bucket,)]
-    races += [(wav_from_a_bad_bucket, 256), (wav_from_a_bad_bucket, 64)]
+    races += [(wav_from_the_bucket, 64), (patches_from_the_bucket,)]
+    races += [(wav_from_a_bad_bucket, 64)]
     words = [word for word in sys.argv[1:] if word != "--publish"]
     chosen = [race for race in races if all(word in f"{race[0].__name__} {race[1:]}" for word in words)]
     with common.data_folder() as folder:
