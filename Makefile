@@ -5,7 +5,7 @@ CONSTRAINTS ?= -c constraints.txt
 # The tests start many processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-trainers test-minio lint bench test-newest test-lowest
+.PHONY: demo test test-slow test-trainers test-vision test-minio lint bench test-newest test-lowest
 
 demo: $(VENV)/.installed
 	$(BIN)/iobench demo
@@ -24,6 +24,13 @@ test-trainers: $(VENV)/.installed
 	$(BIN)/pip install -q $(CONSTRAINTS) --group trainers
 	$(BIN)/python -c 'import torchvision' 2>/dev/null || $(BIN)/pip uninstall -qy torchvision
 	$(BIN)/pytest -q tests/trainers
+
+# Against torchvision, in an environment of its own, as it needs the very torch that it was built for.
+VISION_VENV ?= .venv-vision
+test-vision:
+	test -x $(VISION_VENV)/bin/python || $(PYTHON) -m venv $(VISION_VENV)
+	$(VISION_VENV)/bin/pip install -q torch==2.14.1 torchvision==0.29.1 hypothesis pytest -e '.[images,tables]'
+	$(VISION_VENV)/bin/pytest -q tests/vision
 
 # The tests of URLs again, on a real S3 server: make test-minio MINIO=/path/to/minio
 MINIO ?= minio

@@ -19,7 +19,7 @@ def command(
     to: Annotated[
         str | None,
         text(
-            "zarr, zarr2, hdf5, npy, blosc2, wav, flac or tar. Default: by DST's suffix, or zarr.",
+            "zarr, zarr2, hdf5, npy, blosc2, wav, flac, tar or images. Default: by DST's suffix, or zarr.",
             "FORMAT",
         ),
     ] = None,
@@ -28,6 +28,10 @@ def command(
     clip: Annotated[bool, typer.Option("--clip", help="Let --cast clip what its dtype cannot hold.")] = False,
     sample_rate: Annotated[int | None, text("Resample audio.", "HZ")] = None,
     mono: Annotated[bool, typer.Option("--mono", help="Mix audio down to one channel.")] = False,
+    resize: Annotated[
+        str | None, text("Shrink pictures to this shorter side, in the same tree or in tar. Lossy.", "SIZE")
+    ] = None,
+    quality: Annotated[int | None, text("The JPEG quality of resized pictures. Default: 90.", "N")] = None,
     chunks: Annotated[str | None, text("The chunk shape. Default: from --crop.", "SIZES")] = None,
     shards: Annotated[str | None, text("The shard shape of zarr.", "SIZES")] = None,
     codec: Annotated[str | None, text("none, lz4 or zstd. Default: by a trial on the data.", "CODEC")] = None,
@@ -70,13 +74,13 @@ def command(
     with progress_bar() as progress:
         done = convert(executor=arguments.pop("scheduler"), progress=progress, **arguments)
     figures = f"{format_bytes(done.size_bytes)} in {format_count(done.files, 'file')}"
-    items, duration = format_count(done.items, "array"), format_seconds(done.duration_s)
+    items, duration = format_count(done.items, "file" if resize else "array"), format_seconds(done.duration_s)
     if dry_run:
         show(f"Would convert {items} to {done.destination} ({done.layout}).")
         show(f"That is about {figures}, and takes about {duration}.", *done.notes)
         return
     show(f"Converted {items} to {done.destination} ({done.layout}).")
-    show(f"{figures}, written and verified in {duration}.")
+    show(f"{figures}, {'written and verified' if done.is_new else 'verified'} in {duration}.")
     if cast or sample_rate or mono:
         show(
             f"The largest error is {done.largest_error:.3g}. Values clipped or NaN: {done.clipped_values:,}."

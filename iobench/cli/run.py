@@ -13,6 +13,9 @@ def command(
     crop: flags.Crop = None,
     sample_rate: Annotated[int | None, text("The rate that you resample audio to.", "HZ")] = None,
     mono: Annotated[bool, typer.Option("--mono", help="You mix audio down to one channel.")] = False,
+    resize: Annotated[
+        str | None, text("You take random resized crops of this size. With --crop, you resize first.", "SIZE")
+    ] = None,
     batch_size: Annotated[int | None, text("Samples in a batch, for each GPU.", "N")] = None,
     workers: Annotated[
         int | None, text("The DataLoader workers that you run today, over all GPUs.", "N")

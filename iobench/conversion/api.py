@@ -13,8 +13,10 @@ from iobench.conversion.outcomes import Conversion, Progress, Verification, Veri
 from iobench.conversion.settings import Changes, Settings, dtype_name
 from iobench.conversion.streams import readable
 from iobench.conversion.tar_result import TarResult
+from iobench.conversion.tree_result import TreeResult
 from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import Error, blame
+from iobench.core.resizing import SizeLike, parse_size
 from iobench.core.texts import column_kind
 from iobench.formats.targets import target_name
 from iobench.reading.reader import Reader, source_of
@@ -34,6 +36,8 @@ def convert(
     clip: bool = False,
     sample_rate: int | None = None,
     mono: bool = False,
+    resize: SizeLike | None = None,
+    quality: int | None = None,
     chunks: CropLike = None,
     shards: CropLike = None,
     codec: str | None = None,
@@ -48,8 +52,9 @@ def convert(
 ) -> Conversion:
     """Convert a dataset. The result appears at `dst` only once it is complete and has been read back.
 
-    `to` defaults to the format that `dst`'s suffix names, and otherwise to zarr. `executor` is any
-    `concurrent.futures.Executor`, or the address of a dask scheduler. docs/convert.md has the rest.
+    `to` defaults to the format that `dst`'s suffix names, and otherwise to zarr, or with `resize` to images.
+    `executor` is any `concurrent.futures.Executor`, or the address of a dask scheduler.
+    docs/convert.md has the rest.
     """
     fs, destination = locate(dst, SourceOptions.parse(options).storage_options)
     if isinstance(fs, UrlFileSystem):
@@ -57,7 +62,7 @@ def convert(
     elif os.path.isdir(destination):  # noqa: TID251
         destination = fs.real_path(destination)
     settings = Settings(
-        target_name(to) if to else suggested_target(destination),
+        target_name(to) if to else suggested_target(destination, is_resized=resize is not None),
         Crop.parse(crop),
         Changes(dtype_name(cast), sample_rate, mono),
         None if chunks is None else Crop.parse(chunks),
@@ -65,6 +70,8 @@ def convert(
         codec and codec.lower(),
         pack,
         clip,
+        None if resize is None else parse_size(resize),
+        quality,
     )
     check_name(destination, settings.target)
     workers, report = Workers(jobs, executor), progress or no_progress
@@ -96,7 +103,8 @@ def verify(
     checked = src if dst is None else dst
     stored = source_of(checked, {}) if isinstance(checked, Reader) else Source.servable_part(checked, access)
     stored = stored.as_stored().whole_arrays()
-    result = ArrayResult.of(stored) or TarResult.of(stored.fs, stored.path)
+    fs, path = stored.fs, stored.path
+    result = ArrayResult.of(stored) or TarResult.of(fs, path) or TreeResult.of(fs, path)
     if result is None and dst is None:
         raise Error(
             f"{stored.path}: has no stored checksums, as iobench did not write it; give its source too"

@@ -19,6 +19,7 @@ _STEP_ELEMENTS = 2**20
 class Loss:
     largest_error: float = 0.0
     clipped_values: int = 0
+    mean_distance: float = 0.0
 
     def note_error(self, before: Array, after: Array) -> None:
         with np.errstate(invalid="ignore"):

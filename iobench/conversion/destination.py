@@ -10,7 +10,7 @@ from iobench.core.errors import Error, UsageError
 from iobench.core.units import format_bytes
 from iobench.core.urls import base_name, is_url, join
 from iobench.formats import registry
-from iobench.formats.targets import DEFAULT_TARGET, TARGETS, target_name
+from iobench.formats.targets import DEFAULT_TARGET, TARGETS, TREE_TARGET, target_name
 from iobench.formats.writing import Target
 from iobench.reading.source import Source
 from iobench.sources import lists
@@ -23,18 +23,22 @@ from iobench.system.limits import free_inodes
 _SPARE_SHARE = 1.02
 
 
-def suggested_target(destination: str) -> str:
+def suggested_target(destination: str, *, is_resized: bool = False) -> str:
     name = target_name(os.path.splitext(base_name(destination))[1])
     if name in TARGETS:
         return name
     if name and registry.by_any_suffix(base_name(destination)):
         targets = ", ".join(TARGETS)
         raise UsageError(f"{destination}: its suffix is not that of a target ({targets}); choose another")
-    return DEFAULT_TARGET.name
+    return (TREE_TARGET if is_resized else DEFAULT_TARGET).name
 
 
 def is_one_tar(destination: str, target: Target) -> bool:
-    return target.keeps_bytes and base_name(destination).lower().endswith(target.suffix)
+    return (
+        target.keeps_bytes
+        and target is not TREE_TARGET
+        and base_name(destination).lower().endswith(target.suffix)
+    )
 
 
 def check_name(destination: str, target: Target) -> None:
@@ -45,7 +49,7 @@ def check_name(destination: str, target: Target) -> None:
     name = base_name(destination)
     suffix, format = PurePath(name).suffix.lower(), registry.by_any_suffix(name) if "." in name else None
     is_misleading = suffix != target.suffix and (
-        any(suffix == other.suffix for other in TARGETS.values())
+        any(suffix == other.suffix for other in TARGETS.values() if other.suffix)
         or (format is not None and format.is_auxiliary)
     )
     if target.is_single_file:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +26,7 @@ from iobench.conversion.sidecars import sidecar_files
 from iobench.conversion.staging import close_files
 from iobench.core.errors import DamagedError, Error, blame
 from iobench.core.items import Array
+from iobench.formats.targets import TREE_TARGET
 from iobench.reading.source import Source
 from iobench.storage.base import FileSystem
 from iobench.storage.local import LOCAL
@@ -74,7 +76,8 @@ def estimate(
     except OSError as error:
         raise blame(parent, error) from error
     if settings.target.keeps_bytes:
-        losses, notes = [], list(other_files(source, 0))
+        losses = tried.sample.losses
+        notes = [*losses, *(() if settings.target is TREE_TARGET else other_files(source, 0))]
     else:
         plan = Plan(survey, settings, destination)
         losses = list(lost_metadata(plan))
@@ -131,18 +134,26 @@ def convert_sample(
     source = sample.as_rows() if options.rows else sample
     full_bytes = survey.data_bytes if plan else survey.size_on_disk_bytes
     job = Job(source, path, settings, Workers(1), skip_bad, full_bytes=full_bytes, fs=fs)
+    before_s = time.process_time()
     converted = job.run()
+    cpu_s = min(converted.duration_s, time.process_time() - before_s)
     scale = survey.data_bytes / max(1, sample_bytes)
     if plan:
         files = converted.files - job.output.file_count  # such as the index, which do not grow in number
         files += round(plan.file_count() * count / len(plan.survey))
         if has_list(plan):
             files += 1
+    elif target is TREE_TARGET:
+        files = count + len(sidecar_files(survey.arrays, target)) + 1  # and the index
     elif is_one_tar(destination, target):
         files = 1
     else:
         files = shard_count(int(converted.size_bytes * scale), count) + 1  # and the index
-    duration_s = converted.duration_s * scale / (1 + _JOB_EFFICIENCY * (jobs - 1))
+    # Jobs share the computing and the round trips to a server, but one disk makes them all wait.
+    unshared_s = 0 if fs.is_remote or source.fs.is_remote else converted.duration_s - cpu_s
+    duration_s = scale * (
+        unshared_s + (converted.duration_s - unshared_s) / (1 + _JOB_EFFICIENCY * (jobs - 1))
+    )
     whole = dataclasses.replace(
         converted,
         destination=destination,

@@ -21,10 +21,13 @@ from iobench.conversion.settings import Settings
 from iobench.conversion.staging import FINGERPRINT, SURVEYED, WRITTEN, Staging
 from iobench.conversion.tar_output import TarOutput
 from iobench.conversion.tar_result import TarResult
+from iobench.conversion.tree_output import TreeOutput
+from iobench.conversion.tree_result import TreeResult
 from iobench.core.errors import Error, blame
 from iobench.core.retries import retried
 from iobench.core.urls import base_name
 from iobench.core.version import __version__
+from iobench.formats.targets import TREE_TARGET
 from iobench.reading.source import Source
 from iobench.sources.converted import is_listed
 from iobench.sources.manifest import Header
@@ -41,7 +44,8 @@ def _request(source: Source, settings: Settings) -> dict[str, Any]:
     """Return, as plain JSON, the options by which two conversions count as the same."""
     request = {**dataclasses.asdict(settings), **vars(source.options)}
     del request["storage_options"], request["clip"]
-    for name in ("unpack", "kinds", "exclude", "split", "segments"):
+    request["quality"] = settings.shrinking and settings.shrinking.quality
+    for name in ("unpack", "kinds", "exclude", "split", "segments", "resize", "quality"):
         if not request[name]:
             del request[name]  # results that predate the option must still match
     request["root"] = None  # the data may move
@@ -96,8 +100,10 @@ class Job:
         check_place(self.source, self.destination)
         try:
             result = None if self._staging.is_free() else self._earlier_result()
-            if result is None or self._staging.exists():
+            is_new = result is None
+            if is_new or self._staging.exists():
                 result = self._run_locked(result)
+            assert result is not None
             size_bytes, files = measure_tree(self.fs, self.destination)
         except BadItemError as error:
             raise Error(str(error)).advising(
@@ -122,6 +128,8 @@ class Job:
             header.clipped_values,
             self._losses,
             result.is_packed,
+            header.mean_distance,
+            is_new,
         )
 
     def _run_locked(self, result: Result | None) -> Result:
@@ -165,6 +173,8 @@ class Job:
         task_count = self._write()
         summary = output.collect(journal.get(_journal_key(number)) for number in range(task_count))
         header = self._header(summary, fingerprint)
+        self._losses = [*self._losses, *summary.losses]
+        self._note(*summary.losses, *summary.remarks)
         self.progress("finishing", 0, 1)
         result = output.finish(header)
         self._read_back(result)
@@ -178,9 +188,13 @@ class Job:
 
     def _plan(self) -> Output[Any]:
         settings, staging = self.settings, self._staging
+        if settings.target is TREE_TARGET:
+            return TreeOutput(self._arrays, settings, staging, self.skip_bad, is_trial=self._is_trial)
         if settings.target.keeps_bytes:
             is_one = is_one_tar(self.destination, settings.target)
-            return TarOutput(self._arrays, staging, self.skip_bad, self.full_bytes, is_one_tar=is_one)
+            return TarOutput(
+                self._arrays, settings.shrinking, staging, self.skip_bad, self.full_bytes, is_one_tar=is_one
+            )
         survey = survey_all(
             self.source, settings.changes, self.skip_bad, self._journal, self.workers, self.progress
         )
@@ -279,7 +293,7 @@ class Job:
     def _earlier_result(self) -> Result:
         """Running a finished conversion again only checks it: by value, as names and times prove nothing."""
         kind = TarResult if self.settings.target.keeps_bytes else ArrayResult
-        result = kind.open(self.fs, self.destination)
+        result = TreeResult.of(self.fs, self.destination) or kind.open(self.fs, self.destination)
         if result is None:
             raise self._refusal("something else")
         if result.header.request != self._request:

@@ -34,6 +34,10 @@ class Conversion:
     """The notes about metadata that other programs will not find in the result."""
     is_packed: bool = False
     """Whether items are joined, in one array or in tar shards, instead of being stored apart."""
+    mean_distance: float = 0.0
+    """Out of 255: how far encoding them again has moved the pixels of resized pictures."""
+    is_new: bool = True
+    """False if it had been converted already, and was only checked."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a `Job` asks of the two kinds of result: arrays, and tar shards of the files as they are."""
+"""What a `Job` asks of each kind of result: arrays, tar shards of files, and a tree of pictures."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -37,6 +37,9 @@ class Summary:
     """The errors of the items that could not be read, by their positions in the source."""
     is_renamed: bool = False
     loss: Loss = field(default_factory=Loss)
+    losses: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """Both are of what only writing has shown."""
 
 
 class Result(ABC):

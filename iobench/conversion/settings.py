@@ -2,16 +2,19 @@
 
 import dataclasses
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
+from iobench.core.resizing import Size, format_size
 from iobench.formats.codecs import BLOSC_LEVELS
-from iobench.formats.targets import TARGETS
+from iobench.formats.targets import TARGETS, TREE_TARGET
 from iobench.formats.writing import Target
 from iobench.reading.source import Source
 
+DEFAULT_QUALITY = 90
 CODECS = ("none", *BLOSC_LEVELS)
 
 
@@ -32,6 +35,14 @@ class Changes:
         return dataclasses.replace(source, sample_rate=self.sample_rate, mono=self.mono)
 
 
+class Shrinking(NamedTuple):
+    size: Size
+    quality: int = DEFAULT_QUALITY
+
+    def __str__(self) -> str:
+        return f"resized to {format_size(self.size)}"
+
+
 @dataclass(frozen=True)
 class Settings:
     """Everything besides the source that decides the result's bytes."""
@@ -45,6 +56,8 @@ class Settings:
     pack: bool | None = None
     clip: bool = False
     """Whether a cast may change values that its dtype cannot hold."""
+    resize: Size | None = None
+    quality: int | None = None
 
     def __post_init__(self) -> None:
         if self.to not in TARGETS:
@@ -61,10 +74,29 @@ class Settings:
             raise UsageError(f"{self.to} has no shards; zarr (v3) has")
         if self.pack and self.target.packs_from is None and not self.target.keeps_bytes:
             raise UsageError(f"{self.to} cannot pack several items into one file")
+        self._check_resizing()
         try:
-            self.target.check_installed()
+            (TREE_TARGET if self.resize else self.target).check_installed()
         except ImportError as error:
             raise Error(f"cannot convert to {self.to}: {error}") from None
+
+    def _check_resizing(self) -> None:
+        if self.resize and not self.target.keeps_bytes:
+            raise UsageError(
+                f"resized pictures go into a tree of images or into tar shards, not into {self.to}"
+            )
+        if not self.resize and (self.quality is not None or self.target is TREE_TARGET):
+            raise UsageError(
+                "a quality, and the target images, are for resized pictures; give a size to resize to"
+            )
+        if self.quality is not None and self.quality not in range(1, 101):
+            raise UsageError(f"the quality is a whole number from 1 to 100, not {self.quality!r}")
+        if self.pack and self.target is TREE_TARGET:
+            raise UsageError("images are packed by converting them to tar")
+
+    @property
+    def shrinking(self) -> Shrinking | None:
+        return Shrinking(self.resize, int(self.quality or DEFAULT_QUALITY)) if self.resize else None
 
     @property
     def target(self) -> Target:

@@ -1,20 +1,19 @@
-"""Packing files into tar shards as they are. One task writes one shard."""
+"""Packing files into tar shards. One task writes one shard."""
 
 import json
 import os
 import posixpath
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 import xxhash
 
 from iobench.conversion.naming import folded
+from iobench.conversion.originals import Original, file_sizes
 from iobench.conversion.outcomes import BadItemError
+from iobench.conversion.settings import Shrinking
+from iobench.conversion.shrinking import Shrunk, Tally, files_to_write
 from iobench.core.errors import DamagedError, Error
-from iobench.core.retries import retried
 from iobench.formats import registry
 from iobench.formats.base import FIELD, SAMPLE
 from iobench.formats.bundles.tar import add_member, end_tar
@@ -22,83 +21,13 @@ from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.source import Source
 from iobench.sources.catalog import Catalog
 from iobench.sources.conventions import item_id
-from iobench.sources.converted import ConvertedCatalog
-from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.ids import file_stem
 from iobench.sources.label_texts import as_json
 from iobench.sources.segments import has_times
-from iobench.sources.shards import IndexedShards
-from iobench.storage.base import Blob
-from iobench.system.forks import READING
 
 _SHARD_BYTES_RANGE, _SHARDS_WANTED, _MOST_MEMBERS = (16 * 2**20, 256 * 2**20), 8, 10_000
-_AT_ONCE, _START_BYTES, _PIECE_BYTES = 64, 2**19, 4 * 2**20
 _WRAPPING_BYTES = 4 * 512 + 64
 """The most that a member needs besides its bytes and its name: two headers, a pax record, and padding."""
-NOT_FILES = "tar packs files as they are, and this item is not one; convert to zarr"
-
-
-@dataclass(frozen=True)
-class Original:
-    blob: Blob
-    inner: str
-    start: bytes
-    """Its first piece, which was fetched together with those of others."""
-
-    def pieces(self, digest: xxhash.xxh3_64) -> Iterator[bytes]:
-        digest.update(self.start)
-        yield self.start
-        for offset in range(len(self.start), self.blob.size_bytes, _PIECE_BYTES):
-            digest.update(piece := self.blob.read(offset, min(_PIECE_BYTES, self.blob.size_bytes - offset)))
-            yield piece
-
-    def checksum(self) -> int:
-        deque(self.pieces(digest := xxhash.xxh3_64()), maxlen=0)
-        return digest.intdigest()
-
-
-def _file_of(source: Source, position: int) -> tuple[Blob, str]:
-    catalog = source.catalog
-    try:
-        if isinstance(catalog, FileCatalog | ConvertedCatalog) and (found := catalog.file_of(position)):
-            return found
-    except Exception as error:
-        raise source.failure(position, error) from error
-    raise Error(f"{catalog.where(position)}: {NOT_FILES}")
-
-
-def originals(source: Source, *, checks_headers: bool) -> Iterator[Original | DamagedError]:
-    """Yield the file behind each item."""
-
-    def fetch(position: int) -> Original:
-        if checks_headers:
-            source.array(position)
-        blob, inner = _file_of(source, position)
-        if checks_headers and isinstance(source.catalog, ConvertedCatalog | IndexedShards):
-            source.check(position)
-        try:
-            return Original(blob, inner, blob.read(0, min(_START_BYTES, blob.size_bytes)))
-        except Exception as error:
-            raise source.failure(position, error) from error
-
-    def fetch_or_fail(position: int) -> Original | DamagedError:
-        try:
-            return retried(fetch, position)
-        except DamagedError as error:
-            return error
-
-    concurrency = source.fs.concurrency(source.path, "originals")
-    for first in range(0, source.count, _AT_ONCE):
-        with READING:
-            block = concurrency.each(fetch_or_fail, range(source.count)[first : first + _AT_ONCE])
-        yield from block
-    source.close()
-
-
-def file_checksums(items: Source, checks_headers: bool = False) -> list[int | str]:
-    """Runs in a worker. Return the checksum of each item's file, or why it cannot be read."""
-    files = originals(items, checks_headers=checks_headers)
-    return [file.checksum() if isinstance(file, Original) else f"cannot be read: {file}" for file in files]
 
 
 def _labels_text(catalog: Catalog, position: int) -> bytes:
@@ -110,39 +39,12 @@ def _labels_text(catalog: Catalog, position: int) -> bytes:
     return json.dumps(row).encode() if row else b""
 
 
-def _sizes(source: Source) -> Iterator[tuple[str, int]]:
-    """Yield the path and the size of each item's file."""
-    fs, catalog = source.fs, source.catalog
-
-    def find(position: int) -> tuple[str, int]:
-        listed = catalog.listed_origin(position) if isinstance(catalog, FileCatalog) else None
-        if listed and not listed.format.is_shard:
-            status = fs.find(listed.path)
-            return listed.path, status.size_bytes if status else 0
-        try:
-            blob = retried(_file_of, source, position)[0]
-        except DamagedError:  # writing reports it
-            return "", 0
-        return blob.path, blob.size_bytes
-
-    with fs.remembering():
-        if fs.is_remote and fs.is_folder(source.path):
-            fs.list_below(source.path)
-        for first in range(0, source.count, _AT_ONCE):
-            with READING:
-                block = fs.concurrency(source.path, "sizes").each(
-                    find, range(source.count)[first : first + _AT_ONCE]
-                )
-            yield from block
-    source.close()
-
-
 def _samples(source: Source) -> tuple[list[list[int]], list[int]]:
     """Group the items that must share a shard: those of one file or sample. Bound each group's size."""
     catalog, numbers = source.catalog, dict[Any, int]()
     samples, sizes, counted = list[list[int]](), list[int](), set[str]()
     has_labels = not has_times(catalog.segments)
-    for position, (path, size_bytes) in enumerate(_sizes(source)):
+    for position, (path, size_bytes) in enumerate(file_sizes(source)):
         sample: Any = path or position
         if SAMPLE in catalog.labels and (origin := catalog.origin(position)).format.is_shard:
             sample = origin.path, catalog.labels[SAMPLE][position] or path
@@ -168,10 +70,12 @@ def shard_count(total_bytes: int, samples: int) -> int:
     return max(-(-total_bytes // _shard_bytes(total_bytes)), -(-samples // _MOST_MEMBERS))
 
 
-def plan_shards(source: Source, full_bytes: int | None = None) -> tuple[list[list[int]], list[int]]:
-    """Return the positions of each shard's items, and an upper bound on each shard's size."""
+def plan_shards(
+    source: Source, full_bytes: int | None = None, ratio: float = 1
+) -> tuple[list[list[int]], list[int]]:
+    """Return the positions of each shard's items, and an upper bound on their size before any resizing."""
     samples, sizes = _samples(source)
-    most_bytes = _shard_bytes(full_bytes or sum(sizes)) - _WRAPPING_BYTES
+    most_bytes = _shard_bytes(int(ratio * (full_bytes or sum(sizes)))) / ratio - _WRAPPING_BYTES
     shards, shard_sizes, room = list[list[int]](), list[int](), 0
     for positions, size_bytes in zip(samples, sizes):
         if not room or shard_sizes[-1] + size_bytes > most_bytes:
@@ -191,18 +95,21 @@ class _Shard:
         self._stream, self._items, self._labels = stream, items, items.catalog.labels
         self._has_labels = not has_times(items.catalog.segments)  # segments' labels go only into the index
         self._stems: dict[str, str] = {}
+        self.tally = Tally()
         self._taken: set[str] = set()
         self._files: dict[str, tuple[str, str, int]] = {}
 
     def add(self, position: int, file: Original) -> list[Any]:
-        """Return the item's name in the shard, its place, and its file's checksum."""
+        """Return the item's name and place in the shard, its checksum, and its source's if that differs."""
         path = file.blob.path
         if path not in self._files:
             name, digest = self._name(position, file), xxhash.xxh3_64()
-            place = add_member(self._stream, name, file.blob.size_bytes, file.pieces(digest))
+            place = add_member(self._stream, name, file.size_bytes, file.pieces(digest))
             self._files[path] = name, place, digest.intdigest()
+            self.tally.add(file)
         name, place, checksum = self._files[path]
-        return [posixpath.join(name, file.inner).rstrip("/"), place, checksum]
+        row = [posixpath.join(name, file.inner).rstrip("/"), place, checksum]
+        return [*row, file.source_checksum] if isinstance(file, Shrunk) else row
 
     def _name(self, position: int, file: Original) -> str:
         path, catalog = file.blob.path, self._items.catalog
@@ -229,7 +136,7 @@ class _Shard:
 
 
 def write_shard(
-    items: Source, name: str, folder: StagingFolder, lease: str, skips_bad: bool
+    items: Source, name: str, shrinking: Shrinking | None, folder: StagingFolder, lease: str, skips_bad: bool
 ) -> dict[str, Any]:
     """Runs in a worker. The record has a row for each item, or its error if it was left out.
 
@@ -239,7 +146,7 @@ def write_shard(
     with folder.creating(path := folder.path(name)) as temporary:
         with open(temporary, "wb") as stream:
             shard = _Shard(stream, items)
-            for position, file in enumerate(originals(items, checks_headers=True)):
+            for position, file in enumerate(files_to_write(items, shrinking)):
                 if isinstance(file, DamagedError) and not skips_bad:
                     raise BadItemError(str(file))
                 rows.append(shard.add(position, file) if isinstance(file, Original) else str(file))
@@ -251,4 +158,4 @@ def write_shard(
     folder.flush()
     record = {"rows": rows, "checksum": folder.checksum(path), "size_bytes": size_bytes}
     folder.make_durable([path])
-    return record
+    return {**record, "tally": shard.tally.record()} if shrinking else record

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from iobench.conversion.comparing import MENDED, compare_labels
+from iobench.conversion.originals import compare_files, file_checksums
 from iobench.conversion.outcomes import Progress, VerificationError
 from iobench.conversion.output import Problems, Result
-from iobench.conversion.sharding import Original, file_checksums, originals
 from iobench.core.errors import Error, OutageError, blame
 from iobench.core.urls import join
 from iobench.formats.checksums import file_checksum
@@ -15,8 +14,6 @@ from iobench.sources.options import SourceOptions
 from iobench.sources.shards import added_to_shards, indexed, shard_index, shard_paths
 from iobench.storage.base import FileSystem
 from iobench.system.workers import Workers
-
-_TASK_ITEMS = 512
 
 
 def _check_shard(
@@ -85,23 +82,4 @@ class TarResult(Result):
         return problems
 
     def compare(self, source: Source, workers: Workers, progress: Progress) -> Problems:
-        source, index, skipped = source.whole_arrays(), self._index, self.header.skipped
-        keys, stored = source.catalog.keys, index.strings("keys")
-        kept = np.flatnonzero([key not in skipped for key in keys])
-        if stored != [keys.at(position) for position in kept.tolist()]:
-            problems = {key: "is missing" for key in keys if key not in stored and key not in skipped}
-            problems |= {key: "is not in the source" for key in stored if key not in keys}
-            return problems or {"the order of the items": "differs"}
-        problems = compare_labels(source.catalog.labels.take(kept), index.labels(), self.header.version)
-        left_out = source.take(np.setdiff1d(np.arange(len(keys)), kept))
-        for key, file in zip(left_out.catalog.keys, originals(left_out, checks_headers=True)):
-            if isinstance(file, Original):
-                problems[key] = MENDED
-        expected = index.column("checksum").tolist()
-        tasks = ((at, (source.take(kept[at : at + _TASK_ITEMS]),)) for at in range(0, len(kept), _TASK_ITEMS))
-        for done, (first, checksums) in enumerate(workers.run(file_checksums, tasks), 1):
-            for item, found in enumerate(checksums, first):
-                if found != expected[item]:
-                    problems[stored.at(item)] = found if isinstance(found, str) else "differs"
-            progress("comparing", min(done * _TASK_ITEMS, len(kept)), len(kept))
-        return problems
+        return compare_files(source, self._index, workers, progress)

@@ -40,6 +40,10 @@ def parse_size(size: SizeLike) -> Size:
     return sides[0] if len(sides) == 1 else (sides[0], sides[1])
 
 
+def format_size(size: Size) -> str:
+    return str(size) if isinstance(size, int) else f"{size[0]},{size[1]}"
+
+
 def parse_interpolation(name: object) -> Interpolation | None:
     """torchvision's `InterpolationMode` serves too."""
     name = getattr(name, "value", name)

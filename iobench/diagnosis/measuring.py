@@ -261,6 +261,7 @@ class Measuring:
         settling_bytes = self._contenders.sample_bytes if self._is_filled else self._workload.memory_bytes
         settings = dataclasses.replace(
             settings,
+            seconds=2 * settings.seconds,  # a disk's speed swings more than the processor's
             settling_bytes=_TURNOVER * settling_bytes,
             settling_s=2 * _FILLING_S * self._budget.seconds,
         )

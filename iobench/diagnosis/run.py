@@ -11,6 +11,7 @@ from typing import Unpack
 
 from iobench.core.crops import Crop, CropLike
 from iobench.core.errors import DamagedError, NothingToReadError, TruncatedWarning, UsageError, blame
+from iobench.core.resizing import SizeLike, parse_size
 from iobench.core.units import parse_bytes, parse_seconds
 from iobench.diagnosis.advice.run import conclude
 from iobench.diagnosis.contenders.contenders import Contenders
@@ -110,6 +111,7 @@ def run(
     *,
     sample_rate: int | None = None,
     mono: bool = False,
+    resize: SizeLike | None = None,
     batch_size: int | None = None,
     workers: int | None = None,
     baseline: str | None = None,
@@ -149,6 +151,7 @@ def run(
         None if memory is None else parse_bytes(memory),
         sample_rate,
         mono,
+        None if resize is None else parse_size(resize),
     )
     time_left.report("looking at the dataset")
     with contextlib.ExitStack() as cleanup:

@@ -4,6 +4,7 @@ from iobench.formats.audio.writer import FlacTarget, WavTarget
 from iobench.formats.blosc2 import Blosc2Target
 from iobench.formats.bundles.tar import TarTarget
 from iobench.formats.hdf5.writer import Hdf5Target
+from iobench.formats.images.writer import PictureTreeTarget
 from iobench.formats.npy.writer import NpyTarget
 from iobench.formats.writing import Target
 from iobench.formats.zarr.writer import Zarr2Target, ZarrTarget
@@ -19,9 +20,10 @@ TARGETS: dict[str, Target] = {
         WavTarget(),
         FlacTarget(),
         TarTarget(),
+        PictureTreeTarget(),
     )
 }
-DEFAULT_TARGET = TARGETS["zarr"]
+DEFAULT_TARGET, TREE_TARGET = TARGETS["zarr"], TARGETS["images"]
 _OTHER_NAMES = {"h5": "hdf5", "b2nd": "blosc2", "zarr3": "zarr", "memmap": "npy", "webdataset": "tar"}
 
 

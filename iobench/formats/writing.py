@@ -49,7 +49,7 @@ class Target:
     """Whether the result is one file, which is joined from parts that the tasks write."""
     goes_into_buckets = False
     keeps_bytes = False
-    """Whether it takes the files as they are. Any other target is given values to `write`."""
+    """Whether it takes files, decoded only to resize them. Any other is given values to `write`."""
     is_chunked = False
     """Whether its arrays have chunks, a codec and attributes."""
     has_shards = False

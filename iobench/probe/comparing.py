@@ -9,7 +9,7 @@ import time
 from typing import Any, Callable
 
 from .caching import digest_of
-from .replacing import cached_call
+from .replacing import call_in, served_call
 from .variants import Setup, is_iterable, some_indices, variant_of
 
 _DRAWS = 3
@@ -17,7 +17,7 @@ _DRAWS = 3
 
 def _forked(loader: Any, setup: Setup, indices: Any, cache_folder: str) -> Any:
     """Spawned workers would run the script again."""
-    cached_call.serve(setup["cached"], cache_folder)
+    served_call.serve(call_in(setup), cache_folder)
     variant = variant_of(loader, {**setup, "pins": False}, indices)
     if variant.num_workers:
         variant.multiprocessing_context = multiprocessing.get_context("fork")

@@ -12,7 +12,7 @@ from .replacing import replace
 from .settings import Settings
 
 IDENTITY = ("kind", "file", "line", "dataset", "samples", "batch_size")
-PLAIN_SETUP = {"workers": 0, "on_thread": False, "cached": None}
+PLAIN_SETUP = {"workers": 0, "on_thread": False, "cached": None, "draft": None}
 AnyFeed = TypeVar("AnyFeed", bound="Feed")
 
 

@@ -15,7 +15,7 @@ from . import loaders, side
 from .channel import channel, emit, now
 from .feeds import Feed, feeds
 from .places import calling_site, waits_for_feed
-from .replacing import cached_call
+from .replacing import served_call
 
 
 class Listener(Protocol):
@@ -185,14 +185,14 @@ _HOOKS = {
 }
 
 
-def _holds_cached_call(name: str) -> bool:
-    return cached_call.awaited is not None and cached_call.awaited[0]["module"] == name
+def _holds_served_call(name: str) -> bool:
+    return served_call.awaited is not None and served_call.awaited[0]["module"] == name
 
 
 def _hook(name: str, module: Any) -> None:
     try:
-        if cached_call.awaited and _holds_cached_call(name):
-            cached_call.serve(*cached_call.awaited)
+        if served_call.awaited and _holds_served_call(name):
+            served_call.serve(*served_call.awaited)
         if name in _HOOKS:
             _HOOKS[name](module)
     except Exception as error:  # a version that is built otherwise still has to run
@@ -204,7 +204,7 @@ class _AfterImport:
         self._searching: set[str] = set()
 
     def find_spec(self, name: str, *where: object) -> Any:
-        if name in self._searching or name in sys.modules or not (name in _HOOKS or _holds_cached_call(name)):
+        if name in self._searching or name in sys.modules or not (name in _HOOKS or _holds_served_call(name)):
             return None
         self._searching.add(name)
         try:

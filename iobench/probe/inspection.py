@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import itertools
 import os
@@ -15,6 +16,7 @@ from ..stalls import io_counters
 from . import side
 from .caching import digest_of, size_of
 from .discovery import address_of, arrays_in
+from .drafting import draftable
 from .files import held_files, watch
 from .places import package_of
 from .randomness import own_states, random_states, seed_all
@@ -23,7 +25,7 @@ from .settings import Settings
 from .variants import alone, has_default_collate, is_iterable, setup_of, some_indices, variant_of
 
 _FEW_SAMPLES, _MOST_BATCHES, _MOST_PATHS = 4, 64, 2000
-_MANY_WORKERS = 4
+_MANY_WORKERS, _DRAFTED_SAMPLES = 4, 6
 
 
 class _Worker:
@@ -166,8 +168,8 @@ def inspect(
     def batches() -> Iterator[Any]:
         return alone(loader, own_iter, indices)
 
-    def load() -> Any:
-        return next(alone(loader, own_iter, few))
+    def load(chosen: list[Any] | None = few) -> Any:
+        return next(alone(loader, own_iter, chosen))
 
     first = load()  # pays for imports and compilation
     found: dict[str, Any] = {"shared_connection": side.has_dropped_a_connection()}
@@ -202,6 +204,10 @@ def inspect(
         found["few_samples"] = len(few[0]) if is_batched else 1
         found["whole_batches"] = not calls.paths and _gives_whole_batches(loader, own_iter, indices[0])
         found.update(cacheable(calls, found["traced_s"], load, cache_folder))
+        singles = [[index] for batch in indices for index in batch] if is_batched else indices
+        loads = [functools.partial(load, [one]) for one in singles[:_DRAFTED_SAMPLES]]
+        if found["opens"] < 1.5 * found["batches"] * found["batch_samples"]:  # a mask would not follow
+            found.update(draftable(loads, draws=found["draws"] or bool(found["own_generators"])))
     elif worker.was_asked and loader.num_workers > 1:
         found["decodes_all"] = _decodes_all(worker, batches)
     return found

@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator
 from .channel import LOADER_VARIABLE, channel, emit, now
 from .feeds import Ahead, Feed, feeds
 from .places import calling_site, module_of, outwards, waits_for_feed
-from .replacing import cached_call
+from .replacing import call_in, served_call
 from .settings import Settings
 from .variants import (
     Indices,
@@ -130,8 +130,8 @@ class LoaderFeed(Feed):
 
     def start_workers(self, loader: Any) -> Any:
         """An environment variable tells each worker its feed, whether it is forked or spawned."""
-        cached_call.serve(self.setup["cached"], feeds.cache_folder)
-        os.environ[LOADER_VARIABLE] = json.dumps([self.number, self.setup["cached"], feeds.cache_folder])
+        served_call.serve(call_in(self.setup), feeds.cache_folder)
+        os.environ[LOADER_VARIABLE] = json.dumps([self.number, call_in(self.setup), feeds.cache_folder])
         try:
             return self.own_iter(loader)
         finally:
@@ -286,8 +286,8 @@ class Pass:
 
     def _fetch(self) -> Any:
         indices = self._indices
-        if self.setup["cached"]:  # a validation loader may have been started meanwhile
-            cached_call.serve(self.setup["cached"], feeds.cache_folder)
+        if call_in(self.setup):  # a validation loader may have been started meanwhile
+            served_call.serve(call_in(self.setup), feeds.cache_folder)
         try:
             batch = self._advance(self.iterator)
         except StopIteration:

@@ -15,7 +15,7 @@ from .discovery import RESEEDING
 from .files import is_data, watch
 from .places import is_own, is_probe, module_of, outwards, package_of, qualified_name
 from .randomness import random_states, seed_all
-from .replacing import cached_call, find, replace
+from .replacing import find, replace, served_call
 
 _LEAST_SHARE, _MOST_CANDIDATES = 0.2, 6
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "fetch")
@@ -114,13 +114,13 @@ def _seeded_digest(load: Callable[[], Any]) -> str:
 def _serves_the_same(call: dict[str, Any], load: Callable[[], Any], folder: str) -> bool:
     """Where seeds do not fix the samples, it is enough that they still load."""
     plain = {_seeded_digest(load) for _ in range(2)}
-    cached_call.serve(call, folder)
+    served_call.serve(call, folder)
     try:
         served = {_seeded_digest(load) for _ in range(3)}
     except Exception:
         return False
     finally:
-        cached_call.serve(None, folder)
+        served_call.serve(None, folder)
     return len(plain) > 1 or served == plain
 
 

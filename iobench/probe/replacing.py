@@ -81,8 +81,18 @@ def _replace_in_module(function: Any, call: Mapping[str, Any], handler: Handler)
     return lambda: setattr(module, call["name"], function)
 
 
-class CachedCall:
-    """The one call of a process that is served from disk."""
+def drafted(image: Any, side: int) -> Any:
+    image.draft(None, (side, side))
+    return image
+
+
+def call_in(setup: Mapping[str, Any]) -> Any:
+    """A setup never has both, as a cache would not tell drafts from whole pictures."""
+    return setup["cached"] or setup["draft"]
+
+
+class ServedCall:
+    """The one call of a process that is served from disk, or whose pictures are decoded as drafts."""
 
     def __init__(self) -> None:
         self.call: Mapping[str, Any] | None = None
@@ -104,7 +114,10 @@ class CachedCall:
                 is_cacheable = is_plain((arguments, options))
                 return (cached(original, folder) if is_cacheable else original)(*arguments, **options)
 
-            self.call, self._undo = call, replace(function, call, from_disk)
+            def as_draft(original: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+                return drafted(original(*arguments, **options), call["side"])
+
+            self.call, self._undo = call, replace(function, call, as_draft if "side" in call else from_disk)
 
 
-cached_call = CachedCall()
+served_call = ServedCall()

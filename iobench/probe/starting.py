@@ -26,7 +26,7 @@ def _start_session(is_fork: bool = True) -> None:
     session.start(is_fork=is_fork)
 
 
-def _serve_cached_in_spawned_worker() -> None:
+def _serve_in_spawned_worker() -> None:
     """Such a worker inherits nothing, and has the function only once it has unpickled its dataset."""
     _, call, folder = json.loads(os.environ.get(LOADER_VARIABLE, "[0, null, null]"))
     if call:
@@ -34,9 +34,9 @@ def _serve_cached_in_spawned_worker() -> None:
 
 
 def _serve(call: dict[str, Any], folder: str) -> None:
-    from .replacing import cached_call
+    from .replacing import served_call
 
-    cached_call.serve(call, folder)
+    served_call.serve(call, folder)
 
 
 def _hide_probe_in_tracebacks() -> None:
@@ -72,5 +72,5 @@ def start_from_environment() -> None:
         hooks.install()
     else:
         return
-    _serve_cached_in_spawned_worker()
+    _serve_in_spawned_worker()
     _hide_probe_in_tracebacks()

@@ -23,6 +23,7 @@ _OF_THE_LOADER = (
     "pins",
     "whole_batches",
     "cached",
+    "draft",
     "on_thread",
 )
 _COMPARED_BATCHES = 8
@@ -39,6 +40,7 @@ def setup_of(loader: Any) -> dict[str, Any]:
         "keeps_iterator": False,
         "on_thread": False,
         "cached": None,
+        "draft": None,
     }
 
 

@@ -188,6 +188,11 @@ def _workload(load: Workload) -> dict[str, str]:
         "epoch_samples": f"{format_count(load.epoch_samples, 'sample')} an epoch",
         "memory_bytes": f"{format_bytes(load.memory_bytes)} of memory for caching",
     }
+    if load.resize and load.crop == str(Crop()):
+        del parts["crop"]
+        parts = {"resize": f"random resized crops of {load.resize}", **parts}
+    elif load.resize:
+        parts = {"resize": f"resized to {load.resize}", **parts}
     if load.sample_rate:
         parts["sample_rate"] = f"resampled to {load.sample_rate:,} Hz"
     if load.mono:

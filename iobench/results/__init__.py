@@ -125,6 +125,8 @@ class Workload(Record):
     gpus: int = 1
     sample_rate: int | None = None
     mono: bool = False
+    resize: str | None = None
+    """Of a random resized crop or, with a crop, of the whole picture before it."""
     assumed: list[str] = []
     """The fields above that no flag gave."""
 

@@ -23,6 +23,15 @@ class Call(Record):
     """Qualified, as in `Clips.load`."""
 
 
+class Draft(Call):
+    """A call of Pillow's `open`, whose JPEGs are decoded at a reduced scale."""
+
+    side: int
+    """The least that their shorter side may then be."""
+    distance: float
+    """How far that moves the resized pixels on average, out of 255."""
+
+
 class LoaderSetup(Record):
     workers: int
     persistent: bool = False
@@ -38,10 +47,16 @@ class LoaderSetup(Record):
     """Whether a thread loads the next batch during the step."""
     cached: Call | None = None
     """The call that `iobench.cached` serves."""
+    draft: Draft | None = None
     reads_ahead: bool = False
     """Whether it is an `iobench.Loader`."""
     contender: str = ""
     """In an earlier result, what was to read in place of the user's own lines."""
+
+    @property
+    def saves_work(self) -> bool:
+        """Whether a sample costs less, rather than being loaded elsewhere."""
+        return bool(self.cached or self.draft)
 
 
 class LoaderFacts(Record):
@@ -160,6 +175,7 @@ class Pipeline(Record):
     cacheable: Call | None = None
     """The outermost costly call whose result repeats."""
     cached_sample_bytes: float = 0
+    draftable: Draft | None = None
 
 
 class Obstacle(Record):
@@ -208,7 +224,7 @@ class LoaderTrial(Record):
 class ProfileFix(Fix):
     action: Literal[
         "workers", "persistent", "threads", "prefetch", "pin", "ahead", "iterator", "batches", "cache",
-        "loader", "reader", "convert", "copy", "code",
+        "draft", "loader", "reader", "convert", "copy", "code",
     ]  # fmt: skip
 
 

@@ -25,6 +25,8 @@ SHARD_INDEX = "iobench-shards"
 """Beside tar shards: an npz file of the columns that say where each item lies in them."""
 SHARD_MEMBER = "__iobench-shards__"
 """The same as the last member of a result that is one tar. WebDataset passes over such names."""
+TREE_INDEX = ".iobench-pictures"
+"""In a tree of resized pictures: an npz file of checksums. It is hidden, as reading needs none of it."""
 PARTIAL_SUFFIX = ".iobench-partial"
 """Of the folder in which a result is built. In a bucket, that folder lies inside the result."""
 JOB = "job"
@@ -87,6 +89,7 @@ class Header:
     labels: list[dict[str, Any]] = field(default_factory=list)
     checksums: dict[str, int] = field(default_factory=dict)
     version: int = 0
+    mean_distance: float = 0
 
 
 def seal(header: Header, columns: dict[str, Array], source: Catalog, kept: Array) -> dict[str, Array]:
@@ -125,7 +128,9 @@ class Manifest:
             raise ValueError("is damaged: the header of its iobench index does not match its checksum")
         stored = json.loads(text.tobytes())
         check_version(stored["version"])
-        self.header = Header(**{known.name: stored[known.name] for known in dataclasses.fields(Header)})
+        self.header = Header(
+            **{f.name: stored[f.name] for f in dataclasses.fields(Header) if f.name in stored}
+        )
 
     def column(self, name: str) -> Array:
         column = self.load(name)

@@ -16,7 +16,7 @@ _SEEK_S = 2e-3
 _ENOUGH_SEEN_S, _ENOUGH_SEEN_AGAIN_S = 0.02, 0.003
 _REQUIRED_COST = 0.8
 _PATIENCE_RANGE = (4, 256)
-_COMPARABLE_ITEMS, _TELLING_ITEMS = 4, 48
+_COMPARABLE_ITEMS, _TELLING_ITEMS = 4, 16
 BATCHES_WHILE_WAITING = 4
 
 
@@ -55,7 +55,7 @@ class Concurrency:
         self._has_gained, self._inline_s = False, 0.0
         self._patience, self._countdown = _PATIENCE_RANGE[0], 0
         """Batches between looks at the other way, and until the next."""
-        self._waits, self._items_seen = False, 0
+        self._waits, self._largest_items = False, 0
         self._futile_items = 0
         """The size of the largest batch on which threads gained nothing. It says nothing of a larger one."""
 
@@ -81,6 +81,10 @@ class Concurrency:
             return []
         if self._is_high_latency or MANNER.overlaps:
             return _side_by_side(work, items)
+        if len(items) >= max(_TELLING_ITEMS, 2 * self._largest_items + 1) and not self._overlaps:
+            # The few items that a Dataset looks at as it is made may be the only ones in the cache.
+            self._is_unknown, self._is_quick = True, False
+        self._largest_items = max(self._largest_items, len(items))
         if self._is_quick:  # here even the thread's own clock would cost too much
             started_s = time.perf_counter()
             results = work(items)
@@ -123,10 +127,7 @@ class Concurrency:
 
     def _judge_inline(self, seen: _Seen) -> None:
         self._inline_s = seen.wall_s / seen.items
-        self._items_seen += seen.items
-        # The few items that a Dataset looks at as it is made may well be the only ones in the cache.
-        self._is_unknown |= self._items_seen < _TELLING_ITEMS and not seen.is_slow
-        self._is_quick = self._inline_s < _LONG_WAIT_S and not (self._has_gained or self._is_unknown)
+        self._is_quick = self._inline_s < _LONG_WAIT_S and not self._has_gained
         self._waits = seen.waits_for_storage if self._waits else seen.is_slow
         is_due = self._countdown <= 0
         if seen.is_slow and is_due:

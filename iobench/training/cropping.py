@@ -1,6 +1,6 @@
 """Which box of each field a sample takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import ismethod
 from typing import Any
 
@@ -108,7 +108,7 @@ class Cropping:
         return boxes
 
 
-def _centred_together(lengths: Sequence[Lengths], shapes: Sequence[Shape]) -> Iterable[Box]:
+def _centred_together(lengths: Sequence[Lengths], shapes: Sequence[Shape]) -> list[Box]:
     """Fields at different rates start at one place, which their own roundings would miss."""
     sizes = {tuple(size for length, size in zip(*field) if length) for field in zip(lengths, shapes)}
     if len(sizes) == 1:

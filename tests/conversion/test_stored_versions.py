@@ -2,7 +2,8 @@
 
 `version_1.zip` holds the source and its conversions as they were written then, and `shards_version_1.zip` its
 tar shards. `version_2.zip` has labels of many types, and `unfinished_0.1.zip` work that 0.1.0 was stopped in,
-and `labels_version_1.zip` labels that it made texts or numbers of. Never regenerate them.
+and `labels_version_1.zip` labels that it made texts or numbers of. `pictures_version_2.zip` has resized
+pictures. Never regenerate them.
 """
 
 import os
@@ -107,3 +108,10 @@ def test_labels_that_version_1_respelt_still_verify_unless_they_have_changed(sou
         (tmp_path / source).write_text(text.replace("False", "True").replace("false", "true"))
         with pytest.raises(iobench.Error, match="the label ok: differs"):
             iobench.verify(tmp_path / source, tmp_path / result, jobs=1)
+
+
+@pytest.mark.parametrize("result", ["small", "small.tar"])
+def test_resized_pictures_still_open_and_verify(tmp_path, result):
+    zipfile.ZipFile(Path(__file__).with_name("pictures_version_2.zip")).extractall(tmp_path)
+    assert iobench.verify(tmp_path / "photos", tmp_path / result).items == 2
+    assert iobench.open(tmp_path / result).read("b/0.jpg").shape == (3, 8, 12)

@@ -179,9 +179,9 @@ def test_a_member_that_has_changed_is_damaged(name, size, tmp_path, rng):
 def test_only_a_shard_that_did_not_read_back_is_written_again(listed, tmp_path, monkeypatch):
     written, out = [], tmp_path / "out"
 
-    def write_shard(items, name, folder, *arguments):
+    def write_shard(items, name, shrinking, folder, *arguments):
         written.append(name)
-        record = sharding.write_shard(items, name, folder, *arguments)
+        record = sharding.write_shard(items, name, shrinking, folder, *arguments)
         if len(written) == 2:
             with open(folder.path(name), "ab") as shard:
                 shard.write(b"damage")

@@ -17,6 +17,7 @@ import pytest
 import iobench
 from iobench.storage.eviction import can_evict
 from iobench.system.limits import is_in_memory
+from tests.training.test_resizing import photo, saved
 
 
 @pytest.fixture
@@ -202,3 +203,21 @@ def test_sizes_are_measured_on_a_part_and_on_copies(clips, scratch, caplog):
     assert os.listdir(scratch) == []
     with pytest.raises(iobench.Error, match="give smaller sizes"):
         iobench.run(clips, "0.25s", budget=3, scratch=scratch, sizes="900T")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crop, sides", [(None, (32, 32)), ((24, 20), (24, 20))])
+def test_a_run_on_resized_pictures_prints_a_copy_and_code_that_work(
+    unhurried, tmp_path, scratch, crop, sides
+):
+    for item in range(24):
+        saved(photo(150, 200, item), tmp_path / f"photos/train/{item % 2}/{item}.jpg")
+    result = iobench.run(tmp_path / "photos", crop, resize=32, batch_size=4, budget=8, scratch=scratch)
+    assert not any(contender.dropped for contender in result.contenders)
+    assert result.workload.sample_bytes == 3 * sides[0] * sides[1]
+    (copy,) = (contender for contender in result.contenders if contender.role == "convert")
+    assert {"Pillow", "iobench", copy.name} <= {trial.contender for trial in result.trials}
+    assert "lossy" in copy.losses[0] and "of 255" in copy.losses[1]
+    subprocess.run([sys.executable, "-m", *shlex.split(copy.quote.command)], check=True)
+    exec(copy.with_workers(copy.code, 0), names := {})
+    assert next(iter(names["loader"])).shape == (4, 3, *sides)

@@ -70,14 +70,14 @@ def for_loading(measured: ProfileMeasurements, fixes: list[Advised]) -> Iterator
             fields["title"] = f"After a change, u{fields['title'][1:]}"
             fields["command"] = "\n".join(filter(None, [obstacle.code, fields["command"]]))
         total, workers = most, obstacle.setup.workers
-        if workers and not today.workers and not obstacle.setup.cached:  # they, and the step beside them
+        if workers and not today.workers and not obstacle.setup.saves_work:  # they, and the step beside them
             total = min(most, max(reached, workers + 1))
         yield _bound(total, reached, **fields, details=[obstacle.text])
-    uncached = [fix for fix in fixes if not fix.setup.cached]
-    setup, base = (uncached[-1].setup, uncached[-1].fix.total_speedup) if uncached else (today, 1)
+    settings = [fix for fix in fixes if not fix.setup.saves_work]
+    setup, base = (settings[-1].setup, settings[-1].fix.total_speedup) if settings else (today, 1)
     for remedy in remedies(measured):
         total = _gain_without(measured, remedy, setup, base)
-        is_further = total >= _WORTH_FROM * reached and len(uncached) == len(fixes)
+        is_further = total >= _WORTH_FROM * reached and len(settings) == len(fixes)
         is_known = bool(remedy.code and remedy.costs)
         if total >= _WORTH_FROM * (1 if is_known else reached):
             yield _bound(

@@ -11,6 +11,7 @@ _ACTIONS = {
     "keeps_iterator": "iterator",
     "whole_batches": "batches",
     "cached": "cache",
+    "draft": "draft",
     "workers": "workers",
     "one_thread": "threads",
     "persistent": "persistent",
@@ -43,6 +44,7 @@ def in_words(before: LoaderSetup, after: LoaderSetup) -> str:
         "keeps_iterator": "one iterator for all steps",
         "whole_batches": "one lookup for the whole batch",
         "cached": f"iobench.cached for {_public_name(after.cached)}" if after.cached else "no cache",
+        "draft": "Pillow's draft() (it changes pixels slightly)" if after.draft else "no draft()",
         "workers": f"num_workers={after.workers}",
         "one_thread": "one thread in each worker",
         "persistent": f"persistent_workers={after.persistent}",
@@ -83,6 +85,11 @@ def _details(measured: ProfileMeasurements, before: LoaderSetup, after: LoaderSe
         details.append(
             f"That is from the second epoch on. The first takes about {factor}as long as today's, "
             f"and writes about {format_bytes(cost.size_bytes)}."
+        )
+    if after.draft and not before.draft:
+        details.append(
+            "It decodes JPEGs at a reduced scale, which moves the resized pixels by "
+            f"{after.draft.distance:.1f} of 255 on average. An edit reaches every loader that runs that line."
         )
     return details
 

@@ -19,6 +19,21 @@ class _OneThread:
         if "cv2" in sys.modules:
             sys.modules["cv2"].setNumThreads(0)'''
 
+DRAFTED = '''\
+def _drafted(image, side):
+    """Have Pillow decode a JPEG at a reduced scale, down to this shorter side."""
+    image.draft(None, (side, side))
+    return image'''
+
+LOAD_DRAFTED = '''\
+def _load_drafted(path):
+    """ImageFolder's loader, decoding a JPEG at a reduced scale."""
+    from PIL import Image
+
+    with Image.open(path) as image:
+        image.draft(None, ({side}, {side}))
+        return image.convert("RGB")'''
+
 WHOLE_BATCHES = '''\
 def _whole_batches(loader):
     """Return a loader of the same batches that indexes the dataset once for each."""

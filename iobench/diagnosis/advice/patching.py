@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from iobench.diagnosis.advice import patch_helpers as helpers
 from iobench.diagnosis.advice.source_edits import CannotEdit, Source, argument, only, unpacked
-from iobench.results.profile import Call, LoaderFacts, LoaderSetup
+from iobench.results.profile import Call, Draft, LoaderFacts, LoaderSetup
 
 _KEYWORDS = {
     "workers": "num_workers",
@@ -174,6 +174,9 @@ class _Patch:
             self._try("on_thread", taken.file, partial(self._load_on_thread, taken))
         if cached := after.cached:
             self._try("cached", cached.file, partial(self._cache, cached, cache_folder))
+        if draft := after.draft:
+            self._try("draft", draft.file, partial(self._draft, draft))
+            self._try("draft", facts.file, partial(self._draft_image_folder, draft))
 
     def _try(self, field: str, file: str, edit: Callable[[Source], None]) -> None:
         """Make the whole of an edit or none of it. Only a setting is ever turned off."""
@@ -267,6 +270,23 @@ class _Patch:
         source.wrap(only(_calls_of(source, cached)).func, "iobench.cached(", f", {cache_folder!a})")
         source.add_import("import iobench")
 
+    def _draft(self, draft: Draft, source: Source) -> None:
+        source.wrap(only(_calls_of(source, draft)), "_drafted(", f", {draft.side})")
+        source.add_helper(helpers.DRAFTED)
+
+    def _draft_image_folder(self, draft: Draft, source: Source) -> None:
+        dataset = _maker(source, self._facts).value("dataset")
+        call = dataset and source.origin(dataset)
+        is_folder = isinstance(call, ast.Call) and source.imported(call.func).endswith(".ImageFolder")
+        if not (isinstance(call, ast.Call) and is_folder and _is_image_folders(draft)) or len(call.args) > 3:
+            raise CannotEdit("the pictures are opened elsewhere")
+        source.set_arguments(call, {"loader": "_load_drafted"})
+        source.add_helper(helpers.LOAD_DRAFTED.format(side=draft.side))
+
+
+def _is_image_folders(draft: Draft) -> bool:
+    return draft.file.endswith(os.path.join("torchvision", "datasets", "folder.py"))
+
 
 def _may_be_loader(source: Source, node: ast.expr) -> bool:
     if not isinstance(node, ast.Call):
@@ -347,6 +367,14 @@ def _snippets(facts: LoaderFacts, after: LoaderSetup, fields: list[str], cache_f
     if after.cached:
         name = after.cached.name.rpartition(".")[2]
         generic["cached"] = [f"import iobench\n{name} = iobench.cached({name}, {cache_folder!a})"]
+    if (draft := after.draft) and _is_image_folders(draft):
+        generic["draft"] = [
+            helpers.LOAD_DRAFTED.format(side=draft.side),
+            "ImageFolder(..., loader=_load_drafted)",
+        ]
+    elif draft:
+        place = f"{os.path.basename(draft.file)}:{draft.line}"
+        generic["draft"] = [f"image.draft(None, ({draft.side}, {draft.side}))  # after Image.open at {place}"]
     return lines + [
         "\n\n".join(generic[field]) for field in fields if field in generic and getattr(after, field)
     ]

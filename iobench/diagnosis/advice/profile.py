@@ -77,7 +77,7 @@ def _cause_in_lines(measured: ProfileMeasurements, loop: Loop) -> tuple[Cause, s
 
 def _cause(measured: ProfileMeasurements, loop: Loop, fixes: list[Advised]) -> tuple[Cause, str]:
     facts, (cause, reason) = measured.loader, _cause_in_lines(measured, loop)
-    settings = [each.fix for each in fixes if not each.setup.cached]
+    settings = [each.fix for each in fixes if not each.setup.saves_work]
     best = max(settings, key=lambda fix: fix.speedup, default=None)
     # Settings are the cause if they close half of the gap, on a scale of ratios.
     are_settings = bool(settings) and settings[-1].total_speedup ** 2 >= bounds.most_gain(measured)

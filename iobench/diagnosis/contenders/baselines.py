@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from iobench.conversion.settings import Changes
 from iobench.core.crops import clip, place
 from iobench.core.items import FLOAT32, Array, Box, Info, box_shape, whole
+from iobench.core.resizing import WINDOW_DRAWS, ResizedCrop, resized_sides
 from iobench.core.urls import is_url
 from iobench.diagnosis.contenders.forms import Part
 from iobench.diagnosis.contenders.workload import SURVEYED_ITEMS
@@ -25,6 +26,7 @@ from iobench.formats.audio.adapted import AdaptedAudio
 from iobench.formats.audio.baselines import SEEKING
 from iobench.formats.audio.samples import copy_samples
 from iobench.formats.base import Library, open_in
+from iobench.formats.images.resized import resized
 from iobench.formats.views import View
 from iobench.probe.driver import stack_or_list
 from iobench.reading.source import MAX_DESCRIBED, Source
@@ -38,6 +40,7 @@ _CHECKED_SAMPLES, _CHECK_S = 8, 0.3
 _MOST_AXES = 8
 _MOST_DECODED_BYTES = 2**27
 _TOLERANCE = 1e-4
+_THUMBNAIL, _MOST_UNLIKENESS = (8, 8), 0.03
 
 
 class _Route(NamedTuple):
@@ -72,6 +75,8 @@ def _through(views: list[View], stored: Any, box: Box) -> Array:
 class ThroughLibrary(Dataset[Any]):
     """Each `__getitem__` opens, slices and copies."""
 
+    draws = _MOST_AXES
+
     def __init__(self, part: Part, length: int | None, library: str) -> None:
         self._part, self._length, self._library = part, length, library
         self.batching, self.source = part.batching, part.source
@@ -91,7 +96,7 @@ class ThroughLibrary(Dataset[Any]):
         return self._length or self._count
 
     def __getitem__(self, index: int) -> Any:
-        fields, fractions = self.batching.fields, [random.random() for _ in range(_MOST_AXES)]
+        fields, fractions = self.batching.fields, [random.random() for _ in range(self.draws)]
         first = fields * (random.randrange(self._count) if self._length else index)
         samples = [self.read(first + field, fractions) for field in range(fields)]
         return samples[0] if fields == 1 else dict(zip(map(str, range(fields)), samples))
@@ -150,9 +155,10 @@ class ThroughLibrary(Dataset[Any]):
         file_system.get_file(url, path)
         return library.open(path, origin.name)
 
-    def read(self, position: int, fractions: list[float]) -> torch.Tensor:
-        route = self._routes.get(position) or self._routes.setdefault(position, self._route(position))
-        origin, library, views = route
+    def _kept_route(self, position: int) -> _Route:
+        return self._routes.get(position) or self._routes.setdefault(position, self._route(position))
+
+    def _open(self, origin: Origin, library: Library) -> Any:
         stored = self._part.handles.get(key := (os.getpid(), origin.path, origin.name))
         if stored is None and is_url(origin.path):
             stored = self._open_remote(library, origin, key)
@@ -160,6 +166,11 @@ class ThroughLibrary(Dataset[Any]):
             stored = library.open(origin.path, origin.name)
             if self._is_worth_keeping(library, stored):
                 self._part.handles[key] = stored
+        return stored
+
+    def read(self, position: int, fractions: list[float]) -> torch.Tensor:
+        origin, library, views = self._kept_route(position)
+        stored = self._open(origin, library)
         info = views[0].info if views else Info(stored.shape, FLOAT32, getattr(stored, "sample_rate", None))
         if info.sample_rate and self._adapts:
             stored, info = self._adapted(stored, views, info, fractions)
@@ -178,6 +189,34 @@ class ThroughLibrary(Dataset[Any]):
         sample = (np.empty if box == wanted else np.zeros)(box_shape(wanted), dtype)
         copy_samples(sample[whole(values.shape)] if values.ndim else sample, values)
         return torch.from_numpy(sample)
+
+
+class ResizedByPillow(ThroughLibrary):
+    """What torchvision's ImageFolder and its transforms do, as far as a tensor of bytes."""
+
+    draws = WINDOW_DRAWS
+
+    def read(self, position: int, fractions: list[float]) -> torch.Tensor:
+        from PIL import Image
+
+        (origin, library, _), resize = self._kept_route(position), self.batching.resize
+        if origin.name or is_url(origin.path):
+            image = Image.fromarray(np.squeeze(np.asarray(self._open(origin, library)).transpose(1, 2, 0)))
+        else:
+            image = Image.open(origin.path)
+        is_mask = position % self.batching.fields > 0
+        if not is_mask:
+            image = image.convert("RGB" if self.batching.sample_shape[0] == 3 else image.mode)
+        method = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
+        if isinstance(resize, ResizedCrop):
+            rows, columns = resize.window(image.size[::-1], fractions)
+            image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
+            image = image.resize(resize.size[::-1], method)
+        elif resize:
+            image = image.resize(resized_sides(image.size[::-1], resize)[::-1], method)
+            rows, columns = place((None, None, *self.batching.crop.lengths)[-2:], image.size[::-1], fractions)
+            image = image.crop((columns.start, rows.start, columns.stop, rows.stop))
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 
 
 class Nothing(Dataset[Any]):
@@ -220,12 +259,28 @@ class Function(Dataset[Any]):
         return DataLoader(self, batch_size, shuffle=True, num_workers=workers, collate_fn=stack_or_list)
 
 
+def _check_likeness(copy: Source, original: Source) -> None:
+    """A smaller copy has other pixels, but has to show the same pictures."""
+
+    def thumbnail(source: Source, position: int) -> Array:
+        array = source.array(position)
+        small = resized(array, whole(array.info.shape[-2:]), _THUMBNAIL, "bilinear")
+        return source.read([position], [small], [whole(small.info.shape)])[0].astype(float)
+
+    for position in sorted({0, original.count // 2, original.count - 1}):
+        expected = thumbnail(original, position)
+        if np.abs(thumbnail(copy, position) - expected).mean() > _MOST_UNLIKENESS * max(255, expected.max()):
+            raise WrongOutputError(f"shows another picture than {original.catalog.where(position)}")
+
+
 def check(part: Part, library: str | None) -> None:
     """Hold iobench against a library, and a conversion against its original. `None` names iobench."""
     source = part.batching.changes.applied_to(part.source)
     reference = source
     if part.original:
         reference = replace(part.batching.changes.applied_to(part.original), in_colour=source.in_colour)
+    if part.original and part.batching.resize:
+        return _check_likeness(source, reference)
     theirs = None if part.original and library is None else ThroughLibrary(part, None, library or SEEKING)
     generator, deadline_s = np.random.default_rng(0), time.perf_counter() + _CHECK_S
     for position in generator.permutation(reference.whole_arrays().count)[:_CHECKED_SAMPLES].tolist():
@@ -249,3 +304,4 @@ def check(part: Part, library: str | None) -> None:
         if found.shape != expected.shape or not np.allclose(found, expected, 0, tolerance, equal_nan=True):
             where = reference.catalog.where(position)
             raise WrongOutputError(f"gave other values than the source holds for {where}")
+    return None

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from iobench.core.crops import Crop
+from iobench.core.resizing import ResizedCrop
 from iobench.diagnosis.contenders.forms import Form
 from iobench.diagnosis.contenders.workload import Batching
 
@@ -13,9 +14,15 @@ _IMPORT_BASELINES = "from iobench.diagnosis.contenders import baselines"
 
 def iobench_code(source: str, batching: Batching, batch_size: int, options: Mapping[str, object]) -> str:
     """`source` is an expression, and `{workers}` is left to be filled in."""
-    crop, arguments = batching.crop, dict[str, object]()
+    crop, resize, arguments = batching.crop, batching.resize, dict[str, object]()
     if crop != Crop():
         arguments["crop"] = str(crop) if crop.seconds else crop.lengths
+    if isinstance(resize, ResizedCrop):
+        source += (
+            f", crop=iobench.ResizedCrop({resize.size[0] if len(set(resize.size)) == 1 else resize.size})"
+        )
+    else:
+        arguments["resize"] = resize
     arguments |= {name: value for name, value in vars(batching.changes).items() if value}
     arguments |= options
     collate = _COLLATES[batching.stacking]
@@ -46,6 +53,8 @@ class Entrant:
             code = iobench_code("data.readers()", self.form.batching, batch_size, {"length": length})
             return f"{code}\ndata.described(dataset)"
         kind, arguments = ("Nothing", "") if self.reads_nothing else ("ThroughLibrary", f", {self.library!r}")
+        if self.form.batching.resize and not self.reads_nothing:
+            kind = "ResizedByPillow"
         return (
             f"import torch\n{_IMPORT_BASELINES}\ndataset = baselines.{kind}(data, {length}{arguments})\n"
             f"loader = torch.utils.data.DataLoader(dataset, {batch_size}, True, collate_fn=dataset.collate, "

@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterator
 from iobench.conversion.chunking import choose_chunks
 from iobench.conversion.estimate import ConvertedSample, convert_sample
 from iobench.conversion.settings import Settings
+from iobench.conversion.tree_output import names_in_tree
 from iobench.core.crops import Crop
 from iobench.core.errors import Error
+from iobench.core.resizing import ResizedCrop, format_size, resized_sides
 from iobench.diagnosis.contenders.code import Entrant
 from iobench.diagnosis.contenders.contenders import READER, Contenders, best_library, is_coded
 from iobench.diagnosis.contenders.scratch import choose_scratch, destination_for, same_disk
-from iobench.formats.targets import DEFAULT_TARGET, target_that
+from iobench.formats.targets import DEFAULT_TARGET, TREE_TARGET, target_that
 from iobench.results import Caveat, CostEstimate
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.splits import ALL
@@ -27,6 +29,8 @@ from iobench.system.limits import is_in_memory, usable_cpus
 _LARGER_CHUNKS = 8
 _MANY_FILES, _SMALL_FILE_BYTES = 64, 4 * 2**20
 _COMPRESSES_BELOW = 0.9
+_ROOM_FOR_CROPS, _WORTH_SHRINKING = 256 / 224, 1.3
+_FEWER_PIXELS = "A small crop is then enlarged from fewer pixels, which may cost accuracy."
 _UNSHARED_WORK = 1 / 3  # an assumption
 _MOVED = "This also moves the data to this machine's disk, which is part of the gain."
 
@@ -46,6 +50,25 @@ def _are_small_files(contenders: Contenders) -> bool:
         return False
 
 
+def _for_resizing(contenders: Contenders, tar: list[Settings]) -> Iterator[Settings]:
+    """A smaller copy. Decoded pixels would be many times the size of the files."""
+    resize, source = contenders.batching.resize, contenders.source.whole_arrays()
+    size = round(_ROOM_FOR_CROPS * max(resize.size)) if isinstance(resize, ResizedCrop) else resize
+    assert size
+    sides = contenders.survey.typical()[0].shape[-2:]
+    is_tree = names_in_tree(source) is not None
+    packing_may_pay = (
+        contenders.is_high_latency or contenders.dataset_bytes > contenders.workload.memory_bytes
+    )
+    if math.prod(sides) >= _WORTH_SHRINKING * math.prod(resized_sides(sides, size)):
+        if is_tree:
+            yield Settings(TREE_TARGET.name, resize=size)
+        if packing_may_pay or not is_tree:
+            yield Settings(target_that(keeps_bytes=True).name, resize=size)
+    if packing_may_pay or not is_tree:
+        yield from tar
+
+
 def _candidates(contenders: Contenders) -> Iterator[Settings]:
     """Yield the likeliest first, as the budget may end early. Each sees the trials before it."""
     crop = contenders.crop
@@ -60,6 +83,9 @@ def _candidates(contenders: Contenders) -> Iterator[Settings]:
         )
         return
     tar = [Settings(target_that(keeps_bytes=True).name)] if _are_small_files(contenders) else []
+    if contenders.batching.resize:
+        yield from _for_resizing(contenders, tar)
+        return
     if contenders.survey.mixes_colours():  # as arrays they would no longer batch
         yield from tar
         return
@@ -127,6 +153,10 @@ def add_conversions(
             if target.is_container or contenders.whole_survey.arrays.count == 1
             else f"-{target.name}"
         )
+        if settings.resize:
+            suffix = (
+                f"-{format_size(settings.resize).replace(',', 'x')}{'' if target is TREE_TARGET else suffix}"
+            )
         destination = destination_for(contenders.source.path, place, suffix, fs)
         report(f"converting a sample to {target.name}")
         # Slow decoding is paid once: later candidates are made from the first.
@@ -168,6 +198,8 @@ def _command(contenders: Contenders, settings: Settings, destination: str) -> st
     if settings.target.is_chunked:
         crop = None if contenders.crop == Crop() else contenders.crop
         values = {"crop": crop, "chunks": settings.chunks, "codec": settings.codec}
+    if settings.resize:
+        values = {"resize": format_size(settings.resize)}
     for name, value in {**values, "sample-rate": changes.sample_rate}.items():
         if value:
             words += [f"--{name}", str(value)]
@@ -197,12 +229,15 @@ def _add_conversion(
         contenders.form_of(trial.source, trial.sample.size_bytes, whole.files),
         [*trial.sample.losses],
     )
+    if settings.resize and isinstance(contenders.batching.resize, ResizedCrop):
+        losses.append(_FEWER_PIXELS)
     form.original = contenders.as_read(contenders.sample)
     if contenders.samples.plans:
         entrant = Entrant(form, best_library(trial.source).name)
         code = f"# then put {whole.destination!r} in the place of {contenders.source.path!r}"
     else:
-        split = ALL if contenders.source.options.split == ALL else None
+        split = contenders.source.options.split
+        split = split if split == ALL or settings.target is TREE_TARGET else None
         options: dict[str, object] = {"rows": form.by_rows or None, "split": split}
         entrant, code = Entrant(form), contenders.code(whole.destination, options)
         losses += contenders.dataset_losses
@@ -210,6 +245,7 @@ def _add_conversion(
         form.is_high_latency = contenders.is_high_latency or form.is_remote
     elif contenders.is_high_latency:
         losses.append(_MOVED)
-    facts = {"format": settings.target.format_name, "size_bytes": round(whole.size_bytes * factor)}
+    format = contenders.format if settings.target is TREE_TARGET else settings.target.format_name
+    facts = {"format": format, "size_bytes": round(whole.size_bytes * factor)}
     contenders.add(name, "convert", entrant, code=code, losses=losses, quote=cost, **facts)
     contenders.conversions[name] = settings

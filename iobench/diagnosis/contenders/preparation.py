@@ -28,7 +28,7 @@ _DEFAULT_BUDGET_S = 60
 _LEAST_SAMPLE_BYTES, _TIMED_BYTES = 8 * 10**6, 4 * 10**6
 _HUGE_BYTES, _HUGE_FACTOR = 50 * 10**6, 20
 _MOST_SAMPLE_BYTES = 200 * 10**6
-_LISTED_ITEMS = 20_000
+_LISTED_ITEMS, _PICTURES_SEEN = 20_000, 64
 
 
 def _survey(source: Source, flags: Flags, budget_s: float, fields: int) -> Survey:
@@ -51,6 +51,11 @@ def _one_split(source: Source) -> Source:
     return source
 
 
+def _holds_pictures(survey: Survey) -> bool:
+    arrays = survey.arrays.describe(survey.positions[:_PICTURES_SEEN].tolist())
+    return all(array.picture.colour_model for array in arrays)
+
+
 def describe_workload(
     source: Source, flags: Flags, budget_s: float
 ) -> tuple[Samples, Survey, Workload, Batching]:
@@ -58,6 +63,8 @@ def describe_workload(
     survey = _survey(samples.source, flags, budget_s, samples.fields)
     if flags.changes != Changes() and not survey.facts["sample_rate"].any():
         raise UsageError(f"{source.path}: holds no audio, so --sample-rate and --mono do not apply")
+    if flags.resize and not _holds_pictures(survey):
+        raise UsageError(f"{source.path}: holds other items than pictures, so --resize does not apply")
     return samples, survey, *settle(flags, survey, samples, _usual_library(survey))
 
 
@@ -75,7 +82,12 @@ def prepare(source: Source, flags: Flags, budget_s: float, *, may_evict: bool = 
     if is_split_assumed:
         text = f"This is for the split {source.options.split}; {option('split')} chooses another."
         caveats.append(Caveat(kind="sample", text=text))
-    is_whole = batching.crop == Crop() and not source.options.rows
+    if not (flags.resize or flags.crop) and _holds_pictures(survey):
+        text = (
+            "The pictures were timed at their stored size. If you shrink them, give --resize 224 or the like."
+        )
+        caveats.append(Caveat(kind="sample", text=text))
+    is_whole = (batching.crop == Crop() or bool(batching.resize)) and not source.options.rows
     sizes = survey.sizes_bytes().reshape(-1, fields).sum(axis=1)
     if is_whole and (is_huge := sizes > max(_HUGE_BYTES, _HUGE_FACTOR * np.median(sizes))).any():
         text = (

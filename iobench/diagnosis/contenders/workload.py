@@ -11,6 +11,7 @@ from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
 from iobench.core.hints import option
 from iobench.core.items import FLOAT32, DType, Info, Shape
+from iobench.core.resizing import ResizedCrop, Size, format_size, resized_sides
 from iobench.diagnosis.contenders.samples import Samples
 from iobench.results import Sampler, Workload
 from iobench.survey.summary import Survey
@@ -43,6 +44,7 @@ class Flags:
     memory_bytes: int | None = None
     sample_rate: int | None = None
     mono: bool = False
+    resize: Size | None = None
 
     @property
     def function(self) -> str | None:
@@ -78,6 +80,8 @@ class Batching:
     downloads: str = ""
     """A folder for the libraries that read only local files."""
     in_colour: bool = False
+    resize: Size | ResizedCrop | None = None
+    """A size comes before the crop."""
 
 
 def assumed_crop(infos: list[Info], typical: Info, count: int) -> Crop:
@@ -116,6 +120,11 @@ def stacking(shapes: list[Shape], infos: list[Info]) -> Stacking:
     return "pad" if padded <= _MOST_PADDING * statistics.mean(map(math.prod, shapes)) else "list"
 
 
+def _resized(info: Info, resize: Size | ResizedCrop) -> Info:
+    sides = resize.size if isinstance(resize, ResizedCrop) else resized_sides(info.shape[-2:], resize)
+    return info._replace(shape=(*info.shape[:-2], *sides))
+
+
 def settle(
     flags: Flags, survey: Survey, samples: Samples, default_baseline: str
 ) -> tuple[Workload, Batching]:
@@ -123,6 +132,10 @@ def settle(
     fields, known = samples.fields, samples.known
     if in_colour := fields == 1 and survey.mixes_colours():
         typical, *infos = (info._replace(shape=(3, *info.shape[1:])) for info in (typical, *infos))
+    resize = flags.resize if flags.crop or not flags.resize else ResizedCrop(flags.resize)
+    if resize:
+        typical, *infos = (_resized(info, resize) for info in (typical, *infos))
+        known = {**known, "crop": Crop()}
     crop = flags.crop or cast(Crop, known.get("crop")) or assumed_crop(infos, typical, source.count // fields)
     names = list(map(survey.arrays.catalog.where, survey.positions.tolist()))
     try:
@@ -143,7 +156,9 @@ def settle(
     crops_per_item = statistics.mean(math.prod(info.shape) for info in infos) / statistics.mean(
         map(math.prod, shapes)
     )
-    is_drawn = crops_per_item > (64 if infos[0].sample_rate else 4) and typical.size_bytes > 2**20
+    is_drawn = (
+        crops_per_item > (64 if infos[0].sample_rate else 4) and typical.size_bytes > 2**20 and not resize
+    )
     epoch_samples = round(source.count // fields * (crops_per_item if is_drawn else 1))
     batch_size = next(size for most, size in _BATCH_SIZES if sample_bytes <= most)
     assumptions = {
@@ -159,11 +174,22 @@ def settle(
     given = {name: value for name, value in vars(flags).items() if value is not None}
     assumed = [name for name in assumptions if name not in given]
     workload = Workload(
-        **{**assumptions, **given, "crop": str(crop)}, sample_bytes=sample_bytes, assumed=assumed
+        **{**assumptions, **given, "crop": str(crop), "resize": flags.resize and format_size(flags.resize)},
+        sample_bytes=sample_bytes,
+        assumed=assumed,
     )
     (shape,), dtype = sample_shapes([typical], crop, [""]), FLOAT32 if typical.sample_rate else typical.dtype
     needs = [stacking(shapes[field::fields], infos[field::fields]) for field in range(fields)]
     how, count = max(needs, key=get_args(Stacking).index), survey.arrays.count
     return workload, Batching(
-        crop, how, shape, dtype, count, fields, tuple(samples.patterns), flags.changes, in_colour=in_colour
+        crop,
+        how,
+        shape,
+        dtype,
+        count,
+        fields,
+        tuple(samples.patterns),
+        flags.changes,
+        in_colour=in_colour,
+        resize=resize,
     )

@@ -13,7 +13,7 @@ from iobench.results.profile import LoaderSetup, ProfileMeasurements
 Family = Callable[[LoaderSetup], Iterator[LoaderSetup]]
 _MOST_WORKERS, _SPARE = 32, 1.3
 _WAITING_SHARE, _START_SHARE, _HAND_OVER_SHARE, _HELPER_THREADS = 0.3, 0.05, 0.3, 0.2
-_MOST_MEMORY_SHARE = 0.5
+_MOST_MEMORY_SHARE, _MOST_CACHED_FACTOR = 0.5, 4
 
 
 def _with(setup: LoaderSetup, **changes: Any) -> LoaderSetup:
@@ -44,7 +44,7 @@ class Candidates:
         return [
             *(self._kept_iterator, self._whole_batches, self._one_thread),
             *((self._persistent, self._overlap) if has_workers else (self._overlap, self._persistent)),
-            *(self._cached, self._prefetching, self._pinning),
+            *(self._cached, self._drafted, self._prefetching, self._pinning),
         ]
 
     def _share(self, *works: Any) -> float:
@@ -114,8 +114,15 @@ class Candidates:
             yield _with(now, persistent=True)
 
     def _cached(self, now: LoaderSetup) -> Iterator[LoaderSetup]:
+        """A cache of whole photos would be many times their size, so those get a draft instead."""
         if (pipeline := self._measured.pipeline) and pipeline.cacheable:
-            yield _with(now, cached=pipeline.cacheable)
+            kept_bytes = pipeline.cached_sample_bytes * pipeline.batch_samples
+            if not pipeline.draftable or kept_bytes <= _MOST_CACHED_FACTOR * pipeline.batch_bytes:
+                yield _with(now, cached=pipeline.cacheable)
+
+    def _drafted(self, now: LoaderSetup) -> Iterator[LoaderSetup]:
+        if (pipeline := self._measured.pipeline) and pipeline.draftable and not now.cached:
+            yield _with(now, draft=pipeline.draftable)
 
     def _prefetching(self, now: LoaderSetup) -> Iterator[LoaderSetup]:
         """It helps where the workers keep up on average, but batches come or are taken in bursts."""

@@ -114,6 +114,7 @@ def pipeline_of(inspected: dict[str, Any], batch_size: int | None) -> Pipeline:
         is_sharded="batch_samples" in inspected or inspected["asks_which_worker"],
         batch_arrays=inspected["batch_arrays"],
         decodes_all=inspected.get("decodes_all", False),
+        draftable=inspected.get("draftable"),
         cacheable=inspected.get("cacheable"),
         cached_sample_bytes=inspected.get("cached_bytes", 0) / inspected.get("few_samples", 1),
     )

@@ -7,7 +7,7 @@ from iobench.formats.base import StoredArray
 from iobench.formats.images.colour import InColour
 from iobench.formats.views import layers
 
-_MOST_LOOKED_AT = 2**18
+_MOST_LOOKED_AT = 2**15
 _FEW_VALUES = 32
 _FLAT_SHARE = 0.7
 

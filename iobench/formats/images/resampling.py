@@ -18,7 +18,7 @@ def nearest_indices(window: slice, count: int) -> Array:
     """The steps are added up as Pillow does, so that a tie between two pixels falls the same way."""
     steps = np.full(count, (window.stop - window.start) / count)
     steps[0] = window.start + steps[0] / 2
-    return np.minimum(steps.cumsum().astype(np.intp), math.ceil(window.stop) - 1)
+    return steps.cumsum().astype(np.intp).clip(max=math.ceil(window.stop) - 1)
 
 
 def resized_image(image: Any, window: Box, sides: Shape, interpolation: Interpolation) -> Any:

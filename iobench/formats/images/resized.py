@@ -55,7 +55,7 @@ class _Nearest(_Resized):
 
     def arrange(self, block: Array, box: Box) -> Array:
         rows, columns = (indices[part] for indices, part in zip(self._indices, box[-2:]))
-        return block.take(rows - rows[0], -2).take(columns - columns[0], -1)
+        return np.asarray(block.take(rows - rows[0], -2).take(columns - columns[0], -1))
 
 
 class _Blended(_Resized):
@@ -91,7 +91,8 @@ class _Blended(_Resized):
         part, pixels = self._source(made := self._made(box))
         window, has_alpha = shift(part, pixels), self._has_alpha
         values = blend(block, window, box_shape(made), self._interpolation, has_alpha=has_alpha)
-        return (values[box[0]] if has_alpha else values)[(..., *shift(box[-2:], made))]
+        rows, columns = shift(box[-2:], made)
+        return (values[box[0]] if has_alpha else values)[..., rows, columns]
 
 
 class _BlendedJpeg(_Blended):

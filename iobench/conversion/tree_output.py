@@ -1,0 +1,165 @@
+"""A conversion to the same tree of files, with smaller pictures."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from iobench.conversion.originals import file_checksums, file_sizes
+from iobench.conversion.outcomes import BadItemError
+from iobench.conversion.output import Output, Record, Summary, Task
+from iobench.conversion.settings import Settings, Shrinking
+from iobench.conversion.shrinking import LOSSY, Shrunk, Tally, files_to_write, size_ratio
+from iobench.conversion.sidecars import left_behind, sidecar_files
+from iobench.conversion.staging import Staging
+from iobench.conversion.tree_result import TreeResult
+from iobench.core.errors import Error, UsageError
+from iobench.core.hints import option
+from iobench.core.units import format_count
+from iobench.core.urls import join
+from iobench.formats.base import HeaderFormat
+from iobench.formats.checksums import checksum
+from iobench.formats.staging_folder import StagingFolder
+from iobench.reading.source import Source
+from iobench.sources import manifest
+from iobench.sources.file_catalog import FileCatalog
+from iobench.sources.manifest import TREE_INDEX, Header, text_column
+from iobench.storage.base import as_file
+from iobench.system.workers import Workers
+
+_TASK_FILES, _TASK_BYTES = 128, 32 * 2**20
+_FileTask = Task[range]
+
+
+def names_in_tree(source: Source) -> list[str] | None:
+    """Return each item's path below the source, if that is a folder and each item a file in it."""
+    catalog, prefix = source.catalog, join(source.path, "")
+    if not isinstance(catalog, FileCatalog) or not source.fs.is_folder(source.path):
+        return None
+    origins = list(map(catalog.listed_origin, range(source.count)))
+    are_files = all(
+        isinstance(format, HeaderFormat) and path.startswith(prefix) for format, path, _ in origins
+    )
+    names = [origin.path.removeprefix(prefix) for origin in origins]
+    return names if are_files and not any(".." in name.split("/") for name in names) else None
+
+
+def write_files(
+    items: Source, names: list[str], shrinking: Shrinking, folder: StagingFolder, lease: str, skips_bad: bool
+) -> Record:
+    """Runs in a worker. A row is an item's error, or its size, its checksum and its source's."""
+    rows: list[Any] = []
+    tally, paths = Tally(), []
+    for name, file in zip(names, files_to_write(items, shrinking)):
+        if not isinstance(file, Shrunk):
+            if not skips_bad:
+                raise BadItemError(str(file))
+            rows.append(str(file))
+            folder.remove(folder.path(name))  # it may have been whole in an earlier attempt
+            continue
+        with folder.creating(path := folder.path(name)) as temporary:
+            with open(temporary, "wb") as stream:
+                stream.writelines(file.pieces(digest := xxhash.xxh3_64()))
+            if not folder.fs.is_file(lease):
+                raise Error("the conversion that this task belongs to has ended")
+        rows.append([file.size_bytes, digest.intdigest(), file.source_checksum])
+        tally.add(file)
+        paths.append(path)
+    folder.make_durable(paths)
+    return {"rows": rows, "tally": tally.record()}
+
+
+class TreeOutput(Output[range]):
+    plan_key = "files"
+
+    def __init__(
+        self, source: Source, settings: Settings, staging: Staging, skip_bad: bool, *, is_trial: bool
+    ):
+        assert settings.shrinking
+        self._source, self._staging, self._skip_bad = source, staging, skip_bad
+        self._shrinking = settings.shrinking
+        if (names := names_in_tree(source)) is None:
+            raise UsageError(
+                f"{source.path}: is not a folder with a file for each picture, so it has no tree to keep; "
+                f"give such a folder, or add {option('to', 'tar')}"
+            )
+        self._names = names
+        self._tasks: list[_FileTask] = []
+        first = size_bytes = 0
+        for stop, (_, file_bytes) in enumerate(file_sizes(source), 1):
+            size_bytes += file_bytes
+            if stop - first == _TASK_FILES or size_bytes >= _TASK_BYTES or stop == source.count:
+                self._tasks.append(Task(len(self._tasks), size_bytes, range(first, stop)))
+                first, size_bytes = stop, 0
+        self._sidecars = {} if is_trial else sidecar_files(source, settings.target)
+        self.digest = [checksum(text_column(names)), *(task.part.stop for task in self._tasks)]
+        self.losses, self.remarks = [LOSSY], []
+        if self._sidecars:
+            example = next(iter(self._sidecars))
+            self.remarks.append(
+                f"Copied unchanged: {format_count(len(self._sidecars), 'other file')}, such as {example}."
+            )
+        if not is_trial and (left := left_behind(source, {*names, *self._sidecars})):
+            self.remarks.append(f"Not converted: {format_count(len(left), 'file')}, such as {left[0]}.")
+        self.total_bytes = sum(task.size_bytes for task in self._tasks)
+        self.needed_bytes = self.total_bytes * (1 if is_trial else size_ratio(source, self._shrinking))
+        self.file_count = len(set(names)) + len(self._sidecars)
+
+    def tasks(self) -> Iterator[_FileTask]:
+        return iter(self._tasks)
+
+    def reread(self, tasks: Iterable[_FileTask], workers: Workers) -> Iterator[tuple[_FileTask, list[Any]]]:
+        work = ((task, (self._source.take(task.part), self._skip_bad)) for task in tasks)
+        for task, checksums in workers.run(file_checksums, work):
+            yield task, [None if isinstance(found, str) else found for found in checksums]
+
+    def checksums_in(self, record: Record) -> list[Any]:
+        return [None if isinstance(row, str) else row[-1] for row in record["rows"]]
+
+    def write(self, tasks: Iterable[_FileTask], workers: Workers) -> Iterator[tuple[_FileTask, Record]]:
+        shared = self._shrinking, self._staging.folder, self._staging.lease, self._skip_bad
+        work = (
+            (task, (self._source.take(task.part), self._names[task.part.start : task.part.stop], *shared))
+            for task in tasks
+        )
+        return workers.run(write_files, work, self.total_bytes)
+
+    def collect(self, records: Iterable[Record]) -> Summary:
+        self._rows, bad, tallies = [], {}, []
+        for task, record in zip(self._tasks, records):
+            tallies.append(record["tally"])
+            for position, row in zip(task.part, record["rows"]):
+                if isinstance(row, str):
+                    bad[position] = row
+                else:
+                    self._rows.append((position, task.number, *row))
+        tally, data_bytes = Tally.of(tallies), sum(row[2] for row in self._rows)
+        return Summary(
+            f"pictures {self._shrinking}", data_bytes, bad, False, tally.loss, tally.losses(), tally.remarks()
+        )
+
+    def finish(self, header: Header) -> TreeResult:
+        catalog, folder = self._source.catalog, self._staging.folder
+        kept, tasks, _, written, sources = zip(*self._rows)
+        copies = list(map(folder.path, self._sidecars))
+        for path, original in zip(copies, self._sidecars.values()):
+            with folder.creating(path) as temporary, open(temporary, "wb") as copy:
+                shutil.copyfileobj(as_file(self._source.fs.open(original)), copy)
+        columns = {
+            "keys": text_column(map(catalog.keys.at, kept)),
+            "source_checksum": np.array(sources, np.uint64),
+            "file_names": text_column([*(self._names[position] for position in kept), *self._sidecars]),
+            "file_hash": np.array([*written, *map(folder.checksum, copies)], np.uint64),
+            "file_task": np.array([*tasks, *[len(self._tasks)] * len(copies)], np.int32),
+        }
+        with folder.creating(index := folder.path(TREE_INDEX)) as temporary, open(temporary, "wb") as stream:
+            np.savez(stream, **manifest.seal(header, columns, catalog, np.array(kept)))  # type: ignore[arg-type]
+        folder.make_durable([*copies, index])
+        result = TreeResult.of(folder.fs, folder.result)
+        assert result is not None
+        return result
+
+    def could_be_mapped(self) -> bool:
+        return False
