@@ -81,17 +81,15 @@ def photos(folder, count=512, size=(500, 375)):
     return made(folder / f"photos-{count}-{size[0]}", write)
 
 
-def through_loader(dataset, *, is_first_visit=False, package=iobench):
+def through_loader(dataset, package=iobench, *, is_first_visit=False, **options):
     """Return a function that loads the items of some batches of requests. It draws its own crops."""
     for source in dataset._table.sources.values() if is_first_visit else ():
         source.close()  # of the headers that the Dataset has looked at
     indices = []
-    loader = package.Loader(dataset, batch_sampler=indices)
+    loader = package.Loader(dataset, batch_sampler=indices, **options)
 
     def epoch(batches):
-        indices[:] = [
-            batch.items if hasattr(batch, "items") else [item for item, _ in batch] for batch in batches
-        ]
+        indices[:] = [[item for item, _ in batch] for batch in batches]
         return loader
 
     return epoch

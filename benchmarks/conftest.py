@@ -82,8 +82,9 @@ def compete(request, benchmark, earlier):
     def against_commit(work, contenders, draw, rows, checks_output=True, with_limit=False):
         (package, close_files), ours = earlier, contenders[0]
         start = functools.partial(ours.start, package)
+        timed = ours.timed and functools.partial(ours.timed, package)
         before = dataclasses.replace(
-            ours, name="before", start=start, close_files=close_files, tolerance=1e-6
+            ours, name="before", start=start, timed=timed, close_files=close_files, tolerance=1e-6
         )
         duel = hold(Duel([ours, before], draw, cache, checks_output=checks_output), 4 * ROUNDS)
         low, median, high = duel.quartiles("before")

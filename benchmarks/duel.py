@@ -4,7 +4,7 @@ import gc
 import random
 import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +13,8 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from benchmarks import device
+import iobench
+from benchmarks import common, device
 from iobench.storage import local
 from iobench.storage.base import walk_files
 from iobench.storage.eviction import evict, resident_share
@@ -37,6 +38,8 @@ class Contender:
     tolerance: float = 0
     whole_round: bool = False
     """Whether the function takes all batches and yields them, as a DataLoader does."""
+    timed: Callable | None = None
+    """For iobench: a start that gives a Loader, which draws its own crops. `start` then serves the check."""
     close_files: Callable = lambda: (DESCRIPTORS.empty(), LIBRARY_HANDLES.empty())
 
 
@@ -85,7 +88,7 @@ class Duel:
                 other.close_files()
             gc.collect(0)
         if contender.name not in self._running:
-            self._running[contender.name] = contender.start()
+            self._running[contender.name] = (contender.timed or contender.start)()
         if self.cache == "cold":
             paths = self._files[contender.data]
             evict(paths, sync=False)
@@ -95,7 +98,7 @@ class Duel:
     def _time(self, contender, batches):
         read = self._ready(contender)
         cpu_before_s, started_s = _cpu_s(contender.whole_round), time.perf_counter()
-        for batch in read(batches) if contender.whole_round else map(read, batches):
+        for batch in _batches(contender, read, batches):
             self._held = batch  # as a trainer does; with none, malloc gives its memory back between rounds
         self.seconds[contender.name].append(time.perf_counter() - started_s)
         self.cpu_s[contender.name].append(_cpu_s(contender.whole_round) - cpu_before_s)
@@ -122,8 +125,7 @@ class Duel:
             announce(descriptor, offset, size)
 
         with mock.patch.object(local, "will_need", record):
-            for batch in batches:
-                read(batch)
+            deque(_batches(self.contenders[0], read, batches), 0)
         return ranges
 
     def rate(self, name):
@@ -143,6 +145,36 @@ class Duel:
     def close(self):
         self._running.clear()
         gc.collect()
+
+
+def _batches(contender, read, batches):
+    """Samples of one shape are stacked, as a loader's are."""
+    if contender.whole_round or contender.timed:
+        return read(batches)
+    samples = map(read, batches)
+    return (
+        np.stack(each) if type(each) is list and len({s.shape for s in each}) == 1 else each
+        for each in samples
+    )
+
+
+def ours(path, crop, restarts="never", collate_fn=None, **options):
+    """It is timed through `Dataset` and `Loader`, and checked through the reader beneath them."""
+    source = {name: value for name, value in options.items() if name != "length"}
+
+    def timed(package=iobench):
+        dataset = package.Dataset(path, crop, **options)
+        return common.through_loader(
+            dataset, package, is_first_visit=restarts == "always", collate_fn=collate_fn
+        )
+
+    return Contender(
+        "iobench",
+        path,
+        lambda package=iobench: package.open(path, **source).read_batch,
+        restarts,
+        timed=timed,
+    )
 
 
 def _cpu_s(with_workers):

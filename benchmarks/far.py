@@ -29,7 +29,7 @@ from iobench.storage.eviction import evict
 from iobench.storage.local import LOCAL
 from iobench.storage.pools import DESCRIPTORS, LIBRARY_HANDLES
 
-FRAMES, ROUNDS, VOLUMES = 32000, 3, 8
+FRAMES, ROUNDS, VOLUMES = 32000, 5, 8
 SHAPE = (192, 512, 512)
 # Long enough for the stand-ins to forget names and attributes, as they would in a large dataset.
 FORGETTING_S = 3.1

@@ -16,7 +16,7 @@ import zarr
 
 import iobench
 from benchmarks import common
-from benchmarks.duel import Contender
+from benchmarks.duel import Contender, ours
 from iobench.formats.audio.sndfile import mp3_preroll
 from iobench.reading.executor import thread_count
 
@@ -57,10 +57,6 @@ class Clips:
         return Contender(f"{peer.name} on threads", self.path, lambda: read_parts, tolerance=peer.tolerance)
 
 
-def ours(path, restarts):
-    return Contender("iobench", path, lambda package=iobench: package.open(path).read_batch, restarts)
-
-
 def seek_floats(path, start):
     return soundfile.read(path, FRAMES, start, dtype="float32")[0]
 
@@ -95,7 +91,9 @@ def test_wav(compete, wavs):
         ("the same as int16, scaled by numpy", ["int16"]),
         ("SPDL's `load_wav`, on the file read or mapped", ["read", "mapped"]),
     ]
-    compete("wav crops, first visit", [ours(wavs.path, "always"), *peers], wavs.draw, rows, with_limit=True)
+    compete(
+        "wav crops, first visit", [ours(wavs.path, "2s", "always"), *peers], wavs.draw, rows, with_limit=True
+    )
 
 
 class DecodeThenCrop(torch.utils.data.Dataset):
@@ -175,7 +173,7 @@ def test_compressed(compete, folder, suffix, visit):
         peers, against = [clips.peer("pyav", decode_up_to_crop, tolerance=1e-4)], "PyAV, up to the crop's end"
     if suffix != "m4a":
         peers, against = [*peers, *map(clips.threaded, peers)], f"{against}, on one thread or as many"
-    contenders = [ours(clips.path, "always" if visit == "first" else "never"), *peers]
+    contenders = [ours(clips.path, "2s", "always" if visit == "first" else "never"), *peers]
     rows = [(against, [peer.name for peer in peers])]
     compete(f"{suffix} crops, {visit} visit", contenders, clips.draw, rows)
 
@@ -200,7 +198,7 @@ def test_packed_zarr(compete, folder, wavs):
 
         return read
 
-    contenders = [ours(path, "never"), Contender("tensorstore", path, start)]
+    contenders = [ours(path, "2s"), Contender("tensorstore", path, start)]
     rows = [("tensorstore", ["tensorstore"])]
     compete("crops of packed, uncompressed zarr audio", contenders, wavs.draw, rows, with_limit=True)
 
@@ -214,11 +212,10 @@ def test_hdf5_with_a_dataset_for_each_clip(compete, folder, wavs, visit):
 
     path = common.made(folder / "speech.h5", write)
 
-    def start_ours(package=iobench):
-        reader = package.open(path)
-        for item in range(len(reader) if visit == "later" else 0):
-            reader.info(item)
-        return reader.read_batch
+    def after_an_epoch(package=iobench):
+        dataset = package.Dataset(path, FRAMES)
+        dataset[:]
+        return common.through_loader(dataset, package)
 
     def start(keeps_datasets):
         file = h5py.File(path)
@@ -230,11 +227,12 @@ def test_hdf5_with_a_dataset_for_each_clip(compete, folder, wavs, visit):
 
     restarts = "always" if visit == "first" else "never"
     contenders = [
-        Contender("iobench", path, start_ours, restarts),
+        ours(path, FRAMES, restarts),
         Contender("file", path, lambda: start(False), restarts),
     ]
     rows = [("h5py, file kept open", ["file"])]
     if visit == "later":
+        contenders[0].timed = after_an_epoch
         contenders.append(Contender("datasets", path, lambda: start(True)))
         rows.append(("h5py, every dataset kept open", ["datasets"]))
     compete(

@@ -1,5 +1,6 @@
-"""Shards, tables, tensors and images. A round visits each item at most once, from a fresh reader."""
+"""Shards, tables and tensors. A round visits each item at most once, from a fresh reader."""
 
+import dataclasses
 import io
 import itertools
 import os
@@ -9,12 +10,11 @@ import pytest
 import soundfile
 import torch
 import webdataset
-from PIL import Image
 
 import iobench
 from benchmarks import common
-from benchmarks.duel import Contender
-from benchmarks.test_audio import BATCH, FRAMES, SCALE, Clips, ours
+from benchmarks.duel import Contender, ours
+from benchmarks.test_audio import BATCH, FRAMES, SCALE, Clips
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 FEATURES, CROP = (2000, 768), 200
@@ -49,9 +49,9 @@ def shards(folder, wavs):
 
 
 def test_tar_against_loose_files(compete, wavs, shards):
-    loose = Contender("loose", wavs.path, lambda: iobench.open(wavs.path).read_batch, "always")
+    loose = dataclasses.replace(ours(wavs.path, "2s", "always"), name="loose")
     rows = [("iobench on the loose files", ["loose"])]
-    compete("shuffled wav crops from tar", [ours(shards, "always"), loose], wavs.draw, rows)
+    compete("shuffled wav crops from tar", [ours(shards, "2s", "always"), loose], wavs.draw, rows)
 
 
 def test_tar_against_webdataset(compete, wavs, shards):
@@ -67,7 +67,7 @@ def test_tar_against_webdataset(compete, wavs, shards):
         return lambda batch: list(itertools.islice(stream, len(batch)))
 
     assert [len(crop) for crop in start()(range(BATCH))] == [FRAMES] * BATCH
-    contenders = [ours(shards, "always"), Contender("webdataset", shards, start, "always")]
+    contenders = [ours(shards, "2s", "always"), Contender("webdataset", shards, start, "always")]
     rows = [("webdataset, streaming in order", ["webdataset"])]
     compete("shuffled wav crops from tar", contenders, wavs.draw, rows, checks_output=False)
 
@@ -86,7 +86,7 @@ def test_hugging_face_audio(compete, folder, wavs):
         table = datasets.load_from_disk(path)
         return lambda batch: [decode(cell["bytes"]) for cell in table[[item for item, _ in batch]]["audio"]]
 
-    contenders = [ours(path, "always"), Contender("datasets", path, start, "cold")]
+    contenders = [ours(path, None, "always", list), Contender("datasets", path, start, "cold")]
     rows = [("`datasets` by the batch, with soundfile", ["datasets"])]
     compete("random rows of a Hugging Face audio set", contenders, whole_items(1024, 512), rows)
 
@@ -108,23 +108,14 @@ def test_torch_files(compete, folder, visit):
     def peer(mmap):
         def read(batch):
             loaded = ((torch.load(path / f"{item:02}.pt", mmap=mmap), crop) for item, crop in batch)
-            return [tensor[crop].clone().numpy() for tensor, crop in loaded]
+            return [tensor[crop].numpy() for tensor, crop in loaded]
 
         return Contender(f"mmap={mmap}", path, lambda: read)
 
-    contenders = [ours(path, "always" if visit == "first" else "never"), peer(False), peer(True)]
+    contenders = [
+        ours(path, (CROP, None), "always" if visit == "first" else "never"),
+        peer(False),
+        peer(True),
+    ]
     rows = [("`torch.load`", ["mmap=False"]), ("the same with `mmap=True`", ["mmap=True"])]
     compete(f"a tenth of a 6 MB `.pt`, {visit} visit", contenders, draw, rows)
-
-
-def test_jpeg(compete, folder):
-    path = common.photos(folder)
-    paths = [path / key for key in iobench.open(path).keys]
-
-    def read(batch):
-        pictures = (np.asarray(Image.open(paths[item]).convert("RGB")) for item, _ in batch)
-        return [np.ascontiguousarray(picture.transpose(2, 0, 1)) for picture in pictures]
-
-    contenders = [ours(path, "always"), Contender("Pillow", path, lambda: read)]
-    rows = [("Pillow, per CPU second", ["Pillow"], "cpu_s")]
-    compete("JPEG, 500x375", contenders, whole_items(len(paths), 128), rows)

@@ -1,16 +1,14 @@
-"""Rows and token windows of 4 KiB from one memmap of 2 GiB, in batches of 256."""
+"""Cold rows and token windows of 4 KiB from one memmap of 2 GiB. `benchmarks.loader` has the warm ones."""
 
 import mmap
 
 import numpy as np
 import pytest
 
-import iobench
 from benchmarks import common
-from benchmarks.duel import Contender
-from iobench.synthetic import synthesize
+from benchmarks.duel import Contender, ours
 
-WIDTH, BATCH, BATCHES = 2048, 256, 4
+WIDTH, BATCH, BATCHES = 2048, 256, 8
 TOKENS = 2**30
 
 
@@ -20,16 +18,18 @@ class Batch(list):
     indices: np.ndarray
 
 
+@pytest.mark.parametrize("compete", ["cold"], indirect=True)
 @pytest.mark.parametrize("kind", ["rows", "token windows"])
 def test_one_large_memmap(compete, folder, kind):
-    path = common.made(folder / "tokens", lambda path: synthesize("tokens", path, count=TOKENS)) / "train.bin"
-    options = {"rows": True, "shape": (-1, WIDTH)} if kind == "rows" else {}
+    path = common.tokens(folder)
+    are_rows = kind == "rows"
+    options = {"rows": True, "shape": (-1, WIDTH)} if are_rows else {}
 
     def draw(rng):
         batches = []
-        for indices in rng.integers(TOKENS // WIDTH if options else TOKENS - WIDTH, size=(BATCHES, BATCH)):
+        for indices in rng.integers(TOKENS // WIDTH if are_rows else TOKENS - WIDTH, size=(BATCHES, BATCH)):
             batches.append(
-                Batch((at, None) if options else (0, slice(at, at + WIDTH)) for at in indices.tolist())
+                Batch((at, None) if are_rows else (0, slice(at, at + WIDTH)) for at in indices.tolist())
             )
             batches[-1].indices = indices
         return batches
@@ -40,14 +40,12 @@ def test_one_large_memmap(compete, folder, kind):
         mapping.madvise(advice)
         tokens = np.frombuffer(mapping, np.uint16)
         rows = (
-            tokens.reshape(-1, WIDTH) if options else np.lib.stride_tricks.sliding_window_view(tokens, WIDTH)
+            tokens.reshape(-1, WIDTH) if are_rows else np.lib.stride_tricks.sliding_window_view(tokens, WIDTH)
         )
         return lambda batch: rows[batch.indices]
 
     contenders = [
-        Contender(
-            "iobench", path, lambda package=iobench: package.open(path, dtype="uint16", **options).read_batch
-        ),
+        ours(path, None if are_rows else WIDTH, dtype="uint16", **options),
         Contender("plain", path, lambda: start(mmap.MADV_NORMAL), "cold"),
         Contender("random", path, lambda: start(mmap.MADV_RANDOM), "cold"),
     ]

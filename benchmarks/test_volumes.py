@@ -11,7 +11,7 @@ import zarr
 import iobench
 from benchmarks import common
 from benchmarks.common import PATCH
-from benchmarks.duel import Contender
+from benchmarks.duel import Contender, ours
 
 VOLUMES = 12
 
@@ -23,10 +23,6 @@ def draw(rng):
     ]
     requests = list(zip(rng.permutation(VOLUMES).tolist(), regions))
     return [requests[first : first + 2] for first in range(0, VOLUMES, 2)]
-
-
-def ours(path):
-    return Contender("iobench", path, lambda package=iobench: package.open(path).read_batch)
 
 
 def slicing(name, path, open_all, restarts="never"):
@@ -48,10 +44,10 @@ def memmaps(npy):
 
     def keep():
         arrays = [np.load(path, mmap_mode="r") for path in paths]
-        return lambda batch: [np.array(arrays[item][region]) for item, region in batch]
+        return lambda batch: [arrays[item][region] for item, region in batch]
 
     def reopen(batch):
-        return [np.array(np.load(paths[item], mmap_mode="r")[region]) for item, region in batch]
+        return [np.load(paths[item], mmap_mode="r")[region] for item, region in batch]
 
     return [Contender("reopened", npy, lambda: reopen), Contender("kept", npy, keep, "cold")]
 
@@ -67,19 +63,7 @@ MEMMAP_ROWS = [
 
 
 def test_npy(compete, npy, memmaps):
-    compete("patches of npy volumes", [ours(npy), *memmaps], draw, MEMMAP_ROWS, with_limit=True)
-
-
-def test_npy_one_at_a_time(compete, npy, memmaps):
-    paths = sorted(map(str, npy.glob("*.npy")))
-    lazily = Contender(
-        "iobench",
-        npy,
-        lambda package=iobench: lambda batch: [package.array(paths[i])[region] for i, region in batch],
-    )
-    compete(
-        "the same through `iobench.array(path)[...]`", [lazily, *memmaps], draw, MEMMAP_ROWS, with_limit=True
-    )
+    compete("patches of npy volumes", [ours(npy, PATCH), *memmaps], draw, MEMMAP_ROWS, with_limit=True)
 
 
 def test_sharded_zarr(compete, folder, npy):
@@ -100,7 +84,7 @@ def test_sharded_zarr(compete, folder, npy):
         ]
 
     contenders = [
-        ours(path),
+        ours(path, PATCH),
         slicing("zarr", path, lambda: [zarr.open_array(array, mode="r") for array in arrays]),
         slicing("zarrs", path, with_zarrs),
         Contender("tensorstore", path, start_tensorstore),
@@ -119,7 +103,7 @@ def test_chunked_hdf5(compete, folder, npy):
         file = h5py.File(path)
         return [file[case.stem] for case in sorted(npy.glob("*.npy"))]
 
-    contenders = [ours(path), slicing("h5py", path, datasets)]
+    contenders = [ours(path, PATCH), slicing("h5py", path, datasets)]
     compete("patches of HDF5, 32^3, blosc-lz4", contenders, draw, [("h5py", ["h5py"])], with_limit=True)
 
 
@@ -149,5 +133,5 @@ def test_the_advised_conversion(compete, folder, npy, memmaps):
         ('`np.load(mmap_mode="r")` on the original', ["reopened", "kept"]),
         ("blosc2 with nnU-Net's layout", ["blosc2"]),
     ]
-    contenders = [ours(path), *memmaps, slicing("blosc2", b2nd, mapped, "cold")]
+    contenders = [ours(path, PATCH), *memmaps, slicing("blosc2", b2nd, mapped, "cold")]
     compete("patches of the advised conversion (uncompressed zarr)", contenders, draw, rows, with_limit=True)

@@ -120,8 +120,8 @@ class _Pool:
                 READING.help(job._call)
                 MANNER.patron = job._patron
                 job.run()
+                del job  # closing what only it refers to may take a library's lock
                 READING.__exit__()
-                del job
                 with self._lock:
                     self._unfinished -= 1
         with self._lock:
