@@ -24,6 +24,7 @@ from iobench.conversion.settings import Settings
 from iobench.conversion.sharding import shard_count
 from iobench.conversion.sidecars import sidecar_files
 from iobench.conversion.staging import close_files
+from iobench.conversion.tree_output import remarks_on_tree
 from iobench.core.errors import DamagedError, Error, blame
 from iobench.core.items import Array
 from iobench.formats.targets import TREE_TARGET
@@ -77,7 +78,10 @@ def estimate(
         raise blame(parent, error) from error
     if settings.target.keeps_bytes:
         losses = tried.sample.losses
-        notes = [*losses, *(() if settings.target is TREE_TARGET else other_files(source, 0))]
+        if settings.target is TREE_TARGET:
+            notes = [*losses, *remarks_on_tree(source, sidecar_files(source, settings.target))]
+        else:
+            notes = [*losses, *other_files(source, 0)]
     else:
         plan = Plan(survey, settings, destination)
         losses = list(lost_metadata(plan))

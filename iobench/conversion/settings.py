@@ -8,6 +8,7 @@ import numpy as np
 
 from iobench.core.crops import Crop
 from iobench.core.errors import Error, UsageError
+from iobench.core.hints import option, option_name
 from iobench.core.resizing import Size, format_size
 from iobench.formats.codecs import BLOSC_LEVELS
 from iobench.formats.targets import TARGETS, TREE_TARGET
@@ -86,9 +87,8 @@ class Settings:
                 f"resized pictures go into a tree of images or into tar shards, not into {self.to}"
             )
         if not self.resize and (self.quality is not None or self.target is TREE_TARGET):
-            raise UsageError(
-                "a quality, and the target images, are for resized pictures; give a size to resize to"
-            )
+            needy = option_name("quality") if self.quality is not None else option("to", self.to)
+            raise UsageError(f"{needy} needs {option_name('resize')}")
         if self.quality is not None and self.quality not in range(1, 101):
             raise UsageError(f"the quality is a whole number from 1 to 100, not {self.quality!r}")
         if self.pack and self.target is TREE_TARGET:

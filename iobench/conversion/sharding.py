@@ -106,7 +106,7 @@ class _Shard:
             name, digest = self._name(position, file), xxhash.xxh3_64()
             place = add_member(self._stream, name, file.size_bytes, file.pieces(digest))
             self._files[path] = name, place, digest.intdigest()
-            self.tally.add(file)
+            self.tally.add(file, self._items.catalog.keys.at(position))
         name, place, checksum = self._files[path]
         row = [posixpath.join(name, file.inner).rstrip("/"), place, checksum]
         return [*row, file.source_checksum] if isinstance(file, Shrunk) else row

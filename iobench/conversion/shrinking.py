@@ -16,12 +16,11 @@ from iobench.conversion.settings import Shrinking
 from iobench.core.errors import DamagedError, Error, UsageError
 from iobench.core.hints import option
 from iobench.core.units import format_count
-from iobench.core.urls import base_name
 from iobench.formats.base import IMAGES, StoredArray
 from iobench.formats.images.writer import CannotResize, smaller
 from iobench.formats.registry import by_any_suffix
 from iobench.reading.source import Source
-from iobench.sources.conventions import is_mask_name, names_masks
+from iobench.sources.conventions import is_named_as_mask
 
 _TRIED_ITEMS = 16
 _PICTURE, _MASK, _SMALL, _OTHER = "picture", "mask", "small", "other"
@@ -49,7 +48,7 @@ def _shrunk(source: Source, position: int, file: Original, shrinking: Shrinking)
     array, key = source.array(position), source.catalog.keys.at(position)
     if not _is_picture(array, file):
         return Shrunk(**vars(file), source_checksum=file.checksum(), kind=_OTHER)
-    is_named_mask = names_masks(source.path, key) or is_mask_name(base_name(key))
+    is_named_mask = is_named_as_mask(source.path, key)
     try:
         data = b"".join(file.pieces(digest := xxhash.xxh3_64()))
         made = smaller(data, array, *shrinking, is_named_mask=is_named_mask)
@@ -92,20 +91,23 @@ class Tally:
     distances: float = 0
     """Their sum, over the pictures."""
     largest: float = 0
+    examples: dict[str, str] = dataclasses.field(default_factory=dict)
 
-    def add(self, file: Original) -> None:
+    def add(self, file: Original, key: str) -> None:
         if isinstance(file, Shrunk):
+            self.examples.setdefault(file.kind, key)
             self.kinds[file.kind] += 1
             self.distances += file.distance if file.kind == _PICTURE else 0
             self.largest = max(self.largest, file.distance)
 
     def record(self) -> list[Any]:
-        return [dict(self.kinds), self.distances, self.largest]
+        return [dict(self.kinds), self.distances, self.largest, self.examples]
 
     @classmethod
     def of(cls, records: Iterable[list[Any]]) -> "Tally":
         tally = cls()
-        for kinds, distances, largest in records:
+        for kinds, distances, largest, examples in records:
+            tally.examples = examples | tally.examples
             tally.kinds.update(kinds)
             tally.distances, tally.largest = tally.distances + distances, max(tally.largest, largest)
         return tally
@@ -124,9 +126,12 @@ class Tally:
 
     def remarks(self) -> list[str]:
         texts = {
-            _MASK: "Taken for masks, and resized by nearest neighbour: {}.",
-            _SMALL: "Small enough already, and copied unchanged: {}.",
-            _OTHER: "Not pictures, and copied unchanged: {}.",
+            _MASK: "Taken for masks or depth maps, and resized by nearest neighbour",
+            _SMALL: "Small enough already, and copied unchanged",
+            _OTHER: "Not pictures, and copied unchanged",
         }
-        counted = ((text, self.kinds[kind]) for kind, text in texts.items())
-        return [text.format(format_count(count, "file")) for text, count in counted if count]
+        return [
+            f"{text}: {format_count(self.kinds[kind], 'file')}, such as {self.examples[kind]}."
+            for kind, text in texts.items()
+            if self.kinds[kind]
+        ]

@@ -1,7 +1,5 @@
 """The files beside a trainer's arrays or pictures that go with them. They are copied, never loaded."""
 
-from collections.abc import Collection
-
 from iobench.core.urls import base_name, join
 from iobench.formats import registry
 from iobench.formats.checksums import file_checksum
@@ -36,10 +34,6 @@ def _describes_pictures(fs: FileSystem, path: str) -> bool:
         return False
     status = fs.find(path)
     return status is not None and status.kind is Kind.FILE and status.size_bytes <= _MOST_COPIED_BYTES
-
-
-def left_behind(source: Source, taken: Collection[str]) -> list[str]:
-    return sorted(name for name, _ in walk(source.fs, source.path, Skipped()) if name not in taken)
 
 
 def compare_sidecars(source: Source, result: ConvertedCatalog) -> dict[str, str]:

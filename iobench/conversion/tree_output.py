@@ -1,7 +1,9 @@
 """A conversion to the same tree of files, with smaller pictures."""
 
+import os
+import posixpath
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from iobench.conversion.outcomes import BadItemError
 from iobench.conversion.output import Output, Record, Summary, Task
 from iobench.conversion.settings import Settings, Shrinking
 from iobench.conversion.shrinking import LOSSY, Shrunk, Tally, files_to_write, size_ratio
-from iobench.conversion.sidecars import left_behind, sidecar_files
+from iobench.conversion.sidecars import sidecar_files
 from iobench.conversion.staging import Staging
 from iobench.conversion.tree_result import TreeResult
 from iobench.core.errors import Error, UsageError
@@ -24,9 +26,11 @@ from iobench.formats.checksums import checksum
 from iobench.formats.staging_folder import StagingFolder
 from iobench.reading.source import Source
 from iobench.sources import manifest
+from iobench.sources.catalog import Skipped
 from iobench.sources.file_catalog import FileCatalog
 from iobench.sources.manifest import TREE_INDEX, Header, text_column
-from iobench.storage.base import as_file
+from iobench.sources.walking import COUNTED_LINK, is_hidden, walk
+from iobench.storage.base import FileSystem, Kind, as_file
 from iobench.system.workers import Workers
 
 _TASK_FILES, _TASK_BYTES = 128, 32 * 2**20
@@ -44,6 +48,33 @@ def names_in_tree(source: Source) -> list[str] | None:
     )
     names = [origin.path.removeprefix(prefix) for origin in origins]
     return names if are_files and not any(".." in name.split("/") for name in names) else None
+
+
+def remarks_on_tree(source: Source, copied: Collection[str]) -> list[str]:
+    remarks, skipped = [], Skipped()
+    taken = {*(names_in_tree(source) or ()), *copied}
+    if copied:
+        counted = format_count(len(copied), "other file")
+        remarks.append(f"Copied unchanged, with any paths in them: {counted}, such as {next(iter(copied))}.")
+    if left := sorted(name for name, _ in walk(source.fs, source.path, skipped) if name not in taken):
+        remarks.append(f"Not converted: {format_count(len(left), 'file')}, such as {left[0]}.")
+    if links := skipped.examples.get(COUNTED_LINK):
+        remarks.append(f"Links to another of its folders, such as {links[0]}, become empty folders.")
+    return remarks
+
+
+def _bare_folders(fs: FileSystem, root: str) -> Iterator[str]:
+    """Yield the folders that are empty, and the links to folders."""
+    pending = [""]
+    while pending:
+        entries = dict(fs.entries(join(root, folder := pending.pop())))
+        kinds = {f"{folder}{name}/": kind for name, kind in entries.items() if not is_hidden(name)}
+        pending += [name for name, kind in kinds.items() if kind is Kind.FOLDER]
+        yield from (
+            name for name, kind in kinds.items() if kind is Kind.LINK and fs.is_folder(join(root, name))
+        )
+        if folder and not kinds:
+            yield folder
 
 
 def write_files(
@@ -65,7 +96,7 @@ def write_files(
             if not folder.fs.is_file(lease):
                 raise Error("the conversion that this task belongs to has ended")
         rows.append([file.size_bytes, digest.intdigest(), file.source_checksum])
-        tally.add(file)
+        tally.add(file, name)
         paths.append(path)
     folder.make_durable(paths)
     return {"rows": rows, "tally": tally.record()}
@@ -95,14 +126,8 @@ class TreeOutput(Output[range]):
                 first, size_bytes = stop, 0
         self._sidecars = {} if is_trial else sidecar_files(source, settings.target)
         self.digest = [checksum(text_column(names)), *(task.part.stop for task in self._tasks)]
-        self.losses, self.remarks = [LOSSY], []
-        if self._sidecars:
-            example = next(iter(self._sidecars))
-            self.remarks.append(
-                f"Copied unchanged: {format_count(len(self._sidecars), 'other file')}, such as {example}."
-            )
-        if not is_trial and (left := left_behind(source, {*names, *self._sidecars})):
-            self.remarks.append(f"Not converted: {format_count(len(left), 'file')}, such as {left[0]}.")
+        self._is_trial, self.losses = is_trial, [LOSSY]
+        self.remarks = [] if is_trial else remarks_on_tree(source, self._sidecars)
         self.total_bytes = sum(task.size_bytes for task in self._tasks)
         self.needed_bytes = self.total_bytes * (1 if is_trial else size_ratio(source, self._shrinking))
         self.file_count = len(set(names)) + len(self._sidecars)
@@ -135,6 +160,7 @@ class TreeOutput(Output[range]):
                     bad[position] = row
                 else:
                     self._rows.append((position, task.number, *row))
+        self._emptied = [posixpath.dirname(self._names[position]) for position in bad]
         tally, data_bytes = Tally.of(tallies), sum(row[2] for row in self._rows)
         return Summary(
             f"pictures {self._shrinking}", data_bytes, bad, False, tally.loss, tally.losses(), tally.remarks()
@@ -143,6 +169,12 @@ class TreeOutput(Output[range]):
     def finish(self, header: Header) -> TreeResult:
         catalog, folder = self._source.catalog, self._staging.folder
         kept, tasks, _, written, sources = zip(*self._rows)
+        # Classes are numbered by their folders, so none may be missing.
+        for name in [
+            *self._emptied,
+            *(() if self._is_trial else _bare_folders(self._source.fs, self._source.path)),
+        ]:
+            os.makedirs(folder.path(name), exist_ok=True)
         copies = list(map(folder.path, self._sidecars))
         for path, original in zip(copies, self._sidecars.values()):
             with folder.creating(path) as temporary, open(temporary, "wb") as copy:

@@ -80,6 +80,14 @@ class CenterCrop(Crop):
 CropLike: TypeAlias = str | int | Sequence[int | None] | Crop | None
 
 
+def refuse_one_side(crop: object) -> None:
+    """For resized pictures, where torchvision takes one number for a square."""
+    if type(crop) is Crop and len(crop.lengths) == 1:
+        raise UsageError(
+            f"the crop {crop} would cut only the width of a picture; give {crop},{crop} for a square"
+        )
+
+
 def place(lengths: Lengths, shape: Shape, fractions: Sequence[float]) -> Box:
     """Put a crop at `fractions` (in [0, 1), aligned with the last axes) of its room.
 

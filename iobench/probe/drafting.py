@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import dis
 import math
 import os
 import statistics
 import sys
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 from .caching import digest_of, size_of
 from .discovery import arrays_in
-from .places import is_probe, module_of, outwards, package_of
+from .places import is_own, is_probe, module_of, outwards, package_of
 from .randomness import seed_all
 from .replacing import drafted, served_call
 
+_IN_PIXELS = (
+    *("size", "width", "height", "get_size", "get_image_size", "get_dimensions"),
+    *("crop", "resized_crop", "center_crop", "paste", "expand", "Draw", "getpixel", "getbbox"),
+)
+_FUNCTIONS = (FunctionType, staticmethod, classmethod)
 _SPARE_FACTORS = (1, 1.5, 2, 3, 4)
 _MOST_DISTANCE = 1.5
 """The mean, out of 255."""
@@ -170,8 +177,55 @@ def draftable(loads: Sequence[Callable[[], Any]], *, draws: bool) -> dict[str, A
             ((file, line),) = sites
             draft = {"file": file, "line": line, "module": "PIL.Image", "name": "open"}
             draft.update(side=side, distance=distance)
-            return {"draftable": draft} if _keeps_samples(draft, traces, draws) else {}
+            return {"draftable": {**draft, "objection": _objection(draft, traces, draws)}}
     return {}
+
+
+def _codes_reached(function_codes: set[CodeType], namespaces: list[Any]) -> set[CodeType]:
+    """Add the user's functions that these name, as a rare sample may run them."""
+    reached, pending = set(), list(function_codes)
+    while pending:
+        if (code := pending.pop()) not in reached and is_own(code.co_filename):
+            reached.add(code)
+            pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+            named = (space.get(name) for space in namespaces for name in code.co_names)
+            functions = (getattr(value, "__func__", value) for value in named if type(value) in _FUNCTIONS)
+            pending += [function.__code__ for function in functions if type(function) is FunctionType]
+    return reached
+
+
+def _counting_pixels(load: Callable[[], Any]) -> str:
+    """Return where the user's code may count in pixels. The few samples that were tried cannot show that."""
+    codes: set[CodeType] = set()
+    namespaces: dict[int, Any] = {}
+
+    def note(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and is_own(frame.f_code.co_filename):
+            codes.add(frame.f_code)
+            namespaces[id(frame.f_globals)] = frame.f_globals
+            namespaces.update({id(kind): vars(kind) for kind in type(frame.f_locals.get("self")).__mro__})
+
+    sys.setprofile(note)
+    try:
+        load()
+    finally:
+        sys.setprofile(None)
+    for code in sorted(
+        _codes_reached(codes, list(namespaces.values())), key=lambda code: code.co_firstlineno
+    ):
+        instructions = list(dis.get_instructions(code))
+        for owner, use in zip(instructions, instructions[1:]):
+            is_named = use.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL") and use.argval in _IN_PIXELS
+            if is_named and owner.argval != "self":
+                return f"{code.co_name} ({os.path.basename(code.co_filename)}) uses `{use.argval}`"
+    return ""
+
+
+def _objection(draft: dict[str, Any], traces: dict[Any, _Trace], draws: bool) -> str:
+    advice = "A draft has fewer pixels, so give crops, boxes and points as shares of the picture."
+    if place := _counting_pixels(next(iter(traces))):
+        return f"{place}, and so may count in pixels. {advice}"
+    return "" if _keeps_samples(draft, traces, draws) else f"A crop or a label is counted in pixels. {advice}"
 
 
 def _keeps_samples(draft: dict[str, Any], traces: dict[Any, _Trace], draws: bool) -> bool:

@@ -30,6 +30,8 @@ class Draft(Call):
     """The least that their shorter side may then be."""
     distance: float
     """How far that moves the resized pixels on average, out of 255."""
+    objection: str = ""
+    """Why it may change more than that."""
 
 
 class LoaderSetup(Record):

@@ -22,7 +22,9 @@ _CASE_MEMBER = re.compile(r"\.npz/(?:data|(seg))$", re.IGNORECASE)
 _RAW_CASE = re.compile(r"(|.*/)(imagesTr|labelsTr)/(.+?)(_0\d{3})?")
 _MASK_ENDINGS = ("_seg", "/seg")
 _MASK_WORD = r"(?:masks?|labels?|segmentations?|ids)"
-_PICTURE_FOLDER = re.compile(r"(?:^|/)(?:(?:jpeg)?images?(?:t[rs])?|imgs?|photos)(?=/|$)")
+_TARGET_WORD = r"masks|labels(?:t[rs])?|gt|ground_?truths?|trimaps?|annotations?|depths?|disparity"
+_TARGET_FOLDER = re.compile(rf"(?:.*[^a-z])?(?:{_TARGET_WORD})|segs?|segmentation(?:s|class|object)")
+_TARGET_NAME = re.compile(rf"(?:.*[^a-z])?(?:{_TARGET_WORD}|mask|label|seg|segmentation|label_?ids)")
 _MASK_MARKS = [
     re.compile(mark, re.IGNORECASE)
     for mark in (
@@ -51,17 +53,15 @@ def masks_and_ids(keys: Strings) -> Array:
 def names_masks(path: str, key: str) -> bool:
     """Whether the last folders of a source, or those of one of its keys, say that it holds masks."""
     folders = "/".join([*path.split("/")[-3:], *key.split("/")[:-1]]).lower()
-    folders = _PICTURE_FOLDER.split(folders)[-1]  # as in segmentation/images
     return bool(
         re.search(r"(?<![a-z])(?:masks|segs?(?![a-z_])|segmentation|labels|annot|trimap|gt)", folders)
     )
 
 
-def is_mask_name(name: str) -> bool:
-    """Whether a field, or a file without its folders, is named as a mask."""
-    return bool(
-        re.search(rf"(?<![a-z])(?:{_MASK_WORD}|segs?|gt|trimaps?|annot[a-z]*)(?![a-z])", name.lower())
-    )
+def is_named_as_mask(path: str, key: str, field: str = "") -> bool:
+    """Whether an item's own name, its field's or its nearest folder's says so. Those further up may not."""
+    *_, folder, name = f"{path}/{item_id(key)}".lower().replace("\\", "/").split("/")
+    return bool(_TARGET_FOLDER.fullmatch(folder) or any(map(_TARGET_NAME.fullmatch, (name, field.lower()))))
 
 
 def unpacked_twins(keys: Strings) -> list[int]:

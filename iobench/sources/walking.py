@@ -14,6 +14,7 @@ from iobench.sources.file_catalog import SidecarFormat
 from iobench.sources.manifest import PARTIAL_SUFFIX, SIDECAR
 from iobench.storage.base import FileSystem, Kind, kind_at
 
+COUNTED_LINK = "a link to a folder that is already counted"
 _CONVERTED = SidecarFormat()
 _AT_ONCE = 256
 
@@ -56,7 +57,7 @@ def walk(fs: FileSystem, root: str, skipped: Skipped) -> Iterator[tuple[str, For
             seen.update(zip(coming, fs.concurrency(root, "folders").each(look_into, coming)))
         identity, entries, format = seen.pop(folder := folders.popleft())
         if identity in visited and identity[1]:
-            skipped.add(folder, "a link to a folder that is already counted")
+            skipped.add(folder, COUNTED_LINK)
             continue
         visited.add(identity)
         if format:

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias, Unpack
 import numpy as np
 import torch
 
-from iobench.core.crops import Crop, CropLike
+from iobench.core.crops import Crop, CropLike, refuse_one_side
 from iobench.core.errors import Error, IndexingError, UnavailableError, UsageError
 from iobench.core.items import Array
 from iobench.core.resizing import (
@@ -115,13 +115,13 @@ class Dataset(torch.utils.data.Dataset[Any]):
         colours = by_field(colour, table.sources, None, "colour", _parse_colour)
         self._fields = table.uniform_fields(colours, is_labelled=label is not None)
         self._labels = table.extras(label, with_key)
-        self._arrange(crop, resize, interpolation)
+        self._arrange(crop, resize, interpolation, is_labelled=label is not None)
         self._pads = by_field(pad, table.sources, 0, "pad", _parse_pad)
         self._length, self._transform, self._seed, self._on_error = length, transform, seed, on_error
         self._alignment = Alignment(table)
         self._check_first_sample()
 
-    def _arrange(self, crop: Any, resize: Any, interpolation: Any) -> None:
+    def _arrange(self, crop: Any, resize: Any, interpolation: Any, *, is_labelled: bool) -> None:
         names = self._table.sources
         crops = by_field(crop, names, None, "crop", _parse_crop)
         sizes = by_field(resize, names, None, "resize", _parse_resize)
@@ -129,9 +129,11 @@ class Dataset(torch.utils.data.Dataset[Any]):
         windows = {name: crop for name, crop in crops.items() if isinstance(crop, ResizedCrop)}
         if targets.keys() & windows.keys():
             raise UsageError("a ResizedCrop resizes by itself, so leave out resize")
+        for name in targets:
+            refuse_one_side(crops[name])
         if interpolation and not (targets or windows):
             raise UsageError("interpolation needs resize or a ResizedCrop")
-        self._resizing = Resizing(self._table, targets | windows, interpolation)
+        self._resizing = Resizing(self._table, targets | windows, interpolation, is_labelled=is_labelled)
         self._cropping = Cropping(self._table, crops | dict.fromkeys(windows, Crop()))
         self._is_resized = bool(targets or windows)
         self._is_random = self._cropping.is_random or bool(windows)

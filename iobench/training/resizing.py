@@ -3,6 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from enum import IntEnum, auto
+
+import numpy as np
 
 from iobench.core.errors import DamagedError, Error, UsageError
 from iobench.core.items import Shape, whole
@@ -17,15 +20,41 @@ from iobench.core.resizing import (
 )
 from iobench.core.retries import retried
 from iobench.formats.base import StoredArray
-from iobench.formats.images.masks import holds_classes, looks_like_mask
+from iobench.formats.images.masks import holds_classes, looks_like_lossy_mask, looks_like_mask
 from iobench.formats.images.resized import resized
 from iobench.formats.views import layers
-from iobench.sources.conventions import is_mask_name, names_masks
+from iobench.reading.source import Source
+from iobench.sources.conventions import is_named_as_mask
 from iobench.training.fields import SampleTable, by_field
 
-_SAMPLES_LOOKED_AT, _SIDE_LOOKED_AT = 4, 512
+_SAMPLES_LOOKED_AT, _SIDE_LOOKED_AT = 6, 1024
 _MOST_CHANNELS = 4
 _MOST_PIXELS = 2**28
+
+
+class _Look(IntEnum):
+    """How much a field is like a photo."""
+
+    MASK = auto()
+    FLAT = auto()
+    """Its values are like a mask's, but nothing else says so."""
+    GREY = auto()
+    COLOUR = auto()
+    PHOTO = auto()
+
+
+def _looks_like_mask(source: Source, position: int, array: StoredArray) -> bool:
+    """Judge by the middle of it."""
+    *leading, height, width = array.info.shape
+    box = [slice(size // 2, size // 2 + 1) if size > _MOST_CHANNELS else slice(0, size) for size in leading]
+    for side in (height, width):
+        start = max(0, side - _SIDE_LOOKED_AT) // 2
+        box.append(slice(start, min(side, start + _SIDE_LOOKED_AT)))
+    try:
+        values = retried(source.read_exact, position, tuple(box))
+    except DamagedError:
+        return True
+    return looks_like_lossy_mask(values) if array.lossy else looks_like_mask(values)
 
 
 class Resizing:
@@ -36,10 +65,12 @@ class Resizing:
         table: SampleTable,
         targets: Mapping[str, Size | ResizedCrop],
         interpolation: object,
+        *,
+        is_labelled: bool,
     ) -> None:
         """One interpolation for all fields is meant for the pictures among them."""
         self._table = table
-        pictures = self._pictures(list(targets))
+        pictures = self._pictures(list(targets), is_labelled=is_labelled)
         asked = by_field(interpolation, table.sources, None, "interpolation", parse_interpolation)
         is_by_field = isinstance(interpolation, Mapping) or len(table.sources) == 1
         self._interpolations: dict[str, Interpolation] = {}
@@ -51,47 +82,40 @@ class Resizing:
         # The first field's sides decide where a window lies.
         self._targets = dict(sorted(targets.items(), key=lambda target: target[0] not in pictures))
 
-    def _first_arrays(self, name: str) -> list[tuple[int, StoredArray]]:
+    def _some_arrays(self, name: str) -> list[tuple[int, StoredArray]]:
+        rows = np.unique(np.linspace(0, len(self._table.keys) - 1, _SAMPLES_LOOKED_AT).astype(np.int64))
         found = []
-        for position in self._table.items(name, list(range(min(_SAMPLES_LOOKED_AT, len(self._table.keys))))):
+        for position in self._table.items(name, rows.tolist()):
             with suppress(DamagedError):  # reading it will say so
                 found.append((position, retried(self._table.sources[name].array, position)))
                 self._sides(name, *found[-1])
         return found
 
-    def _pictures(self, names: list[str]) -> list[str]:
-        """Return the colour photos, or else the first field that nothing marks as a mask."""
-        photos, others = [], []
-        for name in names:
-            source, arrays = self._table.sources[name], self._first_arrays(name)
-            if is_mask_name(name) or (arrays and all(holds_classes(array) for _, array in arrays)):
-                continue
-            is_photo = any(array.lossy and array.info.shape[0] == 3 for _, array in arrays)
-            is_filed_as_mask = names_masks(
-                source.path, source.catalog.keys.at(self._table.items(name, [0])[0])
-            )
-            if is_photo and (len(names) == 1 or not is_filed_as_mask):
-                photos.append(name)
-            elif not is_filed_as_mask:
-                others.append(name)
-        if len(others) > 1 and not photos:
-            return [next((name for name in others if not self._looks_like_masks(name)), others[0])]
-        return photos or others
+    def _pictures(self, names: list[str], *, is_labelled: bool) -> list[str]:
+        """Return the colour photos, or else the field that is most like one."""
+        looks = {name: self._look_at(name, is_labelled=is_labelled) for name in names}
+        if photos := [name for name in names if looks[name] is _Look.PHOTO]:
+            return photos
+        least = _Look.FLAT if len(self._table.sources) > 1 else _Look.GREY
+        return sorted((name for name in names if looks[name] >= least), key=lambda name: -looks[name])[:1]
 
-    def _looks_like_masks(self, name: str) -> bool:
-        for position, array in self._first_arrays(name):
-            *leading, height, width = array.info.shape
-            box = [
-                slice(size // 2, size // 2 + 1) if size > _MOST_CHANNELS else slice(0, size)
-                for size in leading
-            ]
-            for side in (height, width):
-                start = max(0, side - _SIDE_LOOKED_AT) // 2
-                box.append(slice(start, min(side, start + _SIDE_LOOKED_AT)))
-            with suppress(DamagedError):
-                if not looks_like_mask(retried(self._table.sources[name].read_exact, position, tuple(box))):
-                    return False
-        return True
+    def _look_at(self, name: str, *, is_labelled: bool) -> _Look:
+        source, arrays, is_alone = self._table.sources[name], self._some_arrays(name), self._table.is_plain
+        if not arrays:
+            return _Look.GREY
+        if all(holds_classes(array) for _, array in arrays):
+            return _Look.MASK
+        is_lossy = any(array.lossy for _, array in arrays)
+        field = (source.options.column or "") if is_alone else name
+        is_named = is_named_as_mask(source.path, source.catalog.keys.at(arrays[0][0]), field)
+        if is_named and not is_lossy:
+            return _Look.MASK
+        is_photo = is_alone and (is_lossy or is_labelled) and not is_named
+        if not is_photo and all(_looks_like_mask(source, *found) for found in arrays):
+            return _Look.MASK if is_named else _Look.FLAT
+        if not any(array.info.shape[0] == 3 and array.info.dtype == np.uint8 for _, array in arrays):
+            return _Look.GREY
+        return _Look.PHOTO if is_lossy else _Look.COLOUR
 
     def _sides(self, name: str, position: int, array: StoredArray) -> Shape:
         shape, dtype, rate = array.info

@@ -70,6 +70,23 @@ def test_verify_names_changed_missing_and_added_files(tree, tmp_path):
     assert caught.value.problems.keys() == {"cat/3.JPEG", "dog/0.JPEG", "dog/9.JPEG"}
 
 
+def test_classes_keep_their_numbers_where_a_folder_is_empty_linked_or_all_damaged(tree, tmp_path):
+    (tree / "ant").mkdir()
+    (tree / "bee").symlink_to("cat")
+    (tree / "cow").mkdir()
+    (tree / "cow/0.jpg").write_bytes(b"\xff\xd8\xff")
+    done = iobench.convert(tree, tmp_path / "small", resize=48, skip_bad=True)
+    before, after = (iobench.open(path) for path in (tree, tmp_path / "small"))
+    assert (
+        dict(zip(after.keys, after.labels["label"])).items()
+        < dict(zip(before.keys, before.labels["label"])).items()
+    )
+    assert {path.name for path in (tmp_path / "small").glob("[!.]*")} == {
+        path.name for path in tree.iterdir()
+    }
+    assert any("bee" in note for note in done.notes)
+
+
 def test_an_interrupted_tree_resumes(tree, tmp_path, monkeypatch):
     monkeypatch.setattr(tree_output, "_TASK_FILES", 1)
     write, written = tree_output.write_files, []
@@ -105,7 +122,10 @@ def test_a_mask_keeps_its_values_whatever_it_is_called(tmp_path, name, mode, opt
     before, after = Image.open(path), Image.open(tmp_path / "out" / name)
     assert (after.mode, after.format, after.getpalette()) == (before.mode, before.format, before.getpalette())
     np.testing.assert_array_equal(after, shorter_side(before, 50, Image.NEAREST))
-    assert "Taken for masks, and resized by nearest neighbour: 1 file." in done.notes
+    assert (
+        f"Taken for masks or depth maps, and resized by nearest neighbour: 1 file, such as {name}."
+        in done.notes
+    )
 
 
 def test_a_scan_on_black_is_blended_and_a_noisy_mask_is_known_by_its_folder(tmp_path_factory):
@@ -165,7 +185,7 @@ def test_what_pillow_would_cut_down_is_refused(tmp_path, shape, dtype):
     "source, name, options, message",
     [
         ("tree", "out.zarr", dict(resize=48), "not into zarr"),
-        ("tree", "out", dict(to="images"), "give a size"),
+        ("tree", "out", dict(to="images"), "needs resize"),
         ("tree", "out", dict(resize=48, quality=0), "from 1 to 100"),
         ("tree/cat/1.JPEG", "out", dict(resize=48), "no tree to keep"),
         ("arrays", "out", dict(resize=48), "no picture files"),

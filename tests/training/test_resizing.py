@@ -174,14 +174,46 @@ def test_a_partner_at_another_resolution_covers_the_same_part(tmp_path):
         Dataset(fields, ResizedCrop(16))[0]
 
 
-@pytest.mark.parametrize(
-    "folder, mode, is_mask",
-    [("x", "P", True), ("x", "1", True), ("masks", "L", True), ("segmentation/images", "L", False)],
-)
-def test_masks_by_themselves_keep_their_values(tmp_path_factory, folder, mode, is_mask):
-    path = saved(classes(90, 131).convert(mode), tmp_path_factory.mktemp("a") / folder / "0.png")
-    expected = shorter_side(Image.open(path), 40, Image.NEAREST if is_mask else Image.BILINEAR)
-    assert distance(Dataset(path.parent, resize=40)[0], expected) <= (0 if is_mask else 0.1)
+def depth(valid):
+    rng = np.random.default_rng(0)
+    metres = np.asarray(photo(90, 131).convert("L"), np.uint16) * 100 + 9000
+    return Image.fromarray(metres * (rng.random((90, 131)) < valid).astype(np.uint16))
+
+
+ALONE = [
+    *(("x/0.png", classes(90, 131).convert(mode), True) for mode in ("P", "1", "L", "RGB", "I;16")),
+    ("x/0.png", depth(0.2), True),
+    ("x/0.png", depth(0.98), True),
+    ("x/0.png", depth(1), False),
+    ("train_masks/0.png", photo(90, 131).convert("L"), True),
+    ("masks/0.jpg", classes(90, 131).convert("RGB"), True),
+    ("masks/0.jpg", photo(90, 131), False),
+    ("x/0.jpg", classes(90, 131).convert("RGB"), False),
+    ("segmentation/cityscapes/leftImg8bit/0.png", photo(90, 131), False),
+    ("Kvasir-SEG/0.png", photo(90, 131).convert("L"), False),
+]
+
+
+@pytest.mark.parametrize("name, image, is_mask", ALONE)
+def test_the_reader_and_the_converter_agree_on_what_is_a_mask(tmp_path, name, image, is_mask):
+    path = saved(image, tmp_path / name)
+    expected = shorter_side(Image.open(path), 50, Image.NEAREST if is_mask else Image.BILINEAR)
+    assert distance(Dataset(path.parent, resize=50)[0], expected) <= (0 if is_mask else 0.5)
+    notes = iobench.convert(path.parent, tmp_path / "out", resize=50).notes
+    assert any("Taken for masks" in note for note in notes) == is_mask
+
+
+def test_drawings_with_labels_are_pictures(tmp_path):
+    path = saved(classes(90, 131), tmp_path / "0.png")
+    assert distance(Dataset(path, resize=50, label=[3])[0]["data"], shorter_side(Image.open(path), 50)) < 0.1
+
+
+@pytest.mark.parametrize("other, name", [(depth(1), "0.png"), (classes(90, 131).convert("RGB"), "0.jpg")])
+def test_the_picture_is_blended_though_its_partner_comes_first(tmp_path, other, name):
+    paths = {"a": saved(other, tmp_path / "a" / name), "b": saved(photo(90, 131), tmp_path / "b/0.png")}
+    sample = Dataset({field: path.parent for field, path in paths.items()}, resize=50)[0]
+    assert distance(sample["a"], shorter_side(Image.open(paths["a"]), 50, Image.NEAREST)) == 0
+    assert distance(sample["b"], shorter_side(Image.open(paths["b"]), 50)) < 0.1
 
 
 def test_folders_shards_and_parquet_give_the_same_batches(tmp_path):
@@ -223,6 +255,7 @@ def test_a_truncated_jpeg_is_an_error_wherever_the_window_lies(tmp_path, size):
         ((30, 40), dict(resize=0), "is not a size"),
         ((30, 40), dict(resize=0.5), "is not a size"),
         ((30, 40), dict(resize=8, crop=ResizedCrop(4)), "leave out resize"),
+        ((30, 40), dict(resize=8, crop=4), "give 4,4 for a square"),
         ((30, 40), dict(interpolation="nearest"), "needs resize"),
         ((30, 40), dict(resize=8, interpolation="area"), "'bilinear', 'bicubic' or 'nearest'"),
         ((1, 40), dict(resize=60_000), "would be resized to"),

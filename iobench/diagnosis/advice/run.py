@@ -27,7 +27,7 @@ def conclude(measured: Measurements) -> Result:
     curve = list(measured.curve)
     for setup in _drawn(forecast, verdict):
         curve += forecast.curve(setup)
-    caveats = [*measured.caveats, *_doubts(verdict, forecast)]
+    caveats = [*measured.caveats, *dict.fromkeys(_doubts(verdict, forecast))]
     return Result(**{**dict(measured), "curve": curve, "caveats": caveats, "verdict": verdict})
 
 

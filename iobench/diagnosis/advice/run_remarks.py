@@ -85,7 +85,7 @@ def _on_data(measured: Measurements) -> Iterator[str]:
         )
     if workload.baseline == "librosa" and not workload.sample_rate:
         yield "librosa was timed at the files' own rate. Unless you give it sr=None, add --sample-rate."
-    if dataset.unseekable_share and workload.crop != str(Crop()):
+    if dataset.unseekable_share and workload.crop != str(Crop()) and not workload.resize:
         yield (
             f"{dataset.unseekable_share:.0%} of the items cannot seek, "
             "so a crop decodes all that lies before it."

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, cast, get_args
 
 from iobench.conversion.settings import Changes
-from iobench.core.crops import Crop
+from iobench.core.crops import Crop, refuse_one_side
 from iobench.core.errors import Error, UsageError
 from iobench.core.hints import option
 from iobench.core.items import FLOAT32, DType, Info, Shape
@@ -59,6 +59,8 @@ class Flags:
         for name, least in (("batch_size", 1), ("workers", 0), ("gpus", 1), ("epoch_samples", 1)):
             if (value := getattr(self, name)) is not None and value < least:
                 raise UsageError(f"{name} must be at least {least}, not {value}")
+        if self.resize:
+            refuse_one_side(self.crop)
         if self.sampler not in (None, "shuffle", "replacement"):
             raise UsageError(f"the sampler is shuffle or replacement, not {self.sampler!r}")
 

@@ -117,7 +117,8 @@ class Candidates:
         """A cache of whole photos would be many times their size, so those get a draft instead."""
         if (pipeline := self._measured.pipeline) and pipeline.cacheable:
             kept_bytes = pipeline.cached_sample_bytes * pipeline.batch_samples
-            if not pipeline.draftable or kept_bytes <= _MOST_CACHED_FACTOR * pipeline.batch_bytes:
+            may_draft = pipeline.draftable and not pipeline.draftable.objection
+            if not may_draft or kept_bytes <= _MOST_CACHED_FACTOR * pipeline.batch_bytes:
                 yield _with(now, cached=pipeline.cacheable)
 
     def _drafted(self, now: LoaderSetup) -> Iterator[LoaderSetup]:

@@ -197,6 +197,8 @@ class Checks:
                 f"The loader keeps its place in {inspected['counter']}, which would run ahead of training. "
                 "If you save that in a checkpoint, count the batches in the loop instead."
             )
+        if setup.draft and setup.draft.objection:
+            yield _Objection(setup.draft.objection)
         if setup.workers != today.workers:
             yield from self._against_workers(setup)
         changed = self._changed("epoch")

@@ -9,7 +9,7 @@ from iobench.core.errors import require
 from iobench.core.items import whole
 from iobench.core.resizing import Size, resized_sides
 from iobench.formats.base import StoredArray
-from iobench.formats.images.masks import holds_classes, looks_like_mask
+from iobench.formats.images.masks import holds_classes, looks_like_lossy_mask, looks_like_mask
 from iobench.formats.images.orientation import ORIENTATION_TAG, upright_shape
 from iobench.formats.images.pillow import open_image
 from iobench.formats.images.resampling import resized_image
@@ -92,11 +92,14 @@ def smaller(
     is_lossy = _is_lossy(format, data)
     if format != "TIFF":
         sides = upright_shape(sides, orientation)  # type: ignore[assignment]
-    is_mask = holds_classes(array) or (is_named_mask and not (is_lossy and array.info.shape[0] == 3))
-    reduced = None if is_mask else image.draft(None, tuple(_SPARE_PIXELS * side for side in sides[::-1]))
+    is_mask = holds_classes(array) or (is_named_mask and not is_lossy)
+    reduced = (
+        None if is_named_mask else image.draft(None, tuple(_SPARE_PIXELS * side for side in sides[::-1]))
+    )
     image.load()
-    if not (is_mask or is_lossy):
-        is_mask = looks_like_mask(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+    if not is_mask and (is_named_mask or not is_lossy):
+        values = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+        is_mask = looks_like_lossy_mask(values) if is_lossy else looks_like_mask(values)
     window = whole(reduced[1][:1:-1] if reduced else image.size[::-1])
     result = resized_image(image, window, sides, "nearest" if is_mask else "bilinear")
     options = _options(image, format, quality if is_lossy and not is_mask else None, orientation)
