@@ -79,14 +79,16 @@ def compete(request, benchmark, earlier):
             if duel.limit_shares:
                 cells["limit"] = f"{statistics.median(duel.limit_shares):.0%}"
 
-    def against_commit(work, contenders, draw, rows, checks_output=True, with_limit=False):
+    def against_commit(work, contenders, draw, rows, checks_output=True, with_limit=False, warm_draws=1):
         (package, close_files), ours = earlier, contenders[0]
         start = functools.partial(ours.start, package)
         timed = ours.timed and functools.partial(ours.timed, package)
         before = dataclasses.replace(
             ours, name="before", start=start, timed=timed, close_files=close_files, tolerance=1e-6
         )
-        duel = hold(Duel([ours, before], draw, cache, checks_output=checks_output), 4 * ROUNDS)
+        duel = hold(
+            Duel([ours, before], draw, cache, checks_output=checks_output, warm_draws=warm_draws), 4 * ROUNDS
+        )
         low, median, high = duel.quartiles("before")
         _ROWS[work, request.config.getoption("against")][cache] = f"{median:.2f}x ({low:.2f}-{high:.2f})"
 

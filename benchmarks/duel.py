@@ -53,6 +53,8 @@ class Duel:
     cache: str
     with_limit: bool = False
     checks_output: bool = True
+    warm_draws: int = 1
+    """For a round that would be over before a Loader has started."""
     seconds: dict = field(default_factory=lambda: defaultdict(list))
     cpu_s: dict = field(default_factory=lambda: defaultdict(list))
     limit_shares: list = field(default_factory=list)
@@ -104,7 +106,8 @@ class Duel:
         self.cpu_s[contender.name].append(_cpu_s(contender.whole_round) - cpu_before_s)
 
     def round(self):
-        batches = self.draw(self._rng)
+        draws = self.warm_draws if self.cache == "warm" else 1
+        batches = [batch for _ in range(draws) for batch in self.draw(self._rng)]
         self.samples = sum(map(len, batches))
         number = len(self.seconds[self.contenders[0].name])
         order = random.Random(number // 2).sample(self.contenders, len(self.contenders))

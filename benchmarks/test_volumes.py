@@ -63,7 +63,14 @@ MEMMAP_ROWS = [
 
 
 def test_npy(compete, npy, memmaps):
-    compete("patches of npy volumes", [ours(npy, PATCH), *memmaps], draw, MEMMAP_ROWS, with_limit=True)
+    compete(
+        "patches of npy volumes",
+        [ours(npy, PATCH), *memmaps],
+        draw,
+        MEMMAP_ROWS,
+        with_limit=True,
+        warm_draws=8,
+    )
 
 
 def test_sharded_zarr(compete, folder, npy):
@@ -134,4 +141,11 @@ def test_the_advised_conversion(compete, folder, npy, memmaps):
         ("blosc2 with nnU-Net's layout", ["blosc2"]),
     ]
     contenders = [ours(path, PATCH), *memmaps, slicing("blosc2", b2nd, mapped, "cold")]
-    compete("patches of the advised conversion (uncompressed zarr)", contenders, draw, rows, with_limit=True)
+    compete(
+        "patches of the advised conversion (uncompressed zarr)",
+        contenders,
+        draw,
+        rows,
+        with_limit=True,
+        warm_draws=4,
+    )

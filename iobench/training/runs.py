@@ -27,7 +27,8 @@ class InRuns(Feed):
         self._reader = _RunReader(fetcher, send)
         self._threads = functools.partial(self._reader.threads, threads)
         self._prefetcher = Prefetcher(self._threads)
-        self._runs = 0
+        self._runs: deque[int] = deque()
+        """The number of batches in each that is under way."""
         self._ready: deque[Any] = deque()
 
     def take(self) -> tuple[Task, Sent]:
@@ -35,10 +36,12 @@ class InRuns(Feed):
             self._submit_runs()
             if not self._runs:
                 raise StopIteration
-            self._runs -= 1
+            self._ready = deque([None] * self._runs.popleft())  # in case the wait is interrupted
             with contextlib.closing(self._prefetcher.take()) as pieces:
                 (self._ready,) = pieces
         task, read = self._under_way.popleft(), self._ready.popleft()
+        if read is None:
+            read = self._reader.result(self._request(task), None)
         if isinstance(read, Exception):
             raise read
         if self._fetcher.stacks:
@@ -46,11 +49,11 @@ class InRuns(Feed):
         return task, self._send(self._fetcher.finish(self._request(task), read))
 
     def _submit_runs(self) -> None:
-        while self._runs <= self._threads() + SPARE_BATCHES and self._epoch.has_more():
+        while len(self._runs) <= self._threads() + SPARE_BATCHES and self._epoch.has_more():
             tasks = [task for _, task in zip(range(self._reader.batches), self._epoch)]
             self._under_way.extend(tasks)
             self._prefetcher.submit(functools.partial(self._reader.read, list(map(self._request, tasks))))
-            self._runs += 1
+            self._runs.append(len(tasks))
 
     def close(self) -> None:
         self._prefetcher.close()
@@ -75,14 +78,15 @@ class _RunReader:
         if len(requests) > 1:
             with contextlib.suppress(Exception):  # each batch then meets its own failure
                 reads = self._fetcher.read_run(requests)
-        results = deque(map(self._result, requests, reads or [None] * len(requests)))
+        results = deque(map(self.result, requests, reads or [None] * len(requests)))
         growth = min(
             4, _BRIEF_S / max(1e-6, time.perf_counter() - started_s), _MOST_BYTES / max(1, size_bytes)
         )
         self.batches = max(1, min(_MOST_BATCHES, int(growth * len(requests))))
         yield results
 
-    def _result(self, request: Request, read: Any) -> Any:
+    def result(self, request: Request, read: Any) -> Any:
+        """A batch that has not been read with its run is read now."""
         fetcher = self._fetcher
         try:
             if read is None:

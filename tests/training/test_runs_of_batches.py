@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import iobench
 from iobench import Dataset, Loader
 from iobench.training import runs
 from iobench.training.fetching import Fetcher
+from iobench.training.prefetch import Prefetcher
 
 
 @pytest.fixture(autouse=True)
@@ -75,3 +78,19 @@ def test_a_state_from_the_middle_of_a_run_resumes_there(table):
         next(batches)
     (resumed := Loader(dataset, 4)).load_state_dict(loader.state_dict())
     assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
+
+
+def test_an_interrupted_wait_loses_no_batch(table, monkeypatch):
+    take, calls = Prefetcher.take, itertools.count()
+
+    def interrupted(self):
+        yield from take(self)
+        if next(calls) == 9:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Prefetcher, "take", interrupted)
+    batches, seen = iter(Loader(Dataset(table, rows=True), 2, shuffle=False)), []
+    with pytest.raises(KeyboardInterrupt):
+        while True:
+            seen.append(next(batches))
+    assert torch.cat([*seen, *batches]).flatten().tolist() == list(range(12000))
