@@ -142,7 +142,7 @@ def converted(folder, _):
 
 def large(folder, _):
     path = common.photos(folder, 64, (4000, 3000))
-    yield from against_peers("12 megapixels", path, 32, 3)
+    yield from against_peers("12 megapixels", path, 32, 5)
     code = (
         "import collections, re; from benchmarks.images import ours; "
         f"collections.deque(ours({str(path)!r}, 32)(), 1); "

@@ -24,7 +24,7 @@ Failure: TypeAlias = Callable[[int, Exception], Exception]
 
 # A window's fetched bytes must still be in the cache when they are decoded.
 _WINDOW_BYTES = 128 * 2**20
-_MOST_THREADS = 16
+_MOST_THREADS, _MANY_READS = 16, 16
 _HEAVY_SHARE = 1 / 8
 """Of a batch: so many heavy reads save more on threads than the light ones lose."""
 
@@ -93,7 +93,9 @@ def _fill_on_cores(failure: Failure, window: Sequence[Read]) -> None:
         plan = _blamed(failure, position, array.plan, box)
         return partial(_blamed, failure, position, plan.decode, _blamed(failure, position, plan.fetch), out)
 
-    overlap(operator.call, overlap(start, window, on_cores=thread_count()), on_cores=thread_count())
+    # Starting many reads is mostly Python, for which threads would only take turns.
+    starters = thread_count() if len(window) < _MANY_READS else 1
+    overlap(operator.call, overlap(start, window, on_cores=starters), on_cores=thread_count())
 
 
 def _blamed(failure: Failure, position: int, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -110,11 +110,15 @@ class _BlendedJpeg(_Blended):
     def _decode(self, box: Box, fetched: Sequence[Blob], out: Array) -> None:
         data, turn = fetched[0].read(0, fetched[0].size_bytes), self._stored.picture.orientation
         shape = upright_shape(self._stored.info.shape, turn)
-        made = self._made(box)
-        part, pixels = (stored_box(each, shape, turn) for each in self._source(made))
+        is_whole = out.shape == self.info.shape
+        made = box[1:] if is_whole else self._made(box)
+        part, pixels = self._source(made)
+        if turn > 1:
+            part, pixels = stored_box(part, shape, turn), stored_box(pixels, shape, turn)
         sides = upright_shape(box_shape(made), turn)
         with decoding():
-            values = upright(jpeg.resized(data, shape, part, pixels, sides, self._interpolation), turn)
-        planes = np.broadcast_to(values, (self.info.shape[0], *values.shape[1:]))
-        for into, plane in zip(out, planes[(box[0], *shift(box[1:], made))]):
-            into[...] = plane
+            planes = upright(jpeg.resized(data, shape, part, pixels, sides, self._interpolation), turn)
+        if not is_whole:
+            rows, columns = shift(box[1:], made)
+            planes = planes[box[0] if len(planes) > 1 else slice(1), rows, columns]
+        out[...] = planes  # grey goes into each colour
