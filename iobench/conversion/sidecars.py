@@ -10,6 +10,7 @@ from iobench.sources.catalog import Skipped
 from iobench.sources.conventions import PICKLE_SUFFIX
 from iobench.sources.converted import ConvertedCatalog
 from iobench.sources.manifest import Manifest
+from iobench.sources.patterns import is_excluded
 from iobench.sources.walking import walk
 from iobench.storage.base import FileSystem, Kind
 
@@ -23,8 +24,9 @@ def sidecar_files(source: Source, target: Target) -> dict[str, str]:
         return {}
     paths = {name: join(source.path, name) for name, _ in walk(fs, source.path, Skipped())}
     if target is TREE_TARGET:
-        others = ((name, path) for name, path in sorted(paths.items()) if name not in source.catalog.keys)
-        return {name: path for name, path in others if _describes_pictures(fs, path)}
+        excluded = is_excluded(source.options)
+        others = (name for name in sorted(paths) if name not in source.catalog.keys and not excluded(name))
+        return {name: paths[name] for name in others if _describes_pictures(fs, paths[name])}
     return {name: path for name, path in paths.items() if name.lower().endswith(PICKLE_SUFFIX)}
 
 

@@ -87,6 +87,12 @@ def test_classes_keep_their_numbers_where_a_folder_is_empty_linked_or_all_damage
     assert any("bee" in note for note in done.notes)
 
 
+def test_what_is_excluded_is_not_copied_either(tree, tmp_path):
+    (tree / "cat/notes.txt").write_text("private")
+    iobench.convert(tree, tmp_path / "small", resize=48, exclude="cat")
+    assert files_of(tmp_path / "small") == ["LICENSE", "dog/0.JPEG", "dog/2.JPEG"]
+
+
 def test_an_interrupted_tree_resumes(tree, tmp_path, monkeypatch):
     monkeypatch.setattr(tree_output, "_TASK_FILES", 1)
     write, written = tree_output.write_files, []

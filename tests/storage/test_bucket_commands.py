@@ -90,7 +90,7 @@ def test_what_killed_workers_have_left_is_removed(bucket, volumes, tmp_path, mon
     monkeypatch.setattr(tempfile, "tempdir", str(temporary))
     name, url = bucket.url.removeprefix("s3://"), f"{bucket.url}/out"
 
-    def die(source, name, site, *arguments):
+    def die(source, name, shrinking, site, *arguments):
         unfinished.append(site.creating(site.path(name)))
         Path(unfinished[0].__enter__()).write_bytes(b"half a shard")
         raise KeyboardInterrupt
