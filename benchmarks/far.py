@@ -2,7 +2,7 @@
 
     python -m benchmarks.far [--publish] [WORD ...]
 
-Words choose rows. Takes about a quarter of an hour, and needs FUSE (libfuse3-dev) and the `bench` group.
+Words choose rows. Takes about ten minutes, and needs FUSE (libfuse3-dev) and the `bench` group.
 """
 
 import contextlib

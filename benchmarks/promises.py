@@ -2,7 +2,7 @@
 
     python -m benchmarks.promises [--publish] [--runs N] [speech|ct-beyond ...]
 
-Each dataset takes about a quarter of an hour. `ct-beyond` holds all of the machine's memory but 2 GB.
+Each dataset takes about twenty minutes. `ct-beyond` holds all of the machine's memory but 2 GB.
 """
 
 import argparse
