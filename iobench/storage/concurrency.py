@@ -134,7 +134,7 @@ class Concurrency:
             self._countdown = self._patience
             self._patience = min(4 * self._patience, _PATIENCE_RANGE[1])
         self._overlaps = seen.is_slow and (is_due or self._has_gained)
-        self._seeks &= seen.is_slow
+        self._seeks &= seen.is_slow or seen.items < _COMPARABLE_ITEMS
 
     def _overlapped(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         started_s, cpu_s = time.perf_counter(), time.process_time()
@@ -150,7 +150,8 @@ class Concurrency:
             self._look_anew()
         elif not self._has_gained:
             self._overlaps = False
-            self._seeks = self._inline_s > _SEEK_S and len(items) >= _COMPARABLE_ITEMS
+            # A few items, such as a new Dataset's first, say nothing against what is known.
+            self._seeks = self._inline_s > _SEEK_S and (self._seeks or len(items) >= _COMPARABLE_ITEMS)
         else:
             # A process that is busy throughout, or a batch that beats one wait, may mean cached data.
             self._countdown -= 8 if cpu_s > wall_s else 1

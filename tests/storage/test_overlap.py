@@ -97,6 +97,15 @@ def test_storage_that_seeks_is_read_in_order(monkeypatch):
     assert Simulation(monkeypatch, 8e-3, 1).batches(60)["ordered"] > 0.9
 
 
+def test_one_cached_item_does_not_hide_that_a_disk_seeks(monkeypatch):
+    simulation = Simulation(monkeypatch, 8e-3, 1)
+    simulation.batches(30)
+    simulation.wait_s = 0
+    simulation.batches(1, size=1)  # as when a second Dataset is made
+    simulation.wait_s = 8e-3
+    assert simulation.batches(3) == {"ordered": 1}
+
+
 @pytest.mark.parametrize(
     ("lanes", "reads_heads", "way"), [(1.5, True, "ordered"), (1.5, False, "wide"), (4, True, "wide")]
 )
