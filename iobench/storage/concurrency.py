@@ -127,14 +127,14 @@ class Concurrency:
 
     def _judge_inline(self, seen: _Seen) -> None:
         self._inline_s = seen.wall_s / seen.items
-        self._is_quick = self._inline_s < _LONG_WAIT_S and not self._has_gained
+        self._seeks &= seen.is_slow or seen.items < _COMPARABLE_ITEMS
+        self._is_quick = self._inline_s < _LONG_WAIT_S and not (self._has_gained or self._seeks)
         self._waits = seen.waits_for_storage if self._waits else seen.is_slow
         is_due = self._countdown <= 0
         if seen.is_slow and is_due:
             self._countdown = self._patience
             self._patience = min(4 * self._patience, _PATIENCE_RANGE[1])
         self._overlaps = seen.is_slow and (is_due or self._has_gained)
-        self._seeks &= seen.is_slow or seen.items < _COMPARABLE_ITEMS
 
     def _overlapped(self, work: Callable[[Sequence[T]], list[R]], items: Sequence[T]) -> list[R]:
         started_s, cpu_s = time.perf_counter(), time.process_time()
