@@ -1,21 +1,19 @@
 """A conversion to tar shards: a task for each shard, and then their index."""
 
-import contextlib
 import io
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from iobench.conversion.file_output import FileOutput, FileTask
 from iobench.conversion.losses import other_files
-from iobench.conversion.originals import file_checksums
-from iobench.conversion.output import Output, Record, Summary, Task
+from iobench.conversion.output import Record, Summary, Task
 from iobench.conversion.settings import Shrinking
 from iobench.conversion.sharding import plan_shards, write_shard
 from iobench.conversion.shrinking import LOSSY, Tally, size_ratio
 from iobench.conversion.staging import Staging
 from iobench.conversion.tar_result import TarResult
-from iobench.core.errors import DamagedError
 from iobench.formats.bundles.tar import add_member, end_tar
 from iobench.formats.checksums import checksum
 from iobench.reading.source import Source
@@ -23,11 +21,8 @@ from iobench.sources import manifest
 from iobench.sources.manifest import SHARD_INDEX, SHARD_MEMBER, Header, text_column
 from iobench.system.workers import Workers
 
-_ShardTask = Task[list[int]]
-"""Its part is the positions of the shard's items."""
 
-
-class TarOutput(Output[list[int]]):
+class TarOutput(FileOutput):
     plan_key = "shards"
 
     def __init__(
@@ -56,18 +51,7 @@ class TarOutput(Output[list[int]]):
         self.total_bytes, self.needed_bytes = sum(sizes), ratio * sum(sizes)
         self.file_count = len(shards)
 
-    def tasks(self) -> Iterator[_ShardTask]:
-        return iter(self._tasks)
-
-    def reread(self, tasks: Iterable[_ShardTask], workers: Workers) -> Iterator[tuple[_ShardTask, list[Any]]]:
-        work = ((task, (self._source.take(task.part), self._skip_bad)) for task in tasks)
-        for task, checksums in workers.run(file_checksums, work):
-            yield task, [None if isinstance(found, str) else found for found in checksums]
-
-    def checksums_in(self, record: Record) -> list[Any]:
-        return [None if isinstance(row, str) else row[-1] for row in record["rows"]]
-
-    def write(self, tasks: Iterable[_ShardTask], workers: Workers) -> Iterator[tuple[_ShardTask, Record]]:
+    def write(self, tasks: Iterable[FileTask], workers: Workers) -> Iterator[tuple[FileTask, Record]]:
         shared = self._shrinking, self._staging.folder, self._staging.lease, self._skip_bad
         work = ((task, (self._source.take(task.part), self._names[task.number], *shared)) for task in tasks)
         return workers.run(write_shard, work, self.total_bytes)
@@ -121,10 +105,3 @@ class TarOutput(Output[list[int]]):
         result = TarResult.of(folder.fs, folder.result)
         assert result is not None
         return result
-
-    def could_be_mapped(self) -> bool:
-        """Judged by the first item, as a tar conversion surveys none."""
-        with contextlib.suppress(DamagedError):
-            array = self._source.array(0)
-            return array.seekable and not (array.info.sample_rate or array.codec)
-        return True

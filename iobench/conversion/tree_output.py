@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from iobench.conversion.originals import file_checksums, file_sizes
+from iobench.conversion.file_output import FileOutput, FileTask
+from iobench.conversion.originals import file_sizes
 from iobench.conversion.outcomes import BadItemError
-from iobench.conversion.output import Output, Record, Summary, Task
+from iobench.conversion.output import Record, Summary, Task
 from iobench.conversion.settings import Settings, Shrinking
 from iobench.conversion.shrinking import LOSSY, Shrunk, Tally, files_to_write, size_ratio
 from iobench.conversion.sidecars import sidecar_files
@@ -34,7 +35,6 @@ from iobench.storage.base import FileSystem, Kind, as_file
 from iobench.system.workers import Workers
 
 _TASK_FILES, _TASK_BYTES = 128, 32 * 2**20
-_FileTask = Task[range]
 
 
 def names_in_tree(source: Source) -> list[str] | None:
@@ -102,7 +102,7 @@ def write_files(
     return {"rows": rows, "tally": tally.record()}
 
 
-class TreeOutput(Output[range]):
+class TreeOutput(FileOutput):
     plan_key = "files"
 
     def __init__(
@@ -117,7 +117,7 @@ class TreeOutput(Output[range]):
                 f"give such a folder, or add {option('to', 'tar')}"
             )
         self._names = names
-        self._tasks: list[_FileTask] = []
+        self._tasks = []
         first = size_bytes = 0
         for stop, (_, file_bytes) in enumerate(file_sizes(source), 1):
             size_bytes += file_bytes
@@ -125,28 +125,17 @@ class TreeOutput(Output[range]):
                 self._tasks.append(Task(len(self._tasks), size_bytes, range(first, stop)))
                 first, size_bytes = stop, 0
         self._sidecars = {} if is_trial else sidecar_files(source, settings.target)
-        self.digest = [checksum(text_column(names)), *(task.part.stop for task in self._tasks)]
+        self.digest = [checksum(text_column(names)), *(task.part[-1] + 1 for task in self._tasks)]
         self._is_trial, self.losses = is_trial, [LOSSY]
         self.remarks = [] if is_trial else remarks_on_tree(source, self._sidecars)
         self.total_bytes = sum(task.size_bytes for task in self._tasks)
         self.needed_bytes = self.total_bytes * (1 if is_trial else size_ratio(source, self._shrinking))
         self.file_count = len(set(names)) + len(self._sidecars)
 
-    def tasks(self) -> Iterator[_FileTask]:
-        return iter(self._tasks)
-
-    def reread(self, tasks: Iterable[_FileTask], workers: Workers) -> Iterator[tuple[_FileTask, list[Any]]]:
-        work = ((task, (self._source.take(task.part), self._skip_bad)) for task in tasks)
-        for task, checksums in workers.run(file_checksums, work):
-            yield task, [None if isinstance(found, str) else found for found in checksums]
-
-    def checksums_in(self, record: Record) -> list[Any]:
-        return [None if isinstance(row, str) else row[-1] for row in record["rows"]]
-
-    def write(self, tasks: Iterable[_FileTask], workers: Workers) -> Iterator[tuple[_FileTask, Record]]:
+    def write(self, tasks: Iterable[FileTask], workers: Workers) -> Iterator[tuple[FileTask, Record]]:
         shared = self._shrinking, self._staging.folder, self._staging.lease, self._skip_bad
         work = (
-            (task, (self._source.take(task.part), self._names[task.part.start : task.part.stop], *shared))
+            (task, (self._source.take(task.part), [self._names[at] for at in task.part], *shared))
             for task in tasks
         )
         return workers.run(write_files, work, self.total_bytes)
@@ -192,6 +181,3 @@ class TreeOutput(Output[range]):
         result = TreeResult.of(folder.fs, folder.result)
         assert result is not None
         return result
-
-    def could_be_mapped(self) -> bool:
-        return False

@@ -1,5 +1,6 @@
 """What an item is, and how a region of it is spelled."""
 
+import array
 import functools
 import math
 import operator
@@ -79,6 +80,11 @@ def allocate(shape: Shape, dtype: DType, what: str) -> Array:
         f"{what}: {format_bytes(size_bytes)} is too large for one read "
         "(the limit is the machine's memory, and at most 256 GiB); read a region"
     )
+
+
+def whole_numbers(values: Sequence[Any]) -> Array:
+    """Several times as fast as numpy's own conversion, and it takes neither floats nor texts."""
+    return np.frombuffer(array.array("q", values), np.int64)
 
 
 def whole(shape: Shape) -> Box:

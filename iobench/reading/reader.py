@@ -1,14 +1,13 @@
 """`iobench.open` and `iobench.array`."""
 
 import functools
-import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias, Unpack, cast
 
 import numpy as np
 
 from iobench.core.errors import Error, IndexingError, UsageError
-from iobench.core.items import Array, Info, Region, resolve
+from iobench.core.items import Array, Info, Region, resolve, whole_numbers
 from iobench.core.retries import retried
 from iobench.core.urls import absolute, is_url, parents, public
 from iobench.formats import registry
@@ -24,11 +23,6 @@ from iobench.system.forks import READING
 
 Item: TypeAlias = SupportsIndex | str
 _GATHER_FROM = 4
-
-
-def _integers(values: Sequence[Any]) -> Array:
-    """Several times as fast as numpy's own conversion, and it takes neither floats nor texts."""
-    return np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64)
 
 
 class Reader:
@@ -105,21 +99,21 @@ class Reader:
             if source.options.rows:
                 if regions[0] not in (None, ..., (), slice(None)) or regions.count(regions[0]) < len(regions):
                     return None
-                positions = _integers(items)
+                positions = whole_numbers(items)
                 in_range = positions.view(np.uint64).max() < source.count  # a negative one wraps around
                 return source.gather_rows(positions) if in_range else None
             if items[0] != items[-1] or items.count(items[0]) < len(items):
                 return None
             if type(regions[0]) is tuple:
                 regions = [window for (window,) in regions]
-            starts = _integers([window.start for window in regions if window.step is None])
+            starts = whole_numbers([window.start for window in regions if window.step is None])
             length = regions[0].stop - regions[0].start
-            stops = _integers([window.stop for window in regions])
+            stops = whole_numbers([window.stop for window in regions])
             if (starts + length).tobytes() != stops.tobytes():
                 return None
         except Error:
             raise
-        except (AttributeError, OverflowError, TypeError, ValueError, struct.error):
+        except (AttributeError, OverflowError, TypeError, ValueError):
             return None
         return source.gather_windows(source.position(items[0]), starts, int(length))
 

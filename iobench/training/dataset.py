@@ -16,7 +16,7 @@ import torch
 
 from iobench.core.crops import Crop, CropLike, refuse_one_side
 from iobench.core.errors import Error, IndexingError, UnavailableError, UsageError
-from iobench.core.items import Array
+from iobench.core.items import Array, whole_numbers
 from iobench.core.resizing import (
     WINDOW_DRAWS,
     Interpolation,
@@ -33,7 +33,7 @@ from iobench.system.forks import READING
 from iobench.training.alignment import Alignment
 from iobench.training.collation import Stacked, collate, collated
 from iobench.training.cropping import Cropping
-from iobench.training.draws import Draws, Generators, Seeds, each_sample, given_seeds, mix, whole_numbers
+from iobench.training.draws import Draws, Generators, Seeds, each_sample, given_seeds, mix
 from iobench.training.fields import SINGLE_FIELD, SampleTable, by_field, key_itself, open_fields
 from iobench.training.lengths import end_sizes
 from iobench.training.placement import Pad, Picker

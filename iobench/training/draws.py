@@ -71,11 +71,6 @@ class Draws(NamedTuple):
     generators: Generators | list[np.random.Generator]
 
 
-def whole_numbers(values: Sequence[Any]) -> Array:
-    """Several times as fast as numpy's own conversion, and it takes neither floats nor texts."""
-    return np.frombuffer(array.array("q", values), np.int64)
-
-
 class Index(int):
     """Carries a sample's seed through a DataLoader that a trainer has built from a Loader's parts."""
 
