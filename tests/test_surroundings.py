@@ -3,6 +3,8 @@
 import errno
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -161,3 +163,17 @@ def test_array_lists_each_container_once(tmp_path, monkeypatch):
         -780,
     ]
     assert len(listed) == 40
+
+
+def test_a_script_ends_in_silence_while_files_are_still_open(tmp_path):
+    for number in range(40):
+        write(tmp_path / f"{number}.flac", number)
+    script = (
+        "import sys, iobench, torch, soundfile\n"
+        "class Unused(torch.utils.data.Dataset):\n"
+        "    def __len__(self): return 1\n"
+        "loader = iobench.Loader(iobench.Dataset(sys.argv[1]), batch_size=2)\n"
+        "for batch in loader: break\n"
+    )
+    ran = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")

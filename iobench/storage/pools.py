@@ -1,5 +1,6 @@
 """Bounded, per-process homes for what is costly to open and cannot be pickled."""
 
+import atexit
 import threading
 import weakref
 from collections import deque
@@ -85,3 +86,7 @@ DECODED_BYTES = Pool(256 * 2**20)
 LISTED_ITEMS = Pool(4_000_000, survives_fork=True)
 READ_AHEAD_BYTES = Pool(256 * 2**20)
 ROW_GROUPS = Pool(4)
+
+# A handle that is left to the interpreter's teardown may outlive the library that has to close it.
+atexit.register(DESCRIPTORS.empty)
+atexit.register(LIBRARY_HANDLES.empty)
