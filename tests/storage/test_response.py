@@ -1,9 +1,11 @@
 """Our head of a response against http.client's own."""
 
+import contextlib
 import functools
 import http.client
-import io
-from types import SimpleNamespace
+import socket
+import threading
+import time
 
 import pytest
 
@@ -12,8 +14,19 @@ from iobench.storage.remote.response import Response
 OURS = functools.partial(Response, timeout_s=60)
 
 
+def send_and_close(server, *parts, pause_s=0):
+    with server, contextlib.suppress(OSError):
+        for part in parts:
+            server.sendall(part)
+            time.sleep(pause_s)
+
+
 def begun(kind, sent):
-    response = kind(SimpleNamespace(makefile=lambda mode: io.BufferedReader(io.BytesIO(sent))))
+    server, client = socket.socketpair()
+    with server, client:
+        server.settimeout(5)
+        threading.Thread(target=send_and_close, args=(server.dup(), sent)).start()
+        response = kind(client)
     response.begin()
     return response
 
@@ -50,3 +63,16 @@ def test_a_response_reads_as_in_http_client(sent):
 def test_what_is_cut_or_not_http_fails(sent):
     with pytest.raises(http.client.HTTPException):
         begun(OURS, sent).read()
+
+
+def test_the_sockets_short_time_out_holds_only_until_the_first_byte():
+    server, client = socket.socketpair()
+    with client:
+        client.settimeout(0.01)
+        with pytest.raises(TimeoutError):
+            OURS(client).begin()
+        server.sendall(b"HTTP/1.1 200 OK\r\n")
+        rest = (server, b"Content-Length: 3\r\n", b"\r\na", b"bc")
+        threading.Thread(target=send_and_close, args=rest, kwargs={"pause_s": 0.05}).start()
+        (response := OURS(client)).begin()
+        assert response.read() == b"abc"

@@ -220,6 +220,7 @@ def test_what_is_taken_out_of_a_url(text, wanted):
 
 def test_wrong_urls_and_options_say_what_is_wrong(bucket, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.delitem(sys.modules["fsspec.registry"]._registry, "gs", raising=False)  # from an earlier test
     for url, options, message in [
         ("gs://bucket/clips", None, "pip install gcsfs"),
         ("nope://bucket/clips", None, "Protocol not known"),

@@ -3,6 +3,7 @@
 import base64
 import functools
 import http.client
+import math
 import os
 import ssl
 import time
@@ -137,11 +138,11 @@ class _Host:
             connection.response_class = cast(Any, functools.partial(Response, timeout_s=timeout_s))
             connection.request("GET", target, headers=headers)
             socket, sent_s = connection.sock, time.perf_counter()
-            socket.settimeout(patience_s)
+            # Setting it gives up the GIL, and among a hundred threads that costs as much as sending does.
+            if not math.isclose(socket.gettimeout() or 0, patience_s, rel_tol=0.25):
+                socket.settimeout(patience_s)
             response = cast(Response, connection.getresponse())
             self._note(time.perf_counter() - sent_s)
-            if not response.isclosed():
-                socket.settimeout(timeout_s)
             reply = Reply(response.status, response.fields, _body(url, response, size))
         except BaseException as error:
             connection.close()

@@ -13,17 +13,29 @@ _LEAST_PROGRESS_BYTES = 32 * 1024
 
 
 class _Watched(io.RawIOBase):
-    """A socket's own time-out starts anew with each byte, so by itself it lets a trickle go on for ever."""
+    """The socket's own time-out holds for the first byte, and `timeout_s` for any progress after it.
 
-    def __init__(self, raw: Any, timeout_s: float) -> None:
-        self._raw, self._timeout_s = raw, timeout_s
+    A socket's starts anew with each byte, so by itself it would let a trickle go on for ever.
+    """
+
+    def __init__(self, socket: Any, raw: Any, timeout_s: float) -> None:
+        """`raw` keeps the socket open."""
+        self._socket, self._raw, self._timeout_s = socket, raw, timeout_s
         self._owed_bytes, self._due_s = 0, 0.0
 
     def readable(self) -> bool:
         return True
 
+    def _receive(self, buffer: Any) -> int:
+        while True:
+            try:
+                return int(self._socket.recv_into(buffer))
+            except TimeoutError as error:
+                if error.errno or time.monotonic() > self._due_s:  # an errno means a dead connection
+                    raise
+
     def readinto(self, buffer: Any) -> int:
-        count: int = self._raw.readinto(buffer)
+        count = self._receive(buffer)
         self._owed_bytes -= count
         if self._owed_bytes <= 0:
             self._owed_bytes, self._due_s = _LEAST_PROGRESS_BYTES, time.monotonic() + self._timeout_s
@@ -40,9 +52,9 @@ class Response(http.client.HTTPResponse):
     fields: dict[str, str]
     """By their names in lower case."""
 
-    def __init__(self, *arguments: Any, timeout_s: float, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.fp = io.BufferedReader(_Watched(self.fp.detach(), timeout_s))
+    def __init__(self, socket: Any, *arguments: Any, timeout_s: float, **options: Any) -> None:
+        super().__init__(socket, *arguments, **options)
+        self.fp = io.BufferedReader(_Watched(socket, self.fp.detach(), timeout_s))
 
     def _head_lines(self) -> list[str]:
         lines: list[str] = []
