@@ -4,9 +4,8 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+from iobench.core.stages import ByteStage
 from iobench.report.escaping import printable
-
-_BYTE_STAGES = ("writing", "verifying")
 
 
 def say(text: str) -> None:
@@ -52,7 +51,7 @@ def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
             bar.reset(task)
         stages.add(stage)
         last_done = done
-        speed = bar.tasks[0].speed if stage in _BYTE_STAGES else None
+        speed = bar.tasks[0].speed if isinstance(activity, ByteStage) else None
         rate = f"{format_bytes(speed)}/s" if speed else ""
         bar.update(task, description=printable(activity), completed=done, total=total, rate=rate)
 

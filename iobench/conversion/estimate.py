@@ -44,6 +44,7 @@ _MOST_PLANNED_ITEMS = 10_000
 # Assumptions: further jobs share the disk and the coordinator, and the command has to import its libraries.
 _JOB_EFFICIENCY = 0.7
 _START_UP_S = 1.5
+_REREADING_SHARE = 0.25  # reading the source again, beside reading, writing and reading back
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,8 @@ def convert_sample(
     duration_s = scale * (
         unshared_s + (converted.duration_s - unshared_s) / (1 + _JOB_EFFICIENCY * (jobs - 1))
     )
+    if job.reads_twice and sample.path == survey.source.path:
+        duration_s *= 1 + _REREADING_SHARE
     whole = dataclasses.replace(
         converted,
         destination=destination,

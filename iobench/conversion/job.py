@@ -25,6 +25,7 @@ from iobench.conversion.tree_output import TreeOutput
 from iobench.conversion.tree_result import TreeResult
 from iobench.core.errors import Error, blame
 from iobench.core.retries import retried
+from iobench.core.stages import REREADING, WRITING
 from iobench.core.urls import base_name
 from iobench.core.version import __version__
 from iobench.formats.targets import TREE_TARGET
@@ -80,6 +81,8 @@ class Job:
     """Who may read the original, if the source is a copy of that."""
     output: Output[Any] = dataclasses.field(init=False, repr=False)
     """Set once the conversion is planned."""
+    reads_twice: bool = dataclasses.field(init=False, default=False)
+    """Set then too: whether the source may have changed unseen, and so is read again at the end."""
 
     def __post_init__(self) -> None:
         self.source = self.source.as_stored()
@@ -160,6 +163,7 @@ class Job:
             journal.forget_all(SURVEYED)
 
         output = self.output = self._plan()
+        self.reads_twice = not fingerprint.is_settled and output.could_be_mapped()
         if journal.get(output.plan_key) != output.digest:
             self._staging.discard_tasks()
             journal.put(output.plan_key, output.digest)
@@ -217,11 +221,11 @@ class Job:
                 else:
                     yield task
 
-        self.progress("writing", 0, total_bytes)
+        self.progress(WRITING, 0, total_bytes)
         for task, record in self.output.write(missing(), self.workers):
             self._journal.put(_journal_key(task.number), record)
             done_bytes += task.size_bytes
-            self.progress("writing", done_bytes, total_bytes)
+            self.progress(WRITING, done_bytes, total_bytes)
         return count
 
     def _forget_outdated_tasks(self) -> bool:
@@ -235,7 +239,7 @@ class Job:
                 self._journal.forget(key)
                 has_changed = True
             done_bytes += task.size_bytes
-            self.progress("rereading the source", done_bytes, output.total_bytes)
+            self.progress(REREADING, done_bytes, output.total_bytes)
         return has_changed
 
     def _header(self, summary: Summary, fingerprint: Fingerprint) -> Header:
@@ -286,7 +290,7 @@ class Job:
         if now.contents != before.contents:
             return True
         # Sizes and times stay the same if a file is swapped for a look-alike, or written through mmap.
-        if now.identity != before.identity or (not before.is_settled and self.output.could_be_mapped()):
+        if now.identity != before.identity or self.reads_twice:
             return self._forget_outdated_tasks()
         return False
 

@@ -11,6 +11,7 @@ import numpy as np
 from iobench.conversion.outcomes import Progress
 from iobench.core.errors import OutageError, blame
 from iobench.core.items import Array, Box, box_shape, shift
+from iobench.core.stages import VERIFYING
 from iobench.formats.base import StoredArray
 from iobench.formats.checksums import checksum, file_checksum
 from iobench.formats.targets import TARGETS
@@ -149,10 +150,10 @@ def check_arrays(result: ConvertedCatalog, workers: Workers, progress: Progress)
             )
 
     problems, done = {}, 0
-    progress("verifying", 0, total_bytes)
+    progress(VERIFYING, 0, total_bytes)
     for (task, elements), found in workers.run(check_pieces, jobs(), total_bytes):
         done += elements
-        progress("verifying", total_bytes * done / max(1, total_elements), total_bytes)
+        progress(VERIFYING, total_bytes * done / max(1, total_elements), total_bytes)
         if found:
             problems[task] = found
     return problems

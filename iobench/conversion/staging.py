@@ -126,7 +126,8 @@ class Staging:
         """Keep earlier work only if it is for the same request and source. Return a note if there was any."""
         earlier, note = self.journal.get(JOB), None
         if earlier and self.journal.has_any(WRITTEN) and not restart:
-            changed = [name for name, value in request.items() if earlier["request"].get(name) != value]
+            before = earlier["request"]
+            changed = [name for name in request | before if before.get(name) != request.get(name)]
             if changed:
                 raise Error(
                     f"{self.destination}: an unfinished conversion had other options ({', '.join(changed)} "

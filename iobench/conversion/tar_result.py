@@ -6,6 +6,7 @@ from iobench.conversion.originals import compare_files, file_checksums
 from iobench.conversion.outcomes import Progress, VerificationError
 from iobench.conversion.output import Problems, Result
 from iobench.core.errors import Error, OutageError, blame
+from iobench.core.stages import VERIFYING
 from iobench.core.urls import join
 from iobench.formats.checksums import file_checksum
 from iobench.reading.source import Source
@@ -78,7 +79,7 @@ class TarResult(Result):
         for done, (number, found) in enumerate(workers.run(_check_shard, tasks, total_bytes), 1):
             if found:
                 problems[number] = found
-            progress("verifying", total_bytes * done / len(names), total_bytes)
+            progress(VERIFYING, total_bytes * done / len(names), total_bytes)
         return problems
 
     def compare(self, source: Source, workers: Workers, progress: Progress) -> Problems:

@@ -8,6 +8,7 @@ from iobench.conversion.outcomes import Progress
 from iobench.conversion.output import Problems, Result
 from iobench.conversion.sidecars import compare_copies
 from iobench.core.errors import Error, OutageError, blame
+from iobench.core.stages import VERIFYING
 from iobench.core.urls import join
 from iobench.formats.checksums import file_checksum
 from iobench.reading.source import Source
@@ -66,7 +67,7 @@ class TreeResult(Result):
             if found:
                 problems[task] = found
             done += count
-            progress("verifying", total_bytes * done / len(names), total_bytes)
+            progress(VERIFYING, total_bytes * done / len(names), total_bytes)
         return problems
 
     def check(self, workers: Workers, progress: Progress) -> Problems:

@@ -71,6 +71,12 @@ def test_other_options_do_not_resume(clips, result):
     assert "zstd" in iobench.convert(clips, result, codec="zstd", restart=True).layout
 
 
+def test_an_option_that_is_left_out_does_not_resume(clips, result):
+    interrupt(clips, result, exclude="id0/00.wav")
+    with pytest.raises(iobench.Error, match="exclude changed"):
+        iobench.convert(clips, result)
+
+
 def test_a_changed_source_starts_afresh(clips, result):
     interrupt(clips, result)
     flip(clips / "id0/00.wav", -1)
@@ -359,6 +365,15 @@ def test_a_dry_run_foretells_the_result(target, clips, result):
     assert (estimate.items, estimate.layout) == (done.items, done.layout)
     assert estimate.size_bytes == pytest.approx(done.size_bytes, rel=0.1)
     assert estimate.files == pytest.approx(done.files, abs=2)
+
+
+def test_a_dry_run_counts_the_second_reading_of_arrays_that_are_new(tmp_path, result, monkeypatch):
+    np.save(source := tmp_path / "new.npy", np.ones((64, 64), np.float32))
+    monkeypatch.setattr("iobench.conversion.estimate._REREADING_SHARE", 1e9)
+    assert iobench.convert(source, result, dry_run=True).duration_s > 1e4
+    monkeypatch.setattr("iobench.conversion.fingerprint._WRITTEN_BACK_NS", -(10**9))
+    monkeypatch.setattr("iobench.conversion.fingerprint.is_in_memory", lambda path: False)
+    assert iobench.convert(source, result, dry_run=True).duration_s < 1e4
 
 
 def test_a_dry_run_shows_values_of_a_headerless_source(tmp_path, result):
