@@ -2,7 +2,7 @@
 
     python -m benchmarks.promises [--publish] [--runs N] [speech|ct-beyond ...]
 
-Each dataset takes about twenty minutes. `ct-beyond` holds all of the machine's memory but 2 GB.
+Each dataset takes about twenty-five minutes. `ct-beyond` holds all of the machine's memory but 2 GB.
 """
 
 import argparse
@@ -18,7 +18,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+import iobench
 from benchmarks import common, following
+from iobench.conversion.fingerprint import Fingerprint
 from iobench.results import Result
 from iobench.storage.base import measure_tree, walk_files
 from iobench.storage.eviction import evict
@@ -91,11 +93,10 @@ class Outcomes:
 
 def promises(folder, path, flags, dataset, runs, *, is_cached=True):
     outcomes, watched = Outcomes(folder, dataset, is_cached), []
-    for number in range(runs):
+    for _ in range(runs):
         watched.append(watched_run(folder, path, *flags))
         outcomes.follow(result := watched[-1][0])
-        if number % 2:
-            outcomes.time_round(result, [None, *map(_state, result.verdict.steps)])
+        outcomes.time_round(result, [None, *map(_state, result.verdict.steps)])
     while scarce := [state for state in outcomes.fixes if len(outcomes.rates[state]) < min(3, runs)]:
         outcomes.time_round(result, scarce)
     gains, ranges, times, files, kept, close = collections.defaultdict(list), [], [], [], 0, 0
@@ -149,6 +150,8 @@ def speech(folder, runs):
 def ct_beyond(folder, runs):
     volumes = common.volumes(folder, 50)
     dataset = following.UsersDataset(volumes, following.with_memmap)
+    while not Fingerprint.of(iobench.open(volumes)._source).is_settled:
+        time.sleep(10)  # arrays that were just written are read twice, so conversions would differ by run
     evict(walk_files(LOCAL, str(volumes)))
     with leaving_free(2.3e9):
         return promises(folder, volumes, ("--crop", "96,128,128"), dataset, runs, is_cached=False)

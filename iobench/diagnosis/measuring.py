@@ -5,7 +5,7 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ _MOST_WORKERS_BYTES, _MOST_QUEUED_BYTES = 700 * 10**6, 2 * 10**9
 _LONGEST_EPOCH, _FEW_TURNS = 200_000, 8
 # Assumptions about what only a first batch pays for.
 _IMPORTS_S, _NEW_MEMORY_BYTES_PER_S, _NEGLIGIBLE_FROM = 0.03, 1e9, 20
+_TURNS_WITH_NEW_MEMORY = 2
 _TURNOVER = 1.2
 """How many times the cache's size has to be read before it holds what it would in the long run."""
 
@@ -206,9 +207,13 @@ class Measuring:
         code = self._code(setup, part, batch_size, samples)
         sharing_s = batch_size * self._workload.sample_bytes / _NEW_MEMORY_BYTES_PER_S if setup.workers else 0
         first_stop_from_s = _NEGLIGIBLE_FROM * max(_IMPORTS_S, sharing_s)
-        return batch_size, TrialSettings(
-            code, "epochs" if in_epochs else "continuous", seconds, first_stop_from_s, round != SCREENING
-        )
+        mode: Literal["epochs", "continuous"] = "epochs" if in_epochs else "continuous"
+        settings = TrialSettings(code, mode, seconds, first_stop_from_s, round != SCREENING)
+        # iobench's workers make shared memory for their first batches, and fill it again ever after.
+        is_costly = _NEGLIGIBLE_FROM * sharing_s > epoch_s * lanes / batches
+        if is_costly and round != SCREENING and self._contenders.entrants[setup.contender].is_iobench:
+            settings = dataclasses.replace(settings, warm_up_turns=_TURNS_WITH_NEW_MEMORY)
+        return batch_size, settings
 
     def _warm(self, setup: Setup, round: int, part: Part | None = None) -> tuple[int, Timing] | None:
         form = self._contenders.entrants[setup.contender].form

@@ -67,6 +67,13 @@ def test_short_epochs_are_timed_whole(workers, measure):
     assert (timing.samples % 10, len(timing.waits_s)) == (0, timing.samples // 10 * 3)
 
 
+@pytest.mark.parametrize("turns, samples", [(1, 4), (2, 2)])
+def test_the_turns_of_a_warm_up_are_not_timed(turns, samples, process, contenders):
+    settings = TrialSettings(CODE.format("pass", 0), "continuous", 0, math.inf, warm_up_turns=turns)
+    timing = process.measure(contenders.entrants["iobench"].form.warm_part(), settings, 60)
+    assert timing.samples == samples  # an epoch has batches of 4, 4 and 2
+
+
 def test_a_contender_with_wrong_samples_is_dropped(process, contenders, clips, tmp_path):
     for path in clips.rglob("*.wav"):
         (other := tmp_path / "other" / path.relative_to(clips)).parent.mkdir(exist_ok=True, parents=True)

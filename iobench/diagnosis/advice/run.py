@@ -168,7 +168,7 @@ def _cause(forecast: Forecast, today: Setup, fixes: list[RunFix]) -> tuple[Bottl
         if read_bytes > 2 * workload.sample_bytes:
             reason += f" A sample of {format_bytes(workload.sample_bytes)} reads {format_bytes(read_bytes)}."
         return "disk", reason
-    cost = f"{workload.baseline} spends {format_seconds(warm.cpu_s_per_sample)} of CPU on each sample."
+    cost = f"with {workload.baseline}, a sample takes {format_seconds(warm.cpu_s_per_sample)} of CPU."
     if (
         not fixes
         or fixes[0].action != "workers"

@@ -40,6 +40,8 @@ class TrialSettings:
     """A first batch or epoch that is this long counts, as its one-off costs are small beside it."""
     collects_garbage: bool = False
     """As a trainer does. A full collection goes through all of torch's objects, so screening skips it."""
+    warm_up_turns: int = 1
+    """The least that is discarded. In a turn, each worker delivers one batch."""
     evicted: list[str] = field(default_factory=list)
     settling_bytes: float = 0
     """The clock starts once the storage has delivered this much, or all comes from the cache."""

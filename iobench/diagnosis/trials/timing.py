@@ -113,10 +113,10 @@ def time_steadily(loader: Any, data: Data, settings: TrialSettings) -> Timing:
     stopwatch, in_epochs = _Stopwatch(data.is_remote), settings.mode == "epochs"
     stops = _stops(loader, stopwatch, in_epochs=in_epochs)
     is_settled = not settings.settling_bytes or _settle(stops, stopwatch, settings)
-    for _ in stops:
-        if stopwatch.seconds >= _WARM_UP_SHARE * settings.seconds:
+    for turns, _ in enumerate(stops, 1):
+        if stopwatch.seconds >= _WARM_UP_SHARE * settings.seconds and turns >= settings.warm_up_turns:
             break
-    if stopwatch.seconds < max(settings.seconds, settings.first_stop_from_s):
+    if turns > 1 or stopwatch.seconds < max(settings.seconds, settings.first_stop_from_s):
         stopwatch.restart()
         for _ in stops:
             if stopwatch.seconds >= (1 - _WARM_UP_SHARE) * settings.seconds:
