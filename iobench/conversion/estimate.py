@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import time
 from dataclasses import dataclass
 
@@ -139,6 +140,8 @@ def convert_sample(
     source = sample.as_rows() if options.rows else sample
     full_bytes = survey.data_bytes if plan else survey.size_on_disk_bytes
     job = Job(source, path, settings, Workers(1), skip_bad, full_bytes=full_bytes, fs=fs)
+    for library in ("filelock", *target.libraries):  # paid once, so their time must not be scaled up
+        importlib.import_module(library)
     before_s = time.process_time()
     converted = job.run()
     cpu_s = min(converted.duration_s, time.process_time() - before_s)

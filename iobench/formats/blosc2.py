@@ -70,6 +70,7 @@ class Blosc2Target(Target):
     is_chunked = True
     packs_from = 10_000
     slab_bytes = 4 * 2**20
+    libraries = ("numcodecs",)
 
     def check_installed(self) -> None:
         require("blosc2", "medical")

@@ -62,6 +62,8 @@ class Target:
     chunk_overhead_bytes = 24 * 1024
     """What visiting one more chunk costs a reader, in bytes that it could have decoded instead."""
     expected_size_ratio = 1.0
+    libraries: tuple[str, ...] = ()
+    """The modules that writing imports, besides those that `check_installed` does."""
 
     def check_installed(self) -> None:
         """Raise `ImportError` with the install command if a library is missing."""

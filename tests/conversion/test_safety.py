@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -365,6 +367,26 @@ def test_a_dry_run_foretells_the_result(target, clips, result):
     assert (estimate.items, estimate.layout) == (done.items, done.layout)
     assert estimate.size_bytes == pytest.approx(done.size_bytes, rel=0.1)
     assert estimate.files == pytest.approx(done.files, abs=2)
+
+
+@pytest.mark.parametrize("target", ["zarr", "hdf5", "blosc2", "flac"])
+def test_a_dry_run_does_not_scale_up_the_time_of_imports(target, clips, result):
+    script = """
+import sys, iobench
+from iobench.conversion.job import Job
+
+def run(job, run=Job.run):
+    before = set(sys.modules)
+    done = run(job)
+    print("imported", *set(sys.modules) - before)
+    return done
+
+Job.run = run
+iobench.convert(*sys.argv[1:], dry_run=True)
+"""
+    words = subprocess.check_output([sys.executable, "-c", script, clips, result, target], text=True).split()
+    assert words[0] == "imported"
+    assert not {"filelock", "numcodecs", "zarr", "h5py", "blosc2", "soundfile"} & set(words)
 
 
 def test_a_dry_run_counts_the_second_reading_of_arrays_that_are_new(tmp_path, result, monkeypatch):

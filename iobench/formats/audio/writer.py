@@ -16,6 +16,7 @@ class WavTarget(Target):
     name = format_name = "wav"
     suffix = ".wav"
     is_audio = True
+    libraries = ("soundfile",)
 
     def refusal(self, shape: Shape, dtype: DType, sample_rate: int, pcm_bits: int) -> str | None:
         if not sample_rate:

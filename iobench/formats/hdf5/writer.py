@@ -104,6 +104,7 @@ class Hdf5Target(ContainerTarget):
     suffix = ".h5"
     is_single_file = is_chunked = True
     packs_from = 32
+    libraries = ("numcodecs", "h5py")
 
     def file_count(self, arrays: Iterable[ArrayPlan], groups: Groups) -> int:
         return 0

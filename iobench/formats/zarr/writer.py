@@ -79,6 +79,7 @@ class ZarrTarget(ContainerTarget):
     is_chunked = has_shards = holds_datasets = goes_into_buckets = True
     packs_from: int | None = 32
     zarr_format: Literal[2, 3] = 3
+    libraries = ("numcodecs", "zarr")
 
     def file_count(self, arrays: Iterable[ArrayPlan], groups: Groups) -> int:
         metadata_files = 1 if self.zarr_format == 3 else 2  # of each array and each group
