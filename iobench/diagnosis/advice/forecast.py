@@ -16,7 +16,7 @@ _PLACES = 200
 _WHOLE_ITEM_SHARE = 0.9
 # The ends of a forecast's range. Free memory moves; a full cache makes misses dearer than an evicted one
 # does; and a sample of which a part is missing costs nearly a whole miss.
-_MEMORY_ERROR, _WARM_ERROR, _DEARER_MISS, _CHEAPER_MISS, _PARTIAL_HITS = 1.15, 1.25, 1.4, 1.25, 2
+_MEMORY_ERROR, _WARM_ERROR, _DEARER_MISS, _CHEAPER_MISS, _PARTIAL_HITS = 1.15, 1.25, 2, 1.25, 2
 
 
 class Setup(NamedTuple):
