@@ -75,7 +75,9 @@ def test_a_line_that_holds_the_gil_is_seen_beside_one_that_releases_it_often():
         return index
 
     costs = iobench.profile(DataLoader(Made(load), 2), "1ms", budget="5s").costs
-    assert costs[0].name == "sum(range(6000))"
+    shares = {cost.name: cost.share for cost in costs}
+    # With no core to spare the sampler wakes late, and then other lines may get more than either.
+    assert shares["sum(range(6000))"] > shares.get("os.stat", 0)
 
 
 class Stream(IterableDataset):
